@@ -1,0 +1,85 @@
+"""The errors that ocl_data raises. Each says where, what and how to fix it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+__all__ = [
+    "ConfigError",
+    "ConflictError",
+    "DataError",
+    "MissingExtraError",
+    "MissingFieldError",
+    "NotFoundError",
+    "OclDataError",
+    "StorageError",
+    "TransformError",
+]
+
+
+class OclDataError(Exception):
+    """Base of all errors whose message is meant for the user."""
+
+
+class ConfigError(OclDataError, ValueError):
+    """An argument or a configuration cannot work."""
+
+
+class DataError(OclDataError, ValueError):
+    """Stored or raw data is damaged, malformed or past a limit."""
+
+
+class NotFoundError(OclDataError, FileNotFoundError):
+    """A file, shard or dataset does not exist."""
+
+
+class StorageError(OclDataError, OSError):
+    """The storage refused a request, or kept failing."""
+
+
+class ConflictError(OclDataError, RuntimeError):
+    """Another writer holds or has changed the split."""
+
+
+class TransformError(OclDataError, RuntimeError):
+    """A step of a chain failed. The original exception is the cause."""
+
+
+class MissingFieldError(OclDataError, KeyError):
+    """A field or a key that was asked for is not there."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message in quotes.
+
+
+class MissingExtraError(OclDataError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest of `known`, with a leading space; empty if none is near."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def missing_extra(what: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{what} is not installed. It comes with the extra `ocl_data[{extra}]`: run "
+        f"`pip install '.[{extra}]'` in your checkout of ocl_data."
+    )
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(repr(module), extra) from error
+
+
+def require_positive(**values: float | None) -> None:
+    """Refuse arguments that are zero or less. None passes."""
+    for name, value in values.items():
+        if value is not None and (isinstance(value, str) or not value > 0):
+            raise ConfigError(f"`{name}` must be a number above zero, but it is {value!r}.")

@@ -1,0 +1,1 @@
+"""Bytes at fsspec URLs: ranges, retries, the cache, downloads and atomic publishing."""

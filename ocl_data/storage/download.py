@@ -1,0 +1,79 @@
+"""Downloads that resume, retry and are verified before they get their name."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from ocl_data.errors import DataError, StorageError
+from ocl_data.progress import progress_bar
+from ocl_data.storage import local, urls
+from ocl_data.storage.store import Store
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.part")
+
+
+def check_free_disk(folder: Path, needed: int) -> None:
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise StorageError(
+            f"{folder} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free. "
+            "Free some space, or choose another folder with --raw."
+        )
+
+
+def mismatch(path: Path, size: int | None, checksum: str | None) -> str | None:
+    """How a file differs from its published size and checksum (`sha256:...` or `md5:...`)."""
+    found = path.stat().st_size
+    if size is not None and found != size:
+        return f"it has {found:,} bytes instead of {size:,}"
+    if checksum is None:
+        return None
+    algorithm, _, expected = checksum.partition(":")
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with (
+        path.open("rb") as file,
+        progress_bar(f"Checking {path.name}", found, in_bytes=True) as add,
+    ):
+        while block := file.read(1 << 20):
+            digest.update(block)
+            add(len(block))
+    if digest.hexdigest() != expected:
+        return f"its {algorithm} is {digest.hexdigest()} instead of {expected}"
+    return None
+
+
+def download(store: Store, url: str, path: Path, problem: Callable[[Path], str | None]) -> None:
+    """Fetch `url` to `path`, going on from an earlier try. `problem` judges the whole file."""
+    partial, stamp_path = partial_path(path), path.with_name(f"{path.name}.stamp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with local.locked(path.parent):
+        if path.exists():  # Another conversion fetched it while we waited.
+            return
+        size, stamp = store.stat(url)
+        if not stamp_path.exists() or stamp_path.read_text() == f"{size} {stamp}":
+            start = partial.stat().st_size if partial.exists() else 0
+        else:
+            start = 0  # The file has changed on the server.
+        if size is not None and start > size:
+            start = 0
+        with (
+            partial.open("ab" if start else "wb") as file,
+            progress_bar(f"Downloading {path.name}", size, in_bytes=True) as advance,
+        ):
+            stamp_path.write_text(f"{size} {stamp}")
+            advance(start)
+            for data in store.chunks(url, start) if start != size else ():
+                file.write(data)
+                advance(len(data))
+        stamp_path.unlink()
+        if found := mismatch(partial, size, None) or problem(partial):
+            partial.unlink()
+            raise DataError(
+                f"{urls.redact(url)} is not the published file: {found}. It was discarded. Run "
+                "again or try another --mirror; for an excerpt, pass --partial."
+            )
+        partial.rename(path)

@@ -1,0 +1,29 @@
+"""The lines of a text file, however it was saved."""
+
+import io
+import json
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from isal import igzip
+
+from ocl_data.errors import DataError
+
+
+def read_lines(file: BinaryIO, where: str, encoding: str | None = None) -> Iterator[str]:
+    """Lines without their ends. Gzip, a byte order mark and UTF-16 are recognised."""
+    with file:
+        stream: Any = file
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            stream = igzip.open(stream)
+        encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
+        number = 0
+        try:
+            for line in io.TextIOWrapper(stream, encoding):
+                number += 1
+                yield line.removesuffix("\n")
+        except (UnicodeDecodeError, EOFError) as error:
+            raise DataError(
+                f"{where} cannot be read as {encoding} after line {number} ({error}). Save it as "
+                "UTF-8, or pass its `encoding`."
+            ) from None

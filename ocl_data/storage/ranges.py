@@ -1,0 +1,178 @@
+"""Many byte ranges at once, from local, cached or remote files."""
+
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from ocl_data.errors import OclDataError
+from ocl_data.storage import urls
+from ocl_data.storage.cache import Cache, File
+from ocl_data.storage.retry import retrying
+from ocl_data.storage.store import Store
+
+if TYPE_CHECKING:
+    from ocl_data.storage.remote import Remote
+
+Range = tuple[File, int, int]  # File, offset, size.
+Bytes = bytes | bytearray | memoryview
+_OPEN_FILES = 48
+_MAX_MERGED = 8 << 20
+_TAR_GAP = 1024  # The header and padding between two neighbours in a tar.
+_advise = getattr(os, "posix_fadvise", None)
+
+
+def merge(ranges: Sequence[Range], chosen: Iterable[int]) -> list[tuple[int, int, list[int]]]:
+    """Group ranges into requests (start, stop, positions) that waste few bytes between them."""
+    requests: list[tuple[int, int, list[int]]] = []
+    previous = None
+    for position in sorted(chosen, key=ranges.__getitem__):
+        file, offset, size = ranges[position]
+        if file == previous:
+            start, stop, members = requests[-1]
+            if offset - stop <= max(_TAR_GAP, size // 8) and offset + size - start <= _MAX_MERGED:
+                members.append(position)
+                requests[-1] = start, max(stop, offset + size), members
+                continue
+        requests.append((offset, offset + size, [position]))
+        previous = file
+    return requests
+
+
+class RangeReader:
+    """Keeps a few files open. After a fork or pickling it opens its own."""
+
+    def __init__(self, store: Store, *, evict: bool = True) -> None:
+        self.store = store
+        self.evict = evict
+        self._pid = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RangeReader, (self.store,), {"evict": self.evict}
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._open: OrderedDict[str, int] = OrderedDict()
+        self._cache = Cache(self.store, evict=self.evict) if self.store.caches_shards else None
+        self._filling: dict[str, Future[bool]] = {}
+        self._fillers: ThreadPoolExecutor | None = None
+        self._remote: Remote | None = None
+        weakref.finalize(self, _close_all, self._open)
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            _close_all(self._open)
+            if self._fillers is not None:
+                self._fillers.shutdown(wait=False, cancel_futures=True)
+            self._fillers, self._filling = None, {}
+
+    def submit(self, ranges: Sequence[Range]) -> Callable[[int], Bytes]:
+        """Start reading. The result gives the bytes of a range by position, waiting if need be."""
+        if self._pid != os.getpid():
+            self._start()
+        remote = []
+        for position, (file, offset, size) in enumerate(ranges):
+            if file.url in self._open or urls.is_local(file.url):
+                self._announce(file, offset, size)
+            elif size and not self._fill(file):
+                remote.append(position)
+        requested: dict[int, tuple[Future[bytes], int]] = {}
+        for start, stop, members in merge(ranges, remote):
+            future = self._request(ranges[members[0]][0], start, stop)
+            requested.update((position, (future, start)) for position in members)
+
+        def result(position: int) -> Bytes:
+            file, offset, size = ranges[position]
+            if position not in requested:
+                return self._read(file, offset, size)
+            future, start = requested[position]
+            return memoryview(future.result())[offset - start : offset - start + size]
+
+        return result
+
+    def read_again(self, file: File, offset: int, size: int) -> Bytes:
+        """Read from the source itself, after a cached or transferred copy proved damaged."""
+        if urls.is_local(file.url):
+            return self._read(file, offset, size)
+        if self._cache is not None:
+            self._cache.drop(file)
+            if file.url in self._open:
+                os.close(self._open.pop(file.url))
+        return self._request(file, offset, offset + size).result()
+
+    def _announce(self, file: File, offset: int, size: int) -> None:
+        """Let the kernel fetch a range from a cold disk while earlier samples are decoded."""
+        try:
+            descriptor = self._descriptor(file)
+        except OclDataError:
+            return  # Raised again for the sample that needs the file.
+        if _advise and size and descriptor is not None:
+            _advise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def _request(self, file: File, start: int, stop: int) -> "Future[bytes]":
+        if self._remote is None:
+            from ocl_data.storage.remote import Remote
+
+            self._remote = Remote(self.store)
+        try:
+            return self._remote.submit(file, start, stop)
+        except OclDataError as error:
+            failed: Future[bytes] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def _fill(self, file: File) -> bool:
+        """Start copying a file into the cache. False if it will have to be read by range."""
+        if (cache := self._cache) is None:
+            return False
+
+        def fill() -> bool:
+            descriptor = cache.open(file)
+            if descriptor is not None:
+                os.close(descriptor)
+            return descriptor is not None
+
+        if file.url not in self._filling:
+            self._fillers = self._fillers or ThreadPoolExecutor(4, "ocl_data-cache")
+            self._filling[file.url] = self._fillers.submit(fill)
+        filling = self._filling[file.url]
+        return not filling.done() or filling.exception() is not None or filling.result()
+
+    def _descriptor(self, file: File) -> int | None:
+        descriptor = self._open.get(file.url)
+        if descriptor is not None:
+            self._open.move_to_end(file.url)
+            return descriptor
+        if urls.is_local(file.url):
+            descriptor = retrying(file.url, lambda: os.open(file.url, os.O_RDONLY))
+            size = os.fstat(descriptor).st_size
+            if size != file.size:
+                os.close(descriptor)
+                file.check_size(size)
+        elif self._cache and self._fill(file) and self._filling[file.url].result():
+            descriptor = self._cache.open(file)
+        if descriptor is not None:
+            self._open[file.url] = descriptor
+            if len(self._open) > _OPEN_FILES:
+                os.close(self._open.popitem(last=False)[1])
+        return descriptor
+
+    def _read(self, file: File, offset: int, size: int) -> Bytes:
+        if not size:
+            return b""
+        descriptor = self._descriptor(file)
+        if descriptor is None:
+            return self._request(file, offset, offset + size).result()
+        data = os.pread(descriptor, size, offset)
+        while len(data) < size:  # One call gives at most 2 GiB.
+            if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                raise file.changed(f"ends before byte {offset + size}")
+            data += more
+        return data
+
+
+def _close_all(descriptors: dict[str, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])

@@ -1,0 +1,17 @@
+"""The types that every part shares."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Sample = dict[str, Any]
+Url = str | os.PathLike[str]
+Location = Url | Sequence[Url]
+
+
+def names(fields: str | Iterable[str]) -> tuple[str, ...]:
+    """Field names as a tuple, where one name may be given bare."""
+    return (fields,) if isinstance(fields, str) else tuple(fields)
