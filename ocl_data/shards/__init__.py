@@ -1,0 +1,1 @@
+"""The shard format: codecs, index, manifest, writer, reader and columns."""

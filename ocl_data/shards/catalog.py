@@ -1,0 +1,166 @@
+"""The indexed samples at a location, numbered through all its shards."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ocl_data.errors import DataError, MissingFieldError, suggest
+from ocl_data.shards import codecs, manifest
+from ocl_data.shards.index import Index
+from ocl_data.shards.manifest import Manifest, Stored
+from ocl_data.shards.writer import file_checksum
+from ocl_data.storage import local, urls
+from ocl_data.storage.cache import File
+from ocl_data.storage.retry import retrying
+from ocl_data.storage.store import Store
+from ocl_data.types import Array
+
+
+def open_index(store: Store, folder: str, stored: Stored) -> Index:
+    """Verify and map an index. A remote one is first copied to the cache folder."""
+    url = path = urls.join(folder, stored.path)
+    if not urls.is_local(url):
+        path = str(store.cache_dir / "indexes" / f"{stored.checksum}.npz")
+        retrying(path, lambda: os.makedirs(os.path.dirname(path), exist_ok=True))
+        with local.locked(os.path.dirname(path)):
+            if os.path.exists(path) and file_checksum(path) == stored.checksum:
+                return Index.open(path)
+            with local.atomic(path) as temporary, temporary.open("wb") as file:
+                file.writelines(store.chunks(url))
+    if retrying(url, lambda: file_checksum(path)) != stored.checksum:
+        raise DataError(
+            f"{urls.redact(url)} is damaged: its checksum is not the one in the manifest. "
+            "Restore it, or convert or index the split again."
+        )
+    return Index.open(path)
+
+
+class Table:
+    """One version of one split: its base and columns, whose rows line up."""
+
+    def __init__(
+        self, store: Store, folder: str, found: Manifest, tars: Sequence[str] | None = None
+    ) -> None:
+        """`tars` says where the shards are, if the index is kept apart from them."""
+        self.folder, self.manifest = folder, found
+        self.starts = np.cumsum([0, *(shard.samples for shard in found.base.shards)])
+        self.indexes: dict[str, Index] = {}
+        self.files: dict[str, list[File]] = {}
+        for name, layer in found.layers.items():
+            self.indexes[name] = open_index(store, folder, layer.index)
+            places = tars or [urls.join(folder, shard.path) for shard in layer.shards]
+            self.files[name] = [
+                File(url, shard.size, shard.checksum)
+                for url, shard in zip(places, layer.shards, strict=True)
+            ]
+
+
+class Shapes(NamedTuple):
+    """What the index knows of one field, for every row."""
+
+    distinct: list[tuple[int, ...]]
+    of_row: Array  # Points into `distinct`; -1 where the field is absent or no array.
+    framed: bool  # Whether frames have addresses of their own in every row.
+    largest: int  # In stored bytes.
+
+
+class Catalog:
+    def __init__(self, shards: Sequence[tuple[Table, int]]) -> None:
+        self.tables = list(dict.fromkeys(table for table, _ in shards))
+        numbers = {table: number for number, table in enumerate(self.tables)}
+        self.shards = list(shards)
+        counts = [table.manifest.base.shards[number].samples for table, number in shards]
+        self.starts: Array = np.cumsum([0, *counts])
+        firsts = [table.starts[number] for table, number in shards]
+        self._shifts = np.array(firsts, np.int64) - self.starts[:-1]
+        self._tables = np.array([numbers[table] for table, _ in shards], np.int64)
+        self._numbers = np.array([number for _, number in shards], np.int64)
+        self.fingerprint = fingerprint_of([(table.manifest, number) for table, number in shards])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def files(self) -> list[File]:
+        return [files[number] for table, number in self.shards for files in table.files.values()]
+
+    @property
+    def names(self) -> list[str]:
+        indexes = (index for table in self.tables for index in table.indexes.values())
+        return sorted({name for index in indexes for name in index.names})
+
+    def shard_of(self, rows: Array) -> Array:
+        return self.starts.searchsorted(rows, "right") - 1
+
+    def addresses(self, rows: Array) -> list[tuple[int, int, int]]:
+        """For each row: its table, its shard in that table, and its row in that table."""
+        at = self.shard_of(rows)
+        found = self._tables[at], self._numbers[at], rows + self._shifts[at]
+        return list(zip(*(column.tolist() for column in found), strict=True))
+
+    def keys(self, rows: Array) -> list[str]:
+        places = self.addresses(rows)
+        return [self.tables[table].indexes[""].text("keys", row) for table, _, row in places]
+
+    def find(self, key: str) -> list[int]:
+        rows = []
+        for number, table in enumerate(self.tables):
+            for row in table.indexes[""].find(key):
+                shard = table.starts.searchsorted(row, "right") - 1
+                listed = (self._tables == number) & (self._numbers == shard)
+                rows += (row - self._shifts[listed]).tolist()
+        return sorted(rows)
+
+    def find_source(self, key: str) -> list[int]:
+        """The rows with this key or, for a key that slicing made, with the key it came from."""
+        stem = key
+        while stem:
+            if rows := self.find(stem):
+                return rows
+            stem, _, suffix = stem.rpartition("_")
+            if not suffix.lstrip("-").isdigit():
+                break
+        example = f" Keys look like {self.keys(np.zeros(1, int))[0]!r}." if len(self) else ""
+        raise MissingFieldError(f"No sample has the key {key!r}.{example}")
+
+    def shapes(self, field: str) -> Shapes:
+        distinct: list[tuple[int, ...]] = []
+        by_table, framed, largest = [], True, 0
+        for table in self.tables:
+            of_row = np.full(table.starts[-1], -1, np.int32)
+            for index in table.indexes.values():
+                named = [n for n, name in enumerate(index.names) if field_of(name) == field]
+                members = index.arrays["members"]
+                chosen = np.flatnonzero(np.isin(members["name"], named))
+                used, inverse = np.unique(members["layout"][chosen], return_inverse=True)
+                layouts = [index.layout(number) for number in used.tolist()]
+                ids = [len(distinct) + n if layout else -1 for n, layout in enumerate(layouts)]
+                distinct += [codecs.parse_layout(layout)[1] for layout in layouts]
+                rows = index.arrays["members_starts"].searchsorted(chosen, "right") - 1
+                of_row[rows] = np.array(ids, np.int32)[inverse]
+                frames = index.arrays["frames_starts"]
+                framed &= bool((frames[chosen + 1] > frames[chosen]).all())
+                largest = max(largest, int(members["size"][chosen].max(initial=0)))
+                index.release()
+            by_table.append(of_row)
+        parts = [
+            by_table[at][table.starts[number] : table.starts[number + 1]]
+            for at, (table, number) in zip(self._tables, self.shards, strict=True)
+        ]
+        return Shapes(distinct, np.concatenate([np.zeros(0, np.int32), *parts]), framed, largest)
+
+
+def field_of(name: str) -> str:
+    return codecs.codec_of(name).field
+
+
+def fingerprint_of(shards: Sequence[tuple[Manifest, int]]) -> str:
+    return manifest.fingerprint(found.shard_digest(number) for found, number in shards)
+
+
+def missing_field(field: str, present: Sequence[str], where: str) -> MissingFieldError:
+    return MissingFieldError(
+        f"{where} has no field {field!r}; it has {sorted(present)}.{suggest(field, present)}"
+    )

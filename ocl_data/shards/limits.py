@@ -1,0 +1,36 @@
+"""What a reader is willing to decode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ocl_data.errors import ConfigError, DataError, suggest
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds that keep a damaged or hostile member from exhausting the machine."""
+
+    member_bytes: int = 1 << 30
+    image_pixels: int = 1 << 27
+    json_depth: int = 100
+    allow_pickle: bool = False
+
+    @classmethod
+    def of(cls, limits: Mapping[str, Any] | None, allow_pickle: bool = False) -> "Limits":
+        known = [field.name for field in fields(cls) if field.name != "allow_pickle"]
+        for name in set(limits or ()) - set(known):
+            raise ConfigError(f"`limits` takes {known}, not {name!r}.{suggest(name, known)}")
+        chosen = {name: int(value) for name, value in (limits or {}).items()}
+        return cls(allow_pickle=allow_pickle, **chosen)
+
+    def check(self, name: str, value: int) -> None:
+        if value > getattr(self, name):
+            raise LimitError(
+                f"{value:,} is past the limit {name}={getattr(self, name):,}. If the data is "
+                f"sound, raise it with `limits={{'{name}': ...}}`."
+            )
+
+
+class LimitError(DataError):
+    """A member was refused, which does not show that it is damaged."""

@@ -1,0 +1,125 @@
+"""Indexes tars that other programs wrote."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import xxhash
+
+from ocl_data.errors import ConfigError, DataError, StorageError
+from ocl_data.progress import progress_bar
+from ocl_data.shards import arrays, codecs, manifest, tars, writer
+from ocl_data.shards.encoding import Blob
+from ocl_data.shards.index import Index, Member, Row, checksum
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.manifest import Layer, Manifest, Shard
+from ocl_data.storage import local, urls
+from ocl_data.storage.store import Store
+
+log = logging.getLogger(__name__)
+_VIDEO_RANK = 4
+
+
+def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:
+    """A member as found. What is wrong with its content shows when it is decoded."""
+    data, layout = b"".join(entry.data for entry in entries), ""
+    sizes: Sequence[int] = ()
+    with contextlib.suppress(Exception):
+        layout = codecs.layout_of(name, entries[0].data)
+    codec = codecs.codec_of(name)
+    if codecs.FRAME in name:
+        layout = layout.replace(":", f":{len(entries)},")
+        sizes = [len(entry.data) for entry in entries]
+    elif layout and codec.kind == "npy" and not codec.zipped:
+        header = arrays.read_header(data)
+        plain = not (header.fortran or header.dtype.hasobject or header.dtype.names)
+        if plain and len(header.shape) >= _VIDEO_RANK and header.size < header.total == len(data):
+            sizes = [(len(data) - header.size) // header.shape[0]] * header.shape[0]
+    return Blob(name, data, layout, sizes)
+
+
+def _member(name: str, entries: Sequence[tars.Entry]) -> Member:
+    blob = blob_of(name, entries)
+    member = writer.describe(blob, entries[0].offset)
+    if codecs.FRAME in name:
+        member.frames = [(e.offset, len(e.data), checksum(e.data)) for e in entries]
+    if writer.is_metadata(blob, None):
+        member.inline = blob.data
+    return member
+
+
+def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
+    with store.open(url) as stream:
+        if tars.is_compressed(stream.peek(8)):  # type: ignore[attr-defined]
+            raise DataError(
+                f"{urls.redact(url)} is compressed, so its members have no addresses. Unpack it "
+                "to a plain tar, or repack it with `ocl-data convert webdataset`."
+            )
+        walk = tars.Walk(url, stream, limits)
+        rows = [
+            Row(key, [_member(*group) for group in tars.group_frames(entries).items()])
+            for key, entries in walk
+        ]
+    return Shard(urls.name(url), walk.size, walk.checksum, len(rows)), Index.from_rows(rows)
+
+
+def _index(store: Store, files: Sequence[str], limits: Limits, folder: str) -> Layer:
+    shards: list[Shard] = []
+
+    def pieces() -> Iterator[tuple[Index, int, int]]:
+        with progress_bar("Indexing shards", len(files)) as advance:
+            for url in files:
+                shard, index = _scan(store, url, limits)
+                shards.append(shard)
+                yield index, 0, len(index)
+                advance(1)
+
+    return writer.write_layer(store, folder, "", shards, pieces(), unique_keys=False)
+
+
+def _source(files: Sequence[str]) -> dict[str, Any]:
+    return {"indexed": [urls.name(url) for url in files]}
+
+
+def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[str, Manifest]:
+    """The cache folder with the index of some local tars, scanning them if they have changed."""
+    stamps: list[Any] = [manifest.FORMAT_VERSION, *((url, *store.stat(url)) for url in files)]
+    name = xxhash.xxh3_128_hexdigest(json.dumps(stamps).encode())
+    folder = store.cache_dir / "indexes" / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot keep an index in {folder} ({error}). Set OCL_DATA_CACHE or `cache_dir` to a "
+            "folder that you can write to."
+        ) from None
+    with local.locked(folder):  # One rank scans and the others wait.
+        with contextlib.suppress(DataError, FileNotFoundError):
+            found = manifest.load(store, str(folder))
+            if found and writer.file_checksum(folder / found.base.index.path) == (
+                found.base.index.checksum
+            ):
+                return str(folder), found
+        log.info("Indexing %d shards, once, into %s", len(files), folder)
+        made = Manifest(_index(store, files, limits, str(folder)), _source(files))
+        store.write(str(folder / manifest.NAME), manifest.dump(made))
+        return str(folder), made
+
+
+def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limits) -> Manifest:
+    """Write an index and a manifest beside tars, which stay untouched."""
+    old = None
+    with contextlib.suppress(DataError):
+        old = manifest.load(store, folder)
+    if old is not None and (old.version > 1 or not old.source.get("indexed")):
+        raise ConfigError(
+            f"{urls.redact(folder)} already has an index that records more than a scan would "
+            "find. Check it with `ocl-data verify`."
+        )
+    made = Manifest(_index(store, files, limits, folder), _source(files), change="indexed")
+    store.write(urls.join(folder, manifest.NAME), manifest.dump(made))
+    if old is not None and old.base.index != made.base.index:
+        store.remove(folder, [old.base.index.path])
+    return made

@@ -1,0 +1,173 @@
+"""Walks any tar from front to back, grouping its members into samples.
+
+`tarfile` and `webdataset` both end without a word when a tar is cut between members or inside a
+header. This walk insists on the end-of-archive marker.
+"""
+
+import bz2
+import logging
+import lzma
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import xxhash
+from isal import igzip, isal_zlib
+
+from ocl_data.errors import DataError, OclDataError
+from ocl_data.shards.limits import LimitError, Limits
+from ocl_data.storage import urls
+from ocl_data.storage.store import Store
+
+log = logging.getLogger(__name__)
+_UNPACK: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACK |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 9)}
+_BROKEN: tuple[type[Exception], ...] = (
+    tarfile.TarError,
+    EOFError,
+    OSError,
+    ValueError,
+    zlib.error,
+    isal_zlib.error,
+    lzma.LZMAError,
+)
+_FRAME = re.compile(r"(.+)\.(\d{6})\.(jpe?g|png)", re.IGNORECASE)
+SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+
+class Entry(NamedTuple):
+    name: str  # After the key's dot.
+    offset: int
+    data: bytes
+
+
+def is_compressed(start: bytes) -> bool:
+    return start.startswith(tuple(_UNPACK))
+
+
+class _Forward:
+    """Gives `tarfile` the `seek` and `tell` that it wants, over a stream that only reads on."""
+
+    def __init__(self, stream: IO[bytes], limits: Limits) -> None:
+        self._stream, self._limits = stream, limits
+        self.position = 0
+        self.digest = xxhash.xxh3_128()
+
+    def read(self, size: int) -> bytes:
+        self._limits.check("member_bytes", size - 512)  # Long names and PAX headers too.
+        data = self._stream.read(size)
+        self.position += len(data)
+        self.digest.update(data)
+        return data
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, position: int) -> None:
+        while self.position < position and self.read(min(position - self.position, 512)):
+            pass
+
+
+class _StrictHeader(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":  # A block of zeros: the proper end.
+                raise
+            raise tarfile.ReadError(f"{error} where a member or the end marker should be") from None
+
+
+class Walk:
+    """Iterates (key, entries). Afterwards `size` and `checksum` describe the unpacked tar."""
+
+    def __init__(self, url: str, stream: IO[bytes], limits: Limits) -> None:
+        self._where = urls.redact(url)
+        start = stream.peek(8)  # type: ignore[attr-defined]
+        for magic, unpack in _UNPACK.items():
+            if start.startswith(magic):
+                stream = unpack(stream)
+        self._file = _Forward(stream, limits)
+
+    @property
+    def size(self) -> int:
+        return self._file.position
+
+    @property
+    def checksum(self) -> str:
+        return self._file.digest.hexdigest()
+
+    def __iter__(self) -> Iterator[tuple[str, list[Entry]]]:
+        current, entries = ("", ""), dict[str, Entry]()
+        try:
+            for folder, key, entry in self._members():
+                if entries and (folder, key) != current:
+                    yield current[1], list(entries.values())
+                    entries = {}
+                current = folder, key
+                if entries.setdefault(entry.name, entry) is not entry:
+                    raise DataError(
+                        f"{self._where}: sample {key!r} has the member {entry.name!r} twice. "
+                        "Give each sample a key of its own."
+                    )
+        except LimitError as error:
+            raise LimitError(f"{self._where}, the member at byte {self.size}: {error}") from None
+        except OclDataError:
+            raise
+        except _BROKEN as error:
+            raise DataError(
+                f"{self._where} is cut or damaged near byte {self.size}, or is not a tar: {error}. "
+                "Copy or write it again."
+            ) from None
+        if entries:
+            yield current[1], list(entries.values())
+
+    def _members(self) -> Iterator[tuple[str, str, Entry]]:
+        file: Any = self._file
+        with tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader) as tar:
+            while (info := tar.next()) is not None:
+                tar.members.clear()  # type: ignore[attr-defined]
+                folder, _, base = info.name.removeprefix("./").rpartition("/")
+                key, _, name = base.partition(".")
+                if info.isdir() or _is_bookkeeping(folder, base):
+                    continue
+                if not info.isreg() or info.issparse():
+                    raise DataError(
+                        f"{self._where}: {info.name} is a link or a special file. Make the tar "
+                        "again with `tar --dereference --hard-dereference` and without --sparse."
+                    )
+                if not name:
+                    log.warning("%s: %s has no extension and is no sample.", self._where, info.name)
+                    continue
+                data = self._file.read(info.size)
+                if len(data) != info.size:
+                    raise EOFError(f"it ends inside {info.name}")
+                yield folder, key, Entry(name, info.offset_data, data)
+        while rest := self._file.read(512):
+            if rest.strip(b"\0"):
+                raise EOFError("data follows its end marker")
+
+
+def _is_bookkeeping(folder: str, base: str) -> bool:
+    """Hidden files, macOS resource forks and WebDataset's `__name__` entries."""
+    top = folder.partition("/")[0] or base.partition(".")[0]
+    return base.startswith(".") or top == "__MACOSX" or (top[:2] == top[-2:] == "__")
+
+
+def group_frames(entries: list[Entry]) -> dict[str, list[Entry]]:
+    """Entries by name, with `video.000000.jpg`, `video.000001.jpg`, ... as `video.*.jpg`."""
+    groups: dict[str, list[Entry]] = {}
+    for entry in sorted(entries):
+        match = _FRAME.fullmatch(entry.name)
+        name = f"{match[1]}.*.{match[3]}" if match else entry.name
+        in_sequence = match and int(match[2]) == len(groups.get(name, ()))
+        groups.setdefault(name if in_sequence else entry.name, []).append(entry)
+    return groups
+
+
+def walk(store: Store, url: str, limits: Limits) -> Iterator[tuple[str, list[Entry]]]:
+    with store.open(url) as stream:
+        yield from Walk(url, stream, limits)
