@@ -1,0 +1,3 @@
+from ocl_data.cli import main
+
+main()

@@ -1,0 +1,113 @@
+"""`ocl-data convert`: one subcommand per source, with that source's options."""
+
+import dataclasses
+import functools
+import typing
+from typing import Any
+
+import click
+
+from ocl_data.cli.app import example, options
+
+running = options(
+    click.option("--workers", type=click.IntRange(0), help="Processes. Default: one per core."),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead."),
+)
+_common = options(
+    click.option("--raw", metavar="DIR", help="Archives or unpacked files. Default: data/NAME."),
+    click.option("--out", metavar="URL", help="Default: $DATASET_PREFIX, else outputs."),
+    click.option("--splits", metavar="A,B", help="Convert only these."),
+    running,
+    click.option("--mirror", metavar="URL", help="Replaces scheme and host of the official URLs."),
+    click.option("--no-download", is_flag=True, help="Use only what is in the raw folder."),
+    click.option("--partial", is_flag=True, help="An excerpt: skip official checksums and counts."),
+    click.option("--samples-per-shard", type=click.IntRange(1), help="Default: suits the dataset."),
+    click.option("--overwrite", is_flag=True, help="Also replace foreign or changed splits."),
+    click.option("--dry-run", is_flag=True, help="List what would be fetched and written."),
+)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def _run(
+    name: str,
+    /,
+    *,
+    workers: int | None,
+    scheduler: str | None,
+    no_download: bool,
+    samples_per_shard: int | None,
+    overwrite: bool,
+    dry_run: bool,
+    **given: Any,
+) -> None:
+    from ocl_data.convert.conversion import prepare
+    from ocl_data.convert.executors import Executor, available_cores
+    from ocl_data.storage.urls import redact
+
+    where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial")}
+    executor = Executor(available_cores() if workers is None else workers, scheduler)
+    for conversion in prepare(name, given, download=not no_download, **where):
+        if not dry_run:
+            for folder, made in conversion.run(executor, samples_per_shard, overwrite):
+                size = size_text(sum(shard.size for shard in made.base.shards))
+                shards = len(made.base.shards)
+                click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
+            continue
+        for file in {file.url: file for file in conversion.missing()}.values():
+            size = size_text(file.size) if file.size else "size not published"
+            action = "fetch by hand" if file.login or not conversion.raw.online else "fetch"
+            click.echo(redact(f"{action} {conversion.raw.url(file.url)} ({size})"))
+        for split in conversion.splits:
+            for url in conversion.source.streams(conversion.raw, split):
+                click.echo(redact(f"read {url}"))
+            click.echo(redact(f"write {conversion.folder(split)}"))
+
+
+def _source_option(source: type, field: dataclasses.Field[Any]) -> click.Option:
+    hint = typing.get_type_hints(source)[field.name]
+    kind = next(one for one in typing.get_args(hint) or [hint] if one is not type(None))
+    flag = f"--{field.name.replace('_', '-')}"
+    return click.Option(
+        [f"{flag}/--no-{flag[2:]}" if kind is bool else flag],
+        type=kind,
+        default=field.default,
+        show_default=field.default is not None,
+        help=field.metadata.get("help"),
+    )
+
+
+class _Sources(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        from ocl_data.convert import registry
+
+        return list(registry.all_sources())
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        from ocl_data.convert import registry
+
+        sources = registry.find(cmd_name)
+        splits = ", ".join(dict.fromkeys(split for s in sources for split in s.splits if split))
+        command: click.Command = click.command(
+            cmd_name,
+            help=f"{sources[0].__doc__}\n\n" + (splits and f"Splits: {splits}."),
+            epilog=example(f"ocl-data convert {cmd_name} {sources[0].example}".strip()),
+        )(_common(functools.partial(_run, cmd_name)))
+        own = {f.name: _source_option(s, f) for s in sources for f in dataclasses.fields(s)}
+        command.params[:0] = own.values()
+        return command
+
+
+@click.group(
+    cls=_Sources,
+    subcommand_metavar="NAME [OPTIONS]",
+    epilog=example("ocl-data convert coco --splits train,val", "ocl-data convert movi_c --help"),
+)
+def convert() -> None:
+    """Download a dataset and convert it to shards. Run it again to resume."""

@@ -1,0 +1,124 @@
+"""One `ocl-data convert`: choose splits, fetch what is missing, and run the sources' jobs."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ocl_data.convert import registry
+from ocl_data.convert.executors import Executor
+from ocl_data.convert.output import Output
+from ocl_data.convert.raw import Download, Raw
+from ocl_data.convert.runner import Job, run_job
+from ocl_data.convert.source import Source, choose
+from ocl_data.errors import ConfigError
+from ocl_data.shards.manifest import Manifest
+from ocl_data.storage import urls
+from ocl_data.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def default_prefix() -> str:
+    return os.environ.get("DATASET_PREFIX") or "outputs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """One source with its chosen splits, its raw folder and where its shards go."""
+
+    source: Source
+    splits: Sequence[str]
+    raw: Raw
+    prefix: str
+
+    def folder(self, split: str) -> str:
+        return urls.join(self.prefix, *filter(None, (self.source.folder, split)))
+
+    def missing(self) -> list[Download]:
+        needed = (file for split in self.splits for file in self.source.downloads(split))
+        return self.raw.missing(needed)
+
+    def run(
+        self, executor: Executor, samples_per_shard: int | None = None, overwrite: bool = False
+    ) -> Iterator[tuple[str, Manifest]]:
+        """Convert, and give each split's folder and manifest as it is finished."""
+        self.raw.fetch(self.missing())
+        for job in self.source.jobs(self.raw, self.splits):
+            if samples_per_shard is not None:
+                job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
+            described = self._describe(job)
+            outputs = {
+                split: Output(
+                    self.raw.store, self.folder(split), described, overwrite, described["signature"]
+                )
+                for split in job.splits
+                if split in self.splits
+            }
+            title = f"{self.source.name} {', '.join(outputs)}"
+            for split, made in run_job(job, outputs, executor, title).items():
+                yield self.folder(split), made
+
+    def _describe(self, job: Job) -> dict[str, Any]:
+        """Where the data came from, for the manifest."""
+        options = urls.redact(json.dumps(dataclasses.asdict(self.source), default=str))
+        described = {
+            "command": f"convert {self.source.name}",
+            "options": json.loads(options),
+            "partial": self.raw.partial,
+        }
+        basis = [described, self.source.revision, job.samples_per_shard, job.inputs]
+        signature = xxhash.xxh3_128_hexdigest(json.dumps(basis, default=str).encode())
+        return {**described, "labels": dict(job.labels), "signature": signature}
+
+
+def prepare(
+    name: str,
+    options: Mapping[str, Any] | None = None,
+    *,
+    raw: str | None = None,
+    out: str | None = None,
+    splits: str | None = None,
+    mirror: str | None = None,
+    download: bool = True,
+    partial: bool = False,
+) -> list[Conversion]:
+    """What `ocl-data convert NAME` stands for. Nothing is read or written yet."""
+    sources = []
+    for kind in registry.find(name):
+        own = {field.name for field in dataclasses.fields(kind)}
+        sources.append(kind(**{k: v for k, v in (options or {}).items() if k in own}))
+    known = list(dict.fromkeys(split for source in sources for split in source.all_splits()))
+    chosen = None if splits is None else choose(splits, known, f"split of {name} called")
+    conversions = []
+    for source in sources:
+        if not source.folder and out is None:
+            raise ConfigError(f"`convert {name}` writes straight into one folder: give --out.")
+        root = Path(urls.normalise(raw or Path("data", source.raw_folder)))
+        files = Raw(root, mirror, download, partial, Store(), given=raw)
+        if chosen is not None:
+            wanted = [split for split in source.all_splits() if split in chosen]
+        else:
+            wanted = _default_splits(source, files)
+        if wanted:
+            prefix = urls.normalise(out or default_prefix())
+            conversions.append(Conversion(source, wanted, files, prefix))
+    if not conversions:
+        raise ConfigError(f"--splits names no split; choose from {', '.join(known)}.")
+    return conversions
+
+
+def _default_splits(source: Source, raw: Raw) -> list[str]:
+    usual = [split for split in source.all_splits() if split not in source.on_request]
+    if raw.online or not raw.partial:
+        return usual
+    present = [split for split in usual if not raw.missing(source.downloads(split))]
+    if present and present != usual:
+        absent = ", ".join(split for split in usual if split not in present)
+        log.warning("The excerpt in %s has no files for: %s.", raw.root, absent)
+    return present or usual

@@ -1,0 +1,156 @@
+"""Raw files by relative path, in a folder or inside an archive that stays packed."""
+
+import functools
+import os
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+from isal import igzip, isal_zlib
+
+from ocl_data.errors import DataError, NotFoundError
+from ocl_data.progress import progress_bar
+from ocl_data.storage import local
+
+_BROKEN: tuple[type[Exception], ...] = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    igzip.BadGzipFile,
+)
+
+
+def is_junk(path: str) -> bool:
+    """Files that an operating system leaves beside the data."""
+    parts = path.split("/")
+    return any(p.startswith(".") or p in ("__MACOSX", "Thumbs.db", "desktop.ini") for p in parts)
+
+
+@contextmanager
+def _reading(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except _BROKEN as error:
+        raise DataError(f"{archive} is cut or damaged ({error}). Fetch it again.") from error
+
+
+@functools.lru_cache(maxsize=16)
+def _contents(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], bytes]]:
+    """An archive's members. Each process opens its own, since a fork shares file positions."""
+    if zipfile.is_zipfile(archive) or archive.suffix == ".zip":
+        packed = zipfile.ZipFile(archive)
+        entries = (entry for entry in packed.infolist() if not entry.is_dir())
+        return {_tidy(e.filename): functools.partial(packed.read, e) for e in entries}
+
+    def read(offset: int, size: int) -> bytes:
+        with archive.open("rb") as file:
+            return os.pread(file.fileno(), size, offset)
+
+    with tarfile.open(archive, "r:") as tar:
+        members = (member for member in tar if member.isreg())
+        return {_tidy(m.name): functools.partial(read, m.offset_data, m.size) for m in members}
+
+
+def _tidy(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("./")
+
+
+def _stamp(path: str | Path) -> str:
+    found = os.stat(path)
+    return f"{found.st_size}:{found.st_mtime_ns}"
+
+
+@dataclass(frozen=True)
+class Files:
+    """`root` is a folder, a zip or a plain tar."""
+
+    root: Path
+
+    def _packed(self) -> dict[str, Callable[[], bytes]] | None:
+        if not self.root.is_file():
+            return None
+        with _reading(self.root):
+            return _contents(self.root, os.getpid(), _stamp(self.root))
+
+    def where(self, path: str) -> str:
+        return f"{path} in {self.root}" if self.root.is_file() else str(self.root / path)
+
+    def exists(self, path: str) -> bool:
+        packed = self._packed()
+        return (self.root / path).is_file() if packed is None else path in packed
+
+    def read(self, path: str) -> bytes:
+        path, packed = _tidy(path), self._packed()
+        if ".." in path.split("/") or path.startswith("/"):
+            raise DataError(f"{path!r} points outside {self.root}. Make it relative to that.")
+        if not self.exists(path):
+            raise NotFoundError(
+                f"{self.where(path)} is missing. Restore it, or remove it from the list or the "
+                "annotations that name it."
+            )
+        with _reading(self.root):
+            return (self.root / path).read_bytes() if packed is None else packed[path]()
+
+    def list(self, folder: str = "") -> list[str]:
+        """The files below a folder, sorted and without junk."""
+        packed = self._packed()
+        if packed is not None:
+            paths = [path for path in packed if not folder or path.startswith(f"{folder}/")]
+        else:
+            walked = os.walk(self.root / folder, followlinks=True)
+            inside = ((Path(at).relative_to(self.root).as_posix(), ns) for at, _, ns in walked)
+            paths = [_tidy(f"{at}/{name}") for at, names in inside for name in names]
+        return sorted(path for path in paths if not is_junk(path))
+
+    def stamp(self, *paths: str) -> str:
+        """Changes when any of these files, or any file in these folders, does."""
+        if self.root.is_file():
+            return _stamp(self.root)
+        digest = xxhash.xxh3_128()
+        for path in paths or [""]:
+            for file in [path] if self.exists(path) else self.list(path):
+                if os.path.exists(full := f"{self.root}/{file}"):
+                    digest.update(os.fsencode(f"{file}:{_stamp(full)}\n"))
+        return digest.hexdigest()
+
+
+def unpack(archive: Path, keep: Sequence[str]) -> Path:
+    """Unpack the files that match `keep` from a gzipped tar, which cannot be read in place."""
+    target = archive.with_name(f"{archive.name}.unpacked")
+    done = target / ".from"
+    with local.locked(archive.parent):
+        if done.exists() and done.read_text() == _stamp(archive):
+            return target
+        shutil.rmtree(target, ignore_errors=True)
+        target.mkdir()
+        with (
+            _reading(archive),
+            igzip.open(archive) as stream,
+            tarfile.open(fileobj=stream, mode="r|") as tar,
+            progress_bar(f"Unpacking {archive.name}", None) as advance,
+        ):
+            for member in tar:
+                path = _tidy(member.name)
+                if path.startswith("/") or ".." in path.split("/"):
+                    raise DataError(
+                        f"{archive} holds {member.name!r}, which would land outside its folder. "
+                        "Fetch the archive from its publisher."
+                    )
+                if member.isreg() and not is_junk(path) and any(map(Path(path).match, keep)):
+                    (target / path).parent.mkdir(parents=True, exist_ok=True)
+                    with (target / path).open("wb") as file:
+                        shutil.copyfileobj(tar.extractfile(member), file)  # type: ignore[arg-type]
+                    os.utime(target / path, (member.mtime, member.mtime))
+                    advance(1)
+            while stream.read(1 << 20):  # The gzip checksum comes last.
+                pass
+        done.write_text(_stamp(archive))
+    return target

@@ -1,0 +1,162 @@
+"""A dataset's raw files: found where the user put them, or else downloaded."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ocl_data.convert.files import Files, unpack
+from ocl_data.errors import DataError, NotFoundError
+from ocl_data.storage import download, urls
+from ocl_data.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Download:
+    """One published file.
+
+    Attributes:
+        url: Its official address.
+        size: In bytes, if published.
+        checksum: `sha256:...` or `md5:...`, if published.
+        provides: A path inside the archive. Where it exists, the archive counts as unpacked.
+        into: The subfolder to unpack into, for an archive without a top folder of its own.
+        official: False for a size and checksum from third parties, whose mismatch only warns.
+        optional: The dataset can be converted without it.
+        keep: For a gzipped tar, patterns of the files to unpack.
+        login: Where to get a file that cannot be fetched without an account.
+    """
+
+    url: str
+    size: int | None = None
+    checksum: str | None = None
+    provides: str = ""
+    into: str = ""
+    official: bool = True
+    optional: bool = False
+    keep: tuple[str, ...] = ("*",)
+    login: str = ""
+
+    @property
+    def name(self) -> str:
+        return urls.name(self.url)
+
+
+@dataclass(frozen=True)
+class Raw:
+    """The raw folder of one dataset, and the rules for filling it."""
+
+    root: Path
+    mirror: str | None = None
+    may_download: bool = True
+    partial: bool = False
+    store: Store = field(default_factory=Store)
+    given: str | None = None  # `--raw` as it was typed, for sources that take a URL or a pattern.
+    _checked: set[Path] = field(default_factory=set)
+
+    @property
+    def online(self) -> bool:
+        """An excerpt is never topped up from the official servers."""
+        return self.may_download and (self.mirror is not None or not self.partial)
+
+    def url(self, official: str) -> str:
+        if self.mirror is None:
+            return official
+        return urls.join(urls.normalise(self.mirror), urlsplit(official).path.lstrip("/"))
+
+    def unpacked(self, file: Download) -> Path | None:
+        stem = file.name.partition(".")[0]
+        places = (self.root / file.into, self.root / stem) if file.provides else ()
+        return next((place for place in places if (place / file.provides).exists()), None)
+
+    def packed(self, file: Download) -> Path | None:
+        published_in = urls.name(urls.parent(file.url))
+        places = self.root / file.name, self.root / published_in / file.name
+        return next((place for place in places if place.is_file()), None)
+
+    def has(self, file: Download) -> bool:
+        return bool(self.unpacked(file) or self.packed(file))
+
+    def missing(self, files: Iterable[Download]) -> list[Download]:
+        """What to fetch. A tree that the user unpacked is not topped up with optional files."""
+        wanted = list(dict.fromkeys(files))
+        extras = self.online and not any(map(self.unpacked, wanted))
+        return [file for file in wanted if not self.has(file) and (extras or not file.optional)]
+
+    def fetch(self, files: Iterable[Download]) -> None:
+        wanted = list({file.url: file for file in files}.values())
+        for file in wanted:
+            if file.login or not self.online:
+                raise self.absent(file)
+        sizes = {file: self._size(file) for file in wanted}
+        parts = (download.partial_path(self.root / file.name) for file in wanted)
+        begun = sum(part.stat().st_size for part in parts if part.exists())
+        download.check_free_disk(self.root, sum(filter(None, sizes.values())) - begun)
+        for file in (file for file, size in sizes.items() if size is not None):
+            path = self.root / file.name
+            log.info("Downloading %s", urls.redact(self.url(file.url)))
+            download.download(
+                self.store,
+                self.url(file.url),
+                path,
+                lambda got, f=file: self._problem(f, got),  # type: ignore[misc]
+            )
+            self._checked.add(path)
+
+    def _size(self, file: Download) -> int | None:
+        """None for an optional file that a mirror of an excerpt does not have."""
+        if file.size is not None and not self.partial:
+            return file.size
+        try:
+            return self.store.stat(self.url(file.url))[0] or 0
+        except NotFoundError:
+            if file.optional and self.partial:
+                return None
+            raise
+
+    def _problem(self, file: Download, path: Path) -> str | None:
+        found = None if self.partial else download.mismatch(path, file.size, file.checksum)
+        if found and not file.official:
+            log.warning("%s differs from an unofficial record of it: %s.", file.name, found)
+            return None
+        return found
+
+    def absent(self, file: Download) -> NotFoundError:
+        unpacked = f" nor {Path(file.into, file.provides)}" if file.provides else ""
+        remedy = (
+            f"It needs a login: get {file.name} at {file.login} and put it in that folder"
+            if file.login
+            else f"Put it there from {file.url}, run without --no-download and --partial, or "
+            "choose other --splits"
+        )
+        word = "neither" if unpacked else "no"
+        return NotFoundError(f"{self.root} has {word} {file.name}{unpacked}. {remedy}.")
+
+    def path(self, file: Download) -> Path:
+        """The file itself, checked against its published size and checksum."""
+        if (path := self.packed(file)) is None:
+            raise self.absent(file)
+        if path not in self._checked and (found := self._problem(file, path)):
+            raise DataError(
+                f"{path} is not the published file: {found}. Delete it to fetch it again, or "
+                "pass --partial if it is an excerpt."
+            )
+        self._checked.add(path)
+        return path
+
+    def open(self, file: Download) -> Files:
+        """The contents of an archive, whether it is unpacked or not."""
+        if folder := self.unpacked(file):
+            return Files(folder)
+        path = self.path(file)
+        return Files(unpack(path, file.keep) if path.name.endswith((".tgz", ".gz")) else path)
+
+    def expect(self, count: int, official: int, where: str) -> None:
+        if count != official and not self.partial:
+            raise DataError(
+                f"{where} has {count:,} samples, and the published data has {official:,}. Fetch "
+                "it again, or pass --partial if it is an excerpt."
+            )

@@ -1,0 +1,193 @@
+"""The conversion runner: records in, finished splits out, the same bytes however it is run."""
+
+import contextlib
+import functools
+import itertools
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ocl_data.convert.executors import Executor
+from ocl_data.convert.output import Output, ShardTask
+from ocl_data.errors import DataError, require_positive
+from ocl_data.progress import progress_bar
+from ocl_data.shards.encoding import Encoded, encode_sample
+from ocl_data.shards.manifest import Manifest
+from ocl_data.storage import urls
+from ocl_data.storage.store import Store
+from ocl_data.types import Sample, Url, names
+
+
+def _same(record: Any) -> Any:
+    return record
+
+
+@dataclass(frozen=True)
+class Job:
+    """One pass over raw data, which fills one split or several.
+
+    The main process iterates `records()`, and workers turn each record into a sample with
+    `make`. A record that only says where its data is lets workers read in parallel; a record
+    that holds its data suits files that can only be read from the front.
+
+    Attributes:
+        splits: The splits that this pass fills.
+        records: Gives (split, record) pairs in a fixed order. For a single split, use `Job.of`.
+        make: From a record to a sample, which may say where it came from in `__origin__`.
+        inputs: JSON that changes whenever the raw data does, such as sizes and times of files.
+        samples_per_shard: Aim for shards of about 100 MB.
+        frame_fields: Videos, whose frames get addresses of their own.
+        metadata_fields: Small fields that the index keeps a copy of. None picks them by size.
+        labels: Names of classes and the like, kept in the manifest.
+    """
+
+    splits: Sequence[str]
+    records: Callable[[], Iterable[tuple[str, Any]]]
+    make: Callable[[Any], Sample | Encoded] = _same
+    inputs: Any = None
+    samples_per_shard: int = 1000
+    frame_fields: tuple[str, ...] = ()
+    metadata_fields: tuple[str, ...] | None = None
+    labels: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, split: str, records: Callable[[], Iterable[Any]], *args: Any, **kw: Any) -> "Job":
+        """A job for one split, whose `records()` gives bare records."""
+
+        def paired() -> Iterable[tuple[str, Any]]:
+            found = records()
+            pairs = ((split, record) for record in found)
+            return Counted(pairs, len(found)) if hasattr(found, "__len__") else pairs  # type: ignore[arg-type]
+
+        return cls([split], paired, *args, **kw)
+
+
+@dataclass(frozen=True)
+class Counted:
+    """Records whose number is known ahead, for the progress bar."""
+
+    records: Iterable[Any]
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.records)
+
+    def __len__(self) -> int:
+        return self.count
+
+
+def _encode(
+    make: Callable[[Any], Sample | Encoded], frame_fields: Collection[str], records: Iterable[Any]
+) -> Iterator[Encoded]:
+    for record in records:
+        sample = make(record)
+        yield sample if isinstance(sample, Encoded) else encode_sample(sample, frame_fields)
+
+
+def _groups(
+    records: Iterable[tuple[str, Any]], splits: Collection[str], size: int, lazily: bool
+) -> Iterator[tuple[str, Iterable[Any]]]:
+    """The records of each shard. Lazy groups hold no record longer than it takes to write it."""
+    wanted = (pair for pair in records if pair[0] in splits)
+    if lazily and len(splits) == 1:
+        for split, first in wanted:
+            rest = (record for _, record in itertools.islice(wanted, size - 1))
+            yield split, itertools.chain([first], rest)
+        return
+    waiting: dict[str, list[Any]] = {}
+    for split, record in wanted:
+        waiting.setdefault(split, []).append(record)
+        if len(waiting[split]) == size:
+            yield split, waiting.pop(split)
+    yield from waiting.items()
+
+
+def run_job(
+    job: Job, outputs: Mapping[str, Output], executor: Executor, title: str
+) -> dict[str, Manifest]:
+    """Write what is missing from each output, and publish them."""
+    require_positive(samples_per_shard=job.samples_per_shard)
+    made = {split: found for split, out in outputs.items() if (found := out.finished())}
+    counts = {split: 0 for split in outputs if split not in made}
+    if not counts:
+        return made
+    records = job.records()
+    whole = hasattr(records, "__len__") and len(counts) == len(job.splits)
+    total = len(records) if whole else None  # type: ignore[arg-type]
+
+    def tasks() -> Iterator[ShardTask]:
+        for split, group in _groups(records, counts, job.samples_per_shard, executor.in_process):
+            number = counts[split]
+            counts[split] += 1
+            if outputs[split].is_finished(number):
+                advance(sum(1 for _ in group))
+                continue
+            samples = functools.partial(_encode, job.make, job.frame_fields, group)
+            yield outputs[split].task(number, samples, job.metadata_fields)
+
+    with contextlib.ExitStack() as stack:
+        for split in counts:
+            stack.enter_context(outputs[split].locked())
+            outputs[split].discard_other_work()
+        with progress_bar(title, total) as advance:
+            for shard in executor.run(tasks()):
+                advance(shard.samples)
+        for split, count in counts.items():
+            made[split] = outputs[split].publish(
+                count,
+                frame_fields=list(job.frame_fields),
+                metadata_fields=None if job.metadata_fields is None else list(job.metadata_fields),
+            )
+    return made
+
+
+def encode_all(
+    samples: Iterable[Mapping[str, Any]], frame_fields: Collection[str]
+) -> Iterator[Encoded]:
+    for number, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise DataError(
+                f"Sample {number} is a {type(sample).__name__}, but a sample is a dict of fields. "
+                "Wrap it in one, with `Pipe.named('text')` for instance."
+            )
+        yield encode_sample({"__key__": f"{number:07d}", **sample}, frame_fields)
+
+
+def write_shards(
+    samples: Iterable[Mapping[str, Any]],
+    url: Url,
+    *,
+    samples_per_shard: int = 1000,
+    frame_fields: Collection[str] = (),
+    metadata_fields: Collection[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Write samples as one split, and return its fingerprint.
+
+    A split that this package wrote at `url` before is replaced in one step, at the end.
+
+    Args:
+        samples: Dicts of fields. `"image": array` picks the encoding, and `"image.jpg": bytes`
+            is stored as it is. `__key__` defaults to the position, in seven digits.
+        url: The split's folder, on any storage that fsspec can write to.
+        samples_per_shard: Aim for shards of about 100 MB.
+        frame_fields: Video arrays, whose frames can then be read one by one.
+        metadata_fields: Fields that the index keeps a copy of, for filters and `Balance`. By
+            default, every member of up to 256 bytes.
+        storage_options: Passed to fsspec.
+        overwrite: Also replace another program's shards, or a split with columns or updates.
+    """
+    frames = names(frame_fields)
+    job = Job.of(
+        "",
+        lambda: encode_all(samples, frames),
+        samples_per_shard=samples_per_shard,
+        frame_fields=frames,
+        metadata_fields=None if metadata_fields is None else names(metadata_fields),
+    )
+    folder = urls.normalise(url)
+    # An arbitrary iterable cannot be recognised again, so no earlier work counts as finished.
+    output = Output(Store(storage_options), folder, {}, overwrite, work=uuid.uuid4().hex)
+    return run_job(job, {"": output}, Executor(), urls.name(folder))[""].fingerprint

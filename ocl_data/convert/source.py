@@ -1,0 +1,89 @@
+"""What a raw dataset has to say about itself in order to be converted."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from ocl_data.convert.raw import Download, Raw
+from ocl_data.convert.runner import Job
+from ocl_data.errors import ConfigError, suggest
+
+__all__ = ["Download", "Job", "Raw", "Source", "option"]
+
+
+def option(default: Any, help: str) -> Any:
+    """A field of a source, which becomes an option of `ocl-data convert`."""
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A raw dataset. Subclass it as a frozen dataclass whose fields are its options.
+
+    Attributes:
+        name: As in `ocl-data convert NAME`.
+        aliases: Other names, such as those of the dataset configs that read the same shards.
+        also: Other sources that this name converts too.
+        splits: All of its splits. The one split of a user's own data is called "".
+        on_request: Splits that are converted only when named in `--splits`.
+        revision: Raise it when the output changes, so that old shards are not taken for current.
+        example: The options that `--help` shows in its example.
+    """
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    also: ClassVar[tuple[str, ...]] = ()
+    splits: ClassVar[tuple[str, ...]] = ("train", "val", "test")
+    on_request: ClassVar[tuple[str, ...]] = ()
+    revision: ClassVar[int] = 1
+    example: ClassVar[str] = "--out outputs --workers 8"
+
+    @property
+    def folder(self) -> str:
+        """The dataset's folder under the prefix. Empty to write straight into `--out`."""
+        return self.name
+
+    @property
+    def raw_folder(self) -> str:
+        """The default raw folder under `data`."""
+        return self.name
+
+    @classmethod
+    def options_for(cls, folder: str) -> str | None:
+        """The options with which this source writes `folder`, or None if it never does."""
+        return "" if cls().folder == folder else None
+
+    def all_splits(self) -> Sequence[str]:
+        """`splits`, for sources whose options change them."""
+        return self.splits
+
+    def downloads(self, split: str) -> Sequence[Download]:
+        """The files that a split needs in the raw folder."""
+        return ()
+
+    def streams(self, raw: Raw, split: str) -> Sequence[str]:
+        """What a split reads without keeping a copy, for `--dry-run` to list."""
+        return ()
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterable[Job]:
+        """The passes over the raw data that fill these splits."""
+        raise NotImplementedError
+
+
+def choose(names: str | Sequence[str], known: Sequence[str], what: str) -> list[str]:
+    """The entries of a comma-separated option, each of which must be known."""
+    given = names.split(",") if isinstance(names, str) else names
+    chosen = list(dict.fromkeys(name.strip() for name in given if name.strip()))
+    for name in chosen:
+        if name not in known:
+            raise ConfigError(
+                f"There is no {what} {name!r}; choose from {', '.join(known)}."
+                + suggest(name, known)
+            )
+    return chosen
+
+
+def as_key(text: object) -> str:
+    """A key for any name: characters that a key cannot hold are percent-encoded."""
+    return re.sub(r"[%./]|^_(?=_)", lambda sign: f"%{ord(sign[0]):02X}", str(text))

@@ -1,0 +1,181 @@
+"""COCO 2017 and the COCO20k subset of 2014 (Lin et al., 2014; Caesar et al., 2018)."""
+
+import functools
+import logging
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib import resources
+
+from ocl_data.convert import coco_format, pictures
+from ocl_data.convert.coco_format import Annotations, Image, MakeSample, Record
+from ocl_data.convert.files import Files
+from ocl_data.convert.source import Download, Job, Raw, Source, choose, option
+from ocl_data.errors import DataError
+from ocl_data.types import Sample
+
+log = logging.getLogger(__name__)
+_ORDER_SEED = 23894734  # OCLF's, so that samples come in its order.
+_HOST = "http://images.cocodataset.org"
+_MAPS = Download(
+    "http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset/"
+    "stuffthingmaps_trainval2017.zip",
+    provides="val2017",
+    into="stuffthingmaps",
+    optional=True,
+)
+_COUNTS = {"train2017": 118287, "val2017": 5000, "test2017": 40670, "unlabeled2017": 123403}
+_COUNTS["train2014"] = 19817  # Of the subset.
+_PUBLISHED = {  # An MD5 comes from third parties.
+    "train2017": (19336861798, "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929"),
+    "val2017": (815585330, "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"),
+    "test2017": (6646970404, "c7908c3c9f94ba2f3340ebbeec58c25db6be8774f18d68c2f15d0e369d95baba"),
+    "unlabeled2017": (20126613414, "7ebc562819fdb32847aab79530457326"),
+    "train2014": (13510573713, "ede4087e640bddba550e090eae701092534b554b42b05ac33f0300b984b31775"),
+    "annotations_trainval2017": (
+        252907541,
+        "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
+    ),
+    "stuff_annotations_trainval2017": (1148688564, "2a27c15a2dfcbd2e1c9276dc23cac101"),
+    "image_info_test2017": (
+        1144034,
+        "e52f412dd7195ac8f98d782b44c6dd30ea10241e9f42521f67610fbe055a74f8",
+    ),
+    "image_info_unlabeled2017": (4902013, "ede38355d5c3e5251bb7f8b68e2c068f"),
+    "annotations_trainval2014": (
+        252872794,
+        "031296bbc80c45a1d1f76bf9a90ead27e94e99ec629208449507a4917a3bf009",
+    ),
+}
+
+
+def _zip(folder: str, name: str, provides: str) -> Download:
+    size, digest = _PUBLISHED[name]
+    official = len(digest) == 64
+    checksum = f"{'sha256' if official else 'md5'}:{digest}"
+    return Download(f"{_HOST}/{folder}/{name}.zip", size, checksum, provides, official=official)
+
+
+@dataclass(frozen=True)
+class _WithMaps:
+    make: MakeSample
+    maps: Files
+
+    def __call__(self, record: Record) -> Sample:
+        path = f"val2017/{record.image.file_name.rpartition('.')[0]}.png"
+        data = self.maps.read(path)
+        if record.image.height and record.image.width:
+            pictures.check_size(data, record.image.height, record.image.width, path)
+        return {**self.make(record), "stuffthings_mask.png": data}
+
+
+@dataclass(frozen=True)
+class Coco(Source):
+    """COCO 2017 with instances, stuff and captions."""
+
+    name = "coco"
+    aliases = ("coco2017", "coco_nocrowd")
+    splits = ("train", "val", "val_nocrowd", "test", "unlabeled")
+    on_request = ("unlabeled",)
+
+    annotations: str | None = option(
+        None, "Any of instances,stuff,captions, or none. Default: all that can be had."
+    )
+
+    @property
+    def folder(self) -> str:
+        return "coco2017"
+
+    def _subset(self, split: str) -> str:
+        return split.removesuffix("_nocrowd") + "2017"
+
+    def _annotation_files(self, split: str) -> dict[str, Download]:
+        subset = self._subset(split)
+        year = subset[-4:]
+        if split in ("test", "unlabeled"):
+            archives = {"image_info": f"image_info_{subset}"}
+        else:
+            archives = dict.fromkeys(("instances", "captions"), f"annotations_trainval{year}")
+            if year == "2017":
+                archives["stuff"] = "stuff_annotations_trainval2017"
+            if self.annotations is not None:
+                chosen = choose(self.annotations, [*archives, "none"], "kind of annotation")
+                archives = {kind: name for kind, name in archives.items() if kind in chosen}
+        return {
+            kind: replace(
+                _zip("annotations", name, f"annotations/{kind}_{subset}.json"),
+                optional=self.annotations is None or kind == "image_info",
+            )
+            for kind, name in archives.items()
+        }
+
+    def downloads(self, split: str) -> Sequence[Download]:
+        images = _zip("zips", self._subset(split), self._subset(split))
+        maps = [_MAPS] if split == "val_nocrowd" else []
+        return [images, *self._annotation_files(split).values(), *maps]
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        for split in splits:
+            subset = self._subset(split)
+            images = raw.open(self.downloads(split)[0])
+            found = {}
+            for kind, file in self._annotation_files(split).items():
+                if not file.optional or (raw.has(file) and raw.open(file).exists(file.provides)):
+                    found[kind] = raw.open(file), file.provides
+                elif kind != "image_info":
+                    log.warning("%s has no %s; converting without it.", raw.root, file.provides)
+            inputs = [images.stamp(subset), {k: f.stamp(path) for k, (f, path) in found.items()}]
+            make: MakeSample | _WithMaps = MakeSample(images, subset)
+            if split == "val_nocrowd" and raw.has(_MAPS):
+                make = _WithMaps(MakeSample(images, subset), raw.open(_MAPS))
+                inputs.append(make.maps.stamp("val2017"))
+            elif split == "val_nocrowd":
+                log.warning("%s has no %s; converting without its masks.", raw.root, _MAPS.name)
+            records = functools.partial(self._records, raw, split, images, found)
+            yield Job.of(split, records, make, inputs, 500, metadata_fields=coco_format.METADATA)
+
+    def _records(
+        self, raw: Raw, split: str, images: Files, found: dict[str, tuple[Files, str]]
+    ) -> list[Record]:
+        subset, annotations = self._subset(split), Annotations()
+        for kind, (files, path) in found.items():
+            prefix = "stuff" if kind == "stuff" else "instance"
+            annotations.add(files.read(path), files.where(path), prefix, split != "val_nocrowd")
+        listed = annotations.images.values() if found else _unlisted(images, subset)
+        ordered = sorted(listed, key=lambda image: (len(str(image.id)), str(image.id)))
+        random.Random(_ORDER_SEED).shuffle(ordered)
+        kept = self._keep(ordered)
+        raw.expect(len(kept), _COUNTS[subset], images.where(subset))
+        return annotations.records(kept)
+
+    def _keep(self, images: list[Image]) -> list[Image]:
+        return images
+
+
+def _unlisted(images: Files, subset: str) -> Iterator[Image]:
+    """Without any annotation file, an image's id is the number in its name."""
+    for path in images.list(subset):
+        if not (match := re.search(r"(\d+)\.\w+$", path)):
+            raise DataError(f"{images.where(path)} is not named by a COCO image id. Remove it.")
+        yield Image(int(match[1]), path.removeprefix(f"{subset}/"))
+
+
+@dataclass(frozen=True)
+class Coco20k(Coco):
+    """COCO20k, the object discovery subset of COCO 2014 (Vo, Pérez and Ponce, 2020)."""
+
+    name = "coco2014_20k"
+    splits = ("20k",)  # type: ignore[assignment]
+
+    @property
+    def folder(self) -> str:
+        return "coco2014"
+
+    def _subset(self, split: str) -> str:
+        return "train2014"
+
+    def _keep(self, images: list[Image]) -> list[Image]:
+        lines = resources.files(__package__).joinpath("coco20k_ids.txt").read_text().splitlines()
+        ids = {word for line in lines if not line.startswith("#") for word in line.split()}
+        return [image for image in images if str(image.id) in ids]
