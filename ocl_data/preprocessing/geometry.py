@@ -1,0 +1,86 @@
+"""The sizes, crops and sample positions that image and mask steps share with torchvision."""
+
+import functools
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from ocl_data.errors import ConfigError
+from ocl_data.types import Array
+
+Size = int | Sequence[int]
+INTERPOLATIONS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+
+
+def pair(size: Size) -> tuple[int, int]:
+    sides = [size] if isinstance(size, int) else list(size)
+    return sides[0], sides[-1]
+
+
+def resized(shape: Sequence[int], size: Size, max_size: int | None = None) -> tuple[int, int]:
+    """A pair is height and width. One number is the short side, and the long one rounds down."""
+    height, width = shape
+    if not isinstance(size, int) and len(size) == 2:
+        return pair(size)
+    short = pair(size)[0]
+    long = int(short * max(height, width) / min(height, width))
+    if max_size is not None:
+        if max_size <= short:
+            raise ConfigError(f"max_size ({max_size}) must be greater than size ({short}).")
+        if long > max_size:
+            short, long = int(max_size * short / long), max_size
+    return (long, short) if width <= height else (short, long)
+
+
+def centred(shape: Sequence[int], size: Size) -> tuple[slice, slice]:
+    """The rows and columns of torchvision's centre crop, whose offset rounds half to even."""
+    (height, width), (rows, columns) = shape, pair(size)
+    if rows > height or columns > width:
+        raise ConfigError(f"Cannot crop {rows}x{columns} out of {height}x{width}. Crop less.")
+    top, left = round((height - rows) / 2), round((width - columns) / 2)
+    return slice(top, top + rows), slice(left, left + columns)
+
+
+@functools.lru_cache(maxsize=4096)
+def nearest_exact(source: int, target: int) -> Array:
+    """The source position of each target pixel, asked of torch so that its rounding is kept."""
+    ramp = torch.arange(source, dtype=torch.float32).view(1, 1, 1, -1)
+    picked = torch.nn.functional.interpolate(ramp, (1, target), mode="nearest-exact")
+    return picked.view(-1).long().numpy()
+
+
+def pick(planes: Array, rows: Array, columns: Array) -> Array:
+    """Those rows and columns of ...,H,W."""
+    if planes.shape[-2:] == (len(rows), len(columns)) and columns[0] <= columns[-1]:
+        whole = (rows == np.arange(len(rows))).all() and (columns == np.arange(len(columns))).all()
+        if whole:
+            return planes
+    return planes.take(rows, axis=-2).take(columns, axis=-1)
+
+
+def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Array:
+    """H,W,C without antialiasing. On uint8 it is within one grey level of the float result."""
+    if image.shape[:2] == size:
+        return image
+    scaled = cv2.resize(image, size[::-1], interpolation=INTERPOLATIONS[interpolation])
+    return scaled.reshape(*size, -1)
+
+
+def interpolation_name(interpolation: object) -> str:
+    name = str(getattr(interpolation, "value", interpolation)).lower()
+    if name not in INTERPOLATIONS:
+        raise ConfigError(f"`interpolation` is one of {list(INTERPOLATIONS)}, not {name!r}.")
+    return name
+
+
+def random_box(
+    shape: Sequence[int], scale: Sequence[float], ratio: Sequence[float]
+) -> tuple[int, int, int, int]:
+    """Top, left, height and width, drawn as torchvision's `RandomResizedCrop` draws them."""
+    from torchvision.transforms import RandomResizedCrop
+
+    shaped = torch.empty(0, *shape)
+    box: tuple[int, int, int, int] = RandomResizedCrop.get_params(shaped, list(scale), list(ratio))
+    return box

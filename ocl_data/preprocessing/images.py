@@ -1,0 +1,170 @@
+"""Images: the fast path from uint8 pixels to a normalised tensor, and OCLF's image steps."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+import torch
+
+from ocl_data.errors import ConfigError
+from ocl_data.preprocessing import geometry
+from ocl_data.preprocessing.geometry import Size
+from ocl_data.types import Array, Sample
+
+
+class NormalizeImage:
+    """uint8 ...,H,W,C to float32 ...,C,H,W: divided by 255, less `mean`, divided by `std`.
+
+    It takes an array or a tensor on any device, so it also serves in `device_transforms`.
+    """
+
+    framewise = True
+
+    def __init__(
+        self,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+    ) -> None:
+        means, deviations = np.broadcast_arrays(np.ravel(mean or 0.0), np.ravel(std or 1.0))
+        self._scales: list[float] = (1 / (255 * deviations)).tolist()
+        self._shifts: list[float] = (-means / deviations).tolist()
+
+    def __call__(self, image: Array | torch.Tensor) -> torch.Tensor:
+        channels = image.shape[-1]
+        if image.dtype not in (np.uint8, torch.uint8) or len(self._scales) not in (1, channels):
+            raise ConfigError(
+                f"Expected uint8 pixels with {len(self._scales)} channel(s) last, but got "
+                f"{image.dtype} of the shape {tuple(image.shape)}."
+            )
+        if isinstance(image, torch.Tensor) and not image.is_cpu:
+            constants = torch.tensor([self._shifts, self._scales], device=image.device)
+            planes = image.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
+            return planes.mul_(constants[1, :, None, None]).add_(constants[0, :, None, None])
+        pixels = np.asarray(image)
+        out = np.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
+        frames = pixels.reshape(-1, *pixels.shape[-3:]) if pixels.ndim > 3 else [pixels]
+        for frame, target in zip(frames, out.reshape(-1, *out.shape[-3:]), strict=True):
+            self.into(frame, target)
+        return torch.from_numpy(out)
+
+    def into(self, frame: Array, target: Array) -> None:
+        """Normalise one H,W,C frame into a contiguous C,H,W."""
+        for channel, plane in enumerate(cv2.split(frame)):
+            at = channel % len(self._scales)
+            scale, shift = self._scales[at], self._shifts[at]
+            cv2.addWeighted(plane, scale, plane, 0, shift, target[channel], cv2.CV_32F)
+
+
+class PrepareImage:
+    """Crops, resizes and flips uint8 H,W,C or T,H,W,C, then normalises it to float32 (T,)C,H,W.
+
+    It stands for torchvision's `ToTensor`, `Resize(antialias=False)`, a clamp, a crop, a flip and
+    `Normalize`. It draws the same random numbers, and its pixels are within one grey level.
+
+    Args:
+        size: The short side, or height and width. None keeps the size.
+        interpolation: "bilinear" or "bicubic".
+        crop: After resizing, a "center" or "random" square of `size`, or None. "random_resized"
+            is torchvision's `RandomResizedCrop`.
+        flip: Mirror half of the samples.
+        mean: Per channel, on a scale of 0 to 1.
+        std: Likewise.
+        crop_first: A centre crop before resizing.
+        scale: For "random_resized", the range of the area to keep.
+        normalize: False gives uint8 (T,)H,W,C, for `NormalizeImage` to finish on the device.
+    """
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        interpolation: str = "bilinear",
+        crop: Literal["center", "random", "random_resized"] | None = None,
+        flip: bool = False,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        crop_first: Size | None = None,
+        scale: Sequence[float] = (0.08, 1.0),
+        normalize: bool = True,
+    ) -> None:
+        if crop not in (None, "center", "random", "random_resized") or (crop and size is None):
+            raise ConfigError(
+                "`crop` is center, random, random_resized or null, and needs a `size`."
+            )
+        self.size, self.interpolation = size, geometry.interpolation_name(interpolation)
+        self.crop, self.flip, self.crop_first, self.scale = crop, flip, crop_first, scale
+        self.mean, self.std, self.normalize = mean, std, normalize
+        self._normalize = NormalizeImage(mean, std)
+
+    def _resize(self, frames: Array) -> Array:
+        assert self.size is not None
+        target = geometry.resized(frames.shape[-3:-1], self.size)
+        if self.crop == "random_resized":
+            box = geometry.random_box(frames.shape[-3:-1], self.scale, (3 / 4, 4 / 3))
+            frames = frames[..., box[0] : box[0] + box[2], box[1] : box[1] + box[3], :]
+            target = geometry.pair(self.size)
+        if frames.ndim == 3:
+            frames = geometry.resize_image(frames, target, self.interpolation)
+        else:
+            frames = np.stack(
+                [geometry.resize_image(f, target, self.interpolation) for f in frames]
+            )
+        height, width = geometry.pair(self.size)
+        if self.crop is None or target == (height, width):
+            return frames
+        if self.crop == "center":
+            rows, columns = geometry.centred(target, self.size)
+            return frames[..., rows, columns, :]
+        top = int(torch.randint(0, target[0] - height + 1, (1,)))
+        left = int(torch.randint(0, target[1] - width + 1, (1,)))
+        return frames[..., top : top + height, left : left + width, :]
+
+    def __call__(self, image: Array | torch.Tensor) -> Any:
+        frames = np.asarray(image)
+        if frames.dtype != np.uint8 or frames.ndim not in (3, 4):
+            raise ConfigError(
+                f"PrepareImage takes uint8 H,W,C or T,H,W,C, not {frames.dtype} {frames.shape}. "
+                "Put it before any step that makes floats."
+            )
+        if self.crop_first is not None:
+            rows, columns = geometry.centred(frames.shape[-3:-1], self.crop_first)
+            frames = frames[..., rows, columns, :]
+        if self.size is not None:
+            frames = self._resize(frames)
+        if self.flip and torch.rand(1).item() < 0.5:
+            frames = cv2.flip(frames.reshape(-1, *frames.shape[-2:]), 1).reshape(frames.shape)
+        return self._normalize(frames) if self.normalize else np.ascontiguousarray(frames)
+
+
+class Denormalize(torch.nn.Module):
+    """Multiplies ...,C,H,W by `std` and adds `mean`."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return image * self.std + self.mean
+
+
+class OrigCenterCrop:
+    """The largest centred square of a tensor ...,H,W."""
+
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        height, width = image.shape[-2:]
+        rows, columns = geometry.centred((height, width), min(height, width))
+        return image[..., rows, columns]
+
+
+class AddImageSize:
+    """Adds int64 [H, W] of the H,W,C entry `key`."""
+
+    def __init__(self, key: str = "image", target_key: str = "image_size") -> None:
+        self.key, self.target_key = key, target_key
+
+    def __call__(self, sample: Sample) -> Sample:
+        return sample | {self.target_key: np.array(sample[self.key].shape[:2], np.int64)}

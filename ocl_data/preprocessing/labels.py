@@ -1,0 +1,111 @@
+"""Steps that know the label conventions of COCO and Pascal VOC."""
+
+import numpy as np
+
+from ocl_data.preprocessing.masks import split_dense
+from ocl_data.types import Array, Sample
+
+_OTHER, _FIRST_STUFF, _VOID = 183, 92, 255
+# The class ids of superclasses 1 to 28: COCO's and COCO-Stuff's supercategories, in OCLF's order.
+_SUPERCLASSES = (
+    "1; 2-9; 10-11 13-15; 16-25; 27-28 31-33; 34-43; 44 46-51; 52-61; 62-65 67 70; 72-77; 78-82; "
+    "84-90; 92-93 104-105 109 131 137 141 152 167-168; 94 97 119 124 129 134 142 163 169; "
+    "95-96 128 151 158 166; 98 107-108 110 112 123 130 133 156 161 165; 99 113 138 146 164; "
+    "100 132 139 143; 101 114-118; 102-103; 106 157; "
+    "111 125-126 136 140 144-145 147 149 154 159; 120 148 155 178-179; 121-122 153 170; 171-177; "
+    "180-181; 127 135 150 160 162 182; 183"
+)
+
+
+class ConvertToCocoSuperclasses:
+    """A dense K,H,W,1 mask of COCO classes to uint8 planes of their superclasses."""
+
+    def __init__(self) -> None:
+        self._table = np.zeros(_OTHER + 1, np.uint8)
+        for superclass, spans in enumerate(_SUPERCLASSES.split(";"), 1):
+            for span in spans.split():
+                first, _, last = span.partition("-")
+                self._table[int(first) : int(last or first) + 1] = superclass
+
+    def __call__(self, mask: Array) -> Array:
+        superclasses = self._table[mask.max(axis=(1, 2, 3), keepdims=True)]
+        return split_dense(((mask != 0) * superclasses).max(axis=0, keepdims=True))
+
+
+class MergeCocoThingsAndStuff:
+    """Adds planes of the stuff classes, with things where the stuff mask says "other".
+
+    With `include_crowd`, things also fill the pixels that the stuff mask leaves unlabelled.
+    """
+
+    def __init__(
+        self,
+        output_key: str,
+        things_key: str = "instance_mask",
+        stuff_key: str = "stuff_mask",
+        include_crowd: bool = False,
+    ) -> None:
+        self.output_key, self.things_key, self.stuff_key = output_key, things_key, stuff_key
+        self.include_crowd = include_crowd
+
+    def __call__(self, sample: Sample) -> Sample:
+        stuff = sample[self.stuff_key].max(axis=0, keepdims=True)
+        things = np.zeros_like(stuff)
+        if self.things_key in sample:
+            things = sample[self.things_key].max(axis=0, keepdims=True)
+        open_pixels = (stuff == _OTHER) | (self.include_crowd & (stuff == 0))
+        return sample | {self.output_key: split_dense(np.where(open_pixels, things, stuff))}
+
+
+class ConvertCocoStuff164kMasks:
+    """Adds planes of COCO ids from a COCO-Stuff-164k map, and a mask of its unlabelled pixels."""
+
+    def __init__(
+        self,
+        output_key: str,
+        stuffthings_key: str = "stuffthings_mask",
+        ignore_key: str = "ignore_mask",
+        drop_stuff: bool = False,
+    ) -> None:
+        self.output_key, self.stuffthings_key = output_key, stuffthings_key
+        self.ignore_key, self.drop_stuff = ignore_key, drop_stuff
+
+    def __call__(self, sample: Sample) -> Sample:
+        stored = sample[self.stuffthings_key][None, :, :, :1]
+        ids = (stored + 1) * (stored != _VOID)
+        if self.drop_stuff:
+            ids *= ids < _FIRST_STUFF
+        return sample | {self.output_key: split_dense(ids), self.ignore_key: stored == _VOID}
+
+
+class VOCInstanceMasksToDenseMasks:
+    """Fills VOC's instance planes with their classes. Adds those, and a mask of void pixels."""
+
+    def __init__(
+        self,
+        instance_mask_key: str = "segmentation-instance",
+        class_mask_key: str = "segmentation-class",
+        classes_key: str = "instance_category",
+        ignore_mask_key: str = "ignore_mask",
+        instance_axis: int = -4,
+    ) -> None:
+        self.instance_mask_key, self.class_mask_key = instance_mask_key, class_mask_key
+        self.classes_key, self.ignore_mask_key = classes_key, ignore_mask_key
+        self.instance_axis = instance_axis
+
+    def __call__(self, sample: Sample) -> Sample:
+        class_map = np.expand_dims(sample[self.class_mask_key], self.instance_axis)
+        dense = sample[self.instance_mask_key] * class_map
+        planes = np.moveaxis(dense, self.instance_axis, 0)
+        classes = np.array([plane.max() for plane in planes], dense.dtype)
+        for number, (plane, label) in enumerate(zip(planes, classes, strict=True)):
+            if label in (0, _VOID) or ((plane != 0) & (plane != label)).any():
+                raise ValueError(
+                    f"Instance {number + 1} covers the classes {np.unique(plane)[1:].tolist()}, "
+                    "and must cover exactly one other than 255. Correct its masks."
+                )
+        return sample | {
+            self.instance_mask_key: dense,
+            self.classes_key: classes,
+            self.ignore_mask_key: class_map == _VOID,
+        }

@@ -1,0 +1,272 @@
+"""Masks: conversions between ids, planes and bits, and resizing."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+import torch
+
+from ocl_data.errors import ConfigError
+from ocl_data.preprocessing import geometry
+from ocl_data.preprocessing.geometry import Size
+from ocl_data.types import Array, Sample, names
+
+
+def _without_channel(mask: Array) -> Array:
+    if mask.shape[-1] != 1:
+        raise ValueError(
+            f"Expected a mask with a last axis of size 1, but got {tuple(mask.shape)}."
+        )
+    return np.asarray(mask)[..., 0]
+
+
+def split_dense(dense: Array) -> Array:
+    """1,H,W,1 to K,H,W,1: a plane per non-zero value, ascending. All zeros give one plane."""
+    if dense.dtype == np.uint8:  # A histogram takes a twentieth of the time of sorting.
+        counts = cv2.calcHist([dense[0]], [0], None, [256], [0, 256])
+        values = np.flatnonzero(counts).astype(np.uint8)
+    else:
+        values = np.unique(dense)
+    values = values[values != 0].reshape(-1, 1, 1, 1)
+    if not len(values):
+        return np.zeros_like(dense)
+    planes: Array = (dense == values).view(np.uint8) * values
+    return planes
+
+
+def one_hot(ids: Array, first: int, last: int, axis: int) -> Array:
+    """Boolean planes for the ids from `first` to `last`, on a new axis."""
+    if ids.size and (ids.max() > last or ids.min() < 0):
+        raise IndexError(
+            f"The mask holds ids from {ids.min()} to {ids.max()}, beyond 0 to {last}. Raise "
+            "`max_instances`."
+        )
+    spread = np.expand_dims(ids, axis)
+    shape = [1] * spread.ndim
+    shape[axis] = -1
+    values = np.arange(first, last + 1, dtype=np.min_scalar_type(last)).reshape(shape)
+    planes: Array = spread == values
+    return planes
+
+
+def _winners(planes: Array, axis: int) -> Array:
+    """Boolean planes of the argmax along `axis`, where ties go to the lowest index."""
+    best = planes == planes.max(axis, keepdims=True)
+    taken = np.zeros_like(best.take(0, axis))
+    for plane in np.moveaxis(best, axis, 0):  # Far faster than argmax across planes.
+        plane &= ~taken
+        taken |= plane
+    return np.asarray(best)
+
+
+def _floats(planes: Array) -> torch.Tensor:
+    return torch.from_numpy(planes.astype(np.float32))
+
+
+class MaskToTensor:
+    """An array ...,1 to float32 without its last axis: 1 where it is above 0."""
+
+    def __init__(self, singleton_dim_last: bool = True) -> None:
+        self.singleton_dim_last = singleton_dim_last
+
+    def __call__(self, mask: Array) -> torch.Tensor:
+        return _floats((_without_channel(mask) if self.singleton_dim_last else mask) > 0)
+
+
+class DenseMaskToTensor:
+    """An array ...,1 to uint8 without its last axis, by a plain cast."""
+
+    def __call__(self, mask: Array) -> torch.Tensor:
+        return torch.from_numpy(_without_channel(mask).astype(np.uint8))
+
+
+class MultiMaskToTensor:
+    """An array ...,K,H,W,1 to the float32 one-hot ...,K,H,W of its argmax along `axis`."""
+
+    def __init__(self, axis: int = -4) -> None:
+        self.axis = axis
+
+    def __call__(self, mask: Array) -> torch.Tensor:
+        return _floats(_without_channel(_winners(np.asarray(mask), self.axis)))
+
+
+class IntegerToOneHotMask:
+    """Integer ids to uint8 planes on a new axis, up to `max_instances` or the largest id.
+
+    With `ignore_typical_background`, 0 and 255 get no plane. A tensor stays on its device.
+    """
+
+    def __init__(
+        self,
+        ignore_typical_background: bool = True,
+        output_axis: int = -4,
+        max_instances: int | None = None,
+    ) -> None:
+        self.ignore_typical_background = ignore_typical_background
+        self.output_axis, self.max_instances = output_axis, max_instances
+
+    @property
+    def framewise(self) -> bool:
+        """Whether a frame of a video gets the same planes alone as within the whole."""
+        return bool(self.max_instances) and -4 <= self.output_axis < 0
+
+    def __call__(self, mask: Any) -> Any:
+        first = int(self.ignore_typical_background)
+        if first:
+            mask = mask * (mask != 255)
+        last = self.max_instances or int(mask.max())
+        if not isinstance(mask, torch.Tensor):
+            return one_hot(mask, first, last, self.output_axis).view(np.uint8)
+        torch._assert_async(mask.max().long() <= last, "The mask holds an id above max_instances.")
+        values = torch.arange(first, last + 1, device=mask.device)
+        planes = mask.unsqueeze(-1) == values
+        return planes.movedim(-1, self.output_axis).contiguous().view(torch.uint8)
+
+
+class ResizeNearestExact:
+    """Resizes the last two axes of a tensor as torch's `nearest-exact` does, keeping its dtype."""
+
+    def __init__(self, size: Size, max_size: int | None = None) -> None:
+        self.size, self.max_size = size, max_size
+
+    def __call__(self, mask: torch.Tensor) -> torch.Tensor:
+        height, width = mask.shape[-2:]
+        size = geometry.resized((height, width), self.size, self.max_size)
+        if mask.dtype == torch.float64:  # torch then computes the positions in double precision.
+            resized = torch.nn.functional.interpolate(
+                mask.reshape(1, -1, height, width), size, mode="nearest-exact"
+            )
+            return resized.reshape(*mask.shape[:-2], *size)
+        rows, columns = (
+            geometry.nearest_exact(height, size[0]),
+            geometry.nearest_exact(width, size[1]),
+        )
+        if mask.is_cpu and mask.dtype != torch.bfloat16 and not mask.requires_grad:
+            return torch.from_numpy(geometry.pick(mask.numpy(), rows, columns))
+        return mask[..., torch.from_numpy(rows), :][..., torch.from_numpy(columns)]
+
+
+class PrepareMask:
+    """Crops and resizes an array ...,H,W,1 with `nearest-exact`, and only then expands it.
+
+    The result equals that of expanding first, bit for bit, and has no last axis.
+
+    Args:
+        size: The short side, or height and width. None keeps the size.
+        kind: "dense" for `DenseMaskToTensor`, "binary" for `MaskToTensor`, "multi" for
+            `MultiMaskToTensor`, or "ids" for float32 planes of the ids 0 to `max_instances`,
+            in none of which the void id 255 lies.
+        crop: "center" for a square of `size` after resizing.
+        crop_first: A centre crop before resizing.
+        max_instances: For "ids". By default, the mask's largest id.
+    """
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        kind: Literal["dense", "binary", "multi", "ids"] = "dense",
+        crop: Literal["center"] | None = None,
+        crop_first: Size | None = None,
+        max_instances: int | None = None,
+    ) -> None:
+        if kind not in ("dense", "binary", "multi", "ids") or crop not in (None, "center"):
+            raise ConfigError(
+                "`kind` is dense, binary, multi or ids, and `crop` is center or null."
+            )
+        self.size, self.kind, self.crop = size, kind, crop
+        self.crop_first, self.max_instances = crop_first, max_instances
+
+    def __call__(self, mask: Array) -> torch.Tensor:
+        whole = planes = _without_channel(mask)
+        if self.crop_first is not None:
+            kept = geometry.centred(planes.shape[-2:], self.crop_first)
+            planes = planes[..., kept[0], kept[1]]
+        if self.size is not None:
+            height, width = planes.shape[-2:]
+            size = geometry.resized((height, width), self.size)
+            kept = geometry.centred(size, self.size) if self.crop else (slice(None), slice(None))
+            rows, columns = (
+                geometry.nearest_exact(height, size[0]),
+                geometry.nearest_exact(width, size[1]),
+            )
+            planes = geometry.pick(planes, rows[kept[0]], columns[kept[1]])
+        if self.kind == "dense":
+            return torch.from_numpy(
+                planes.astype(np.uint8, copy=np.may_share_memory(planes, whole))
+            )
+        if self.kind == "ids":
+            last = self.max_instances or int(whole.max(where=whole != 255, initial=0))
+            known = np.expand_dims(planes != 255, -3)
+            return _floats(one_hot(planes * (planes != 255), 0, last, -3) & known)
+        return _floats(planes > 0 if self.kind == "binary" else _winners(planes, -3))
+
+
+class CompressMask:
+    """An array T,K,H,W to T,H,W in which plane j is bit j. Empty trailing planes are cut first."""
+
+    def __call__(self, mask: Array) -> Array:
+        on = mask != 0
+        used = np.flatnonzero(on.any(axis=(0, 2, 3)))
+        count = int(used[-1]) + 1 if len(used) else mask.shape[1]
+        if count > 64:
+            raise RuntimeError(f"Cannot pack {count} planes into 64 bits. Keep the mask as planes.")
+        dtype = np.min_scalar_type((1 << count) - 1)
+        bits = np.arange(count, dtype=dtype).reshape(-1, 1, 1)
+        packed: Array = np.bitwise_or.reduce(on[:, :count].astype(dtype) << bits, axis=1)
+        return packed
+
+
+class CompressedMaskToTensor:
+    """`CompressMask`'s (T,)H,W to float32 (T,)K,H,W, with as many planes as the top bit needs."""
+
+    def __call__(self, packed: Array) -> torch.Tensor:
+        bits = np.arange(max(int(packed.max()).bit_length(), 1), dtype=packed.dtype)
+        return _floats(np.expand_dims(packed, -3) >> bits.reshape(-1, 1, 1) & 1)
+
+
+class AddEmptyMasks:
+    """Gives each absent key uint8 zeros 1,H,W,1, sized like the H,W,C entry `take_size_from`."""
+
+    def __init__(self, mask_keys: str | Iterable[str], take_size_from: str = "image") -> None:
+        self.mask_keys, self.take_size_from = names(mask_keys), take_size_from
+
+    def __call__(self, sample: Sample) -> Sample:
+        shape = (1, *sample[self.take_size_from].shape[:2], 1)
+        return sample | {k: np.zeros(shape, np.uint8) for k in self.mask_keys if k not in sample}
+
+
+class InstanceMasksToDenseMasks:
+    """Multiplies plane j of the K,H,W,1 mask by category j, as uint8. Skips samples without it."""
+
+    def __init__(
+        self, instance_mask_key: str = "instance_mask", category_key: str = "instance_category"
+    ) -> None:
+        self.instance_mask_key, self.category_key = instance_mask_key, category_key
+
+    def __call__(self, sample: Sample) -> Sample:
+        if self.instance_mask_key not in sample:
+            return sample
+        categories = np.asarray(sample[self.category_key]).reshape(-1, 1, 1, 1)
+        if ((categories < 1) | (categories > 255)).any():
+            raise ValueError(
+                f"A dense mask holds categories from 1 to 255, not {categories.ravel().tolist()}. "
+                "Renumber them in an earlier step."
+            )
+        planes = sample[self.instance_mask_key].astype(np.uint8, copy=False)
+        return sample | {self.instance_mask_key: planes * categories.astype(np.uint8)}
+
+
+class AddSegmentationMaskFromInstanceMask:
+    """Adds a plane per class of a dense instance mask, where the larger id wins an overlap."""
+
+    def __init__(
+        self, instance_mask_key: str = "instance_mask", target_key: str = "segmentation_mask"
+    ) -> None:
+        self.instance_mask_key, self.target_key = instance_mask_key, target_key
+
+    def __call__(self, sample: Sample) -> Sample:
+        if self.instance_mask_key not in sample:
+            return sample
+        dense = sample[self.instance_mask_key].max(axis=0, keepdims=True, initial=0)
+        return sample | {self.target_key: split_dense(dense)}

@@ -1,0 +1,34 @@
+"""Steps of a chain, and `Pipe`."""
+
+from ocl_data.transforms.base import Transform
+from ocl_data.transforms.basic import DuplicateFields, Filter, Map, SimpleTransform, Stream
+from ocl_data.transforms.bucketing import Bucket
+from ocl_data.transforms.counting import Balance, Repeat, Shuffle, Skip, Take, Unbatch
+from ocl_data.transforms.pipe import Pipe
+from ocl_data.transforms.slicing import SampleConsecutive, SampleSlices, SplitConsecutive
+from ocl_data.transforms.video import DecodeRandomStridedWindow, DecodeRandomWindow, VideoDecoder
+from ocl_data.transforms.windows import SpatialSlidingWindow
+
+__all__ = [
+    "Balance",
+    "Bucket",
+    "DecodeRandomStridedWindow",
+    "DecodeRandomWindow",
+    "DuplicateFields",
+    "Filter",
+    "Map",
+    "Pipe",
+    "Repeat",
+    "SampleConsecutive",
+    "SampleSlices",
+    "Shuffle",
+    "SimpleTransform",
+    "Skip",
+    "SpatialSlidingWindow",
+    "SplitConsecutive",
+    "Stream",
+    "Take",
+    "Transform",
+    "Unbatch",
+    "VideoDecoder",
+]

@@ -1,0 +1,95 @@
+"""Steps that apply a user's functions."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ocl_data.transforms.base import OneToOne, Transform, get_field, require_sample
+from ocl_data.transforms.context import Asking
+from ocl_data.transforms.pipe import Pipe
+from ocl_data.types import Sample, names
+
+
+class SimpleTransform(OneToOne):
+    """Replaces the value of each field in `transforms` by its function's result."""
+
+    def __init__(
+        self, transforms: Mapping[str, Callable[[Any], Any]], batch_transform: bool
+    ) -> None:
+        self.transforms = {field: fn for field, fn in transforms.items() if fn is not None}
+        self.fields = tuple(self.transforms)
+        self.is_batch_transform = batch_transform
+
+    def apply(self, sample: Sample) -> Sample:
+        return sample | {f: fn(get_field(sample, f)) for f, fn in self.transforms.items()}
+
+
+class DuplicateFields(OneToOne):
+    """Adds each source field under its target name too. The value is shared, not copied."""
+
+    def __init__(self, mapping: Mapping[str, str], batch_transform: bool) -> None:
+        self.mapping = dict(mapping)
+        self.fields = tuple(self.mapping)
+        self.is_batch_transform = batch_transform
+
+    def apply(self, sample: Sample) -> Sample:
+        sample = dict(sample)
+        for source, target in self.mapping.items():
+            sample[target] = get_field(sample, source)
+        return sample
+
+
+class Map(OneToOne):
+    """Replaces each sample by `transform(sample)`. `fields` are those that it needs read.
+
+    If `transform` has parameters called `rng`, `epoch` or `training`, it is given a NumPy
+    generator for this sample, the epoch, and whether this is the training split.
+    """
+
+    def __init__(
+        self, transform: Callable[..., Sample], fields: Sequence[str], batch_transform: bool
+    ) -> None:
+        self.transform = transform
+        self.fields = names(fields)
+        self.is_batch_transform = batch_transform
+        self._asking = Asking(transform)
+
+    def apply(self, sample: Sample) -> Sample:
+        result: Sample = self._asking(dict(sample) if isinstance(sample, dict) else sample)
+        return result if self.is_batch_transform else require_sample(result, "Map's function")
+
+
+class Filter(Transform):
+    """Keeps the samples for which `predicate`, given the values of `fields` in order, is true.
+
+    At the head of a chain it is evaluated once, at set-up, and reads only its own fields.
+    """
+
+    def __init__(self, predicate: Callable[..., Any], fields: Sequence[str]) -> None:
+        self.predicate = predicate
+        self.fields = names(fields)
+
+    def keeps(self, sample: Sample) -> bool:
+        return bool(self.predicate(*(get_field(sample, field) for field in self.fields)))
+
+    def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
+        return Pipe(input_pipe).filter(self.keeps)
+
+
+class Stream(Transform):
+    """Passes the samples through `fn`, a generator that may drop, insert, merge or reorder them.
+
+    It is started once per worker and epoch, and its local variables last that long. Like `Map`'s
+    function, it may ask for `rng`, `epoch` and `training`.
+    """
+
+    def __init__(self, fn: Callable[..., Iterable[Sample]], fields: Sequence[str] = ()) -> None:
+        self.fn = fn
+        self.fields = names(fields)
+
+    def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
+        def checked(samples: Pipe) -> Iterator[Sample]:
+            source = f"The generator {getattr(self.fn, '__name__', type(self.fn).__name__)}"
+            for sample in Asking(self.fn)(iter(samples)):
+                yield require_sample(sample, source)
+
+        return Pipe(input_pipe).then(checked)

@@ -1,0 +1,87 @@
+"""What a step may know about the run that it is part of: seed, epoch and the shuffle switch."""
+
+import contextvars
+import inspect
+import random
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+T = TypeVar("T")
+
+
+def derive_seed(*coordinates: int | str) -> int:
+    """64 bits that depend on every coordinate. A sum would make (1, 0) replay (0, 1)."""
+    return xxhash.xxh3_64_intdigest(",".join(map(str, coordinates)).encode())
+
+
+@dataclass
+class Context:
+    seed: int
+    epoch: int | None = None  # None outside a loader.
+    training: bool = True
+    shuffle: bool = True
+    draws: int = 0
+
+    def next_seed(self) -> int:
+        self.draws += 1
+        return derive_seed(self.seed, self.draws)
+
+
+_active: contextvars.ContextVar[Context | None] = contextvars.ContextVar("context", default=None)
+
+
+def active() -> Context | None:
+    return _active.get()
+
+
+def current() -> Context:
+    """The active context or, outside any, a new one seeded by Python's global generator."""
+    return _active.get() or Context(random.getrandbits(64))
+
+
+def within(context: Context, make: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
+    """Iterate `make()` with `context` active while it runs, and only then."""
+    iterator = None
+    try:
+        while True:
+            token = _active.set(context)
+            try:
+                iterator = iterator or iter(make())
+                item = next(iterator)
+            except StopIteration:
+                return
+            finally:
+                _active.reset(token)
+            yield item
+            del item
+    finally:
+        if isinstance(iterator, Generator):
+            iterator.close()
+
+
+class Asking:
+    """A user's function that is given `rng`, `epoch` and `training` if it has such parameters."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        try:
+            parameters = list(inspect.signature(function).parameters)[1:]
+        except (TypeError, ValueError):
+            parameters = []
+        bound = getattr(function, "keywords", {})  # Of a functools.partial.
+        self._names = [
+            n for n in ("rng", "epoch", "training") if n in parameters and n not in bound
+        ]
+
+    def __call__(self, value: Any) -> Any:
+        if not self._names:
+            return self.function(value)
+        context = current()
+        known: dict[str, Any] = {"epoch": context.epoch or 0, "training": context.training}
+        if "rng" in self._names:
+            known["rng"] = np.random.default_rng(context.next_seed())
+        return self.function(value, **{name: known[name] for name in self._names})

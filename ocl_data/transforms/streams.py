@@ -1,0 +1,94 @@
+"""The algorithms behind `Pipe`, each a function from iterables to an iterator."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from ocl_data.errors import DataError
+from ocl_data.transforms.context import current, derive_seed
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+def shuffled(items: Iterable[T], buffer_size: int, seed: int | None) -> Iterator[T]:
+    context = current()
+    if not context.shuffle or buffer_size == 1:
+        yield from items
+        return
+    if seed is None:
+        seed = context.next_seed()
+    elif context.epoch is not None:  # Inside a loader, a seed of its own only adds to the split's.
+        seed = derive_seed(seed, context.next_seed())
+    rng, buffer = random.Random(seed), list[T]()
+    for item in items:
+        if len(buffer) < buffer_size:
+            buffer.append(item)
+            continue
+        slot = rng.randrange(buffer_size)
+        item, buffer[slot] = buffer[slot], item
+        yield item
+    rng.shuffle(buffer)
+    while buffer:
+        yield buffer.pop()
+
+
+def batched(items: Iterable[T], size: int, drop_last: bool = False) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        if len(batch) == size or not drop_last:
+            yield batch
+
+
+def repeated(items: Iterable[T], times: int | None) -> Iterator[T]:
+    for _ in itertools.count() if times is None else range(times):
+        empty = True
+        for item in items:
+            empty = False
+            yield item
+        if empty:
+            return
+
+
+def zipped(sources: Sequence[Iterable[Any]], mode: str, fill: Any) -> Iterator[tuple[Any, ...]]:
+    if mode == "shortest":
+        yield from zip(*sources, strict=False)
+        return
+    for count, items in enumerate(itertools.zip_longest(*sources, fillvalue=_END)):
+        ended = [number for number, item in enumerate(items) if item is _END]
+        if ended and mode == "strict":
+            raise DataError(
+                f"Cannot zip streams of unequal lengths: stream {ended[0]} ended after {count} "
+                "items and another goes on. Even them out, or pass mode='shortest' or 'padded'."
+            )
+        yield tuple(fill if item is _END else item for item in items)
+
+
+def interleaved(sources: Sequence[Iterable[T]], weights: Sequence[float]) -> Iterator[T]:
+    """Always from the source that is furthest behind its share, until all have ended."""
+    live = {number: iter(source) for number, source in enumerate(sources)}
+    taken = [0] * len(sources)
+    while live:
+        number = min(live, key=lambda n: (taken[n] + 0.5) / weights[n])
+        item = next(live[number], _END)
+        taken[number] += 1
+        if item is _END:
+            del live[number]
+        else:
+            yield item
+
+
+def once(iterator: Iterator[T], what: str) -> Callable[[], Iterator[T]]:
+    """Guards an iterator against a second pass, which would silently be empty."""
+    unused = [iterator]
+
+    def make() -> Iterator[T]:
+        if not unused:
+            raise DataError(
+                f"{what} can be read only once, so this Pipe cannot be iterated or repeated "
+                "again. Give it a list, a file, or a function that makes the iterator."
+            )
+        return unused.pop()
+
+    return make
