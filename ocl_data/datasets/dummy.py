@@ -1,0 +1,122 @@
+"""`DummyDataModule`: random data of given shapes, for trying a model without a dataset."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ocl_data.datasets.base import DataModule
+from ocl_data.errors import ConfigError
+from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
+from ocl_data.loading.collate import collate_with_autopadding, to_tensors
+from ocl_data.transforms.pipe import Pipe
+from ocl_data.types import Array
+
+_TYPES = re.compile(r"image|binary|uniform|mask|categorical(_-?\d+){1,2}")
+
+
+def _draw(kind: str, shape: Sequence[int]) -> Array:
+    if kind == "image":
+        return np.random.randint(0, 256, shape, np.uint8)
+    if kind == "binary":
+        return np.random.randint(0, 2, shape).astype(bool)
+    if kind == "uniform":
+        return (np.random.randint(0, 1 << 24, shape) / (1 << 24)).astype(np.float32)
+    if kind == "mask":
+        return np.moveaxis(np.eye(shape[0])[np.random.randint(0, shape[0], shape[1:])], -1, 0)
+    low, high = [0, *map(int, kind.split("_")[1:])][-2:]
+    return np.random.randint(low, high, shape).astype(
+        np.uint8 if 0 <= low <= high <= 256 else np.int64
+    )
+
+
+class _Batches:
+    """Not a list, which Lightning would take for several loaders."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+class DummyDataModule(DataModule):
+    """Each loader draws new samples from NumPy's global generator.
+
+    `data_types` are "image" (uint8), "binary", "uniform" (float32 in [0, 1)), "categorical_N",
+    "categorical_A_B" and "mask" (one-hot along the first axis). Shards, workers and the shuffle
+    buffer are accepted and ignored, so that it can stand in for `WebdatasetDataModule`.
+    """
+
+    def __init__(
+        self,
+        data_shapes: Mapping[str, Sequence[int]],
+        data_types: Mapping[str, str],
+        batch_size: int = 4,
+        eval_batch_size: int | None = None,
+        train_transforms: Steps = None,
+        eval_transforms: Steps = None,
+        train_size: int | None = None,
+        val_size: int | None = None,
+        test_size: int | None = None,
+        train_shards: Any = None,
+        val_shards: Any = None,
+        test_shards: Any = None,
+        num_workers: int | None = None,
+        *,
+        shuffle_buffer_size: int | None = None,
+        image_size: int | Sequence[int] | None = None,
+        mask_size: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        for name in data_shapes:
+            if not _TYPES.fullmatch(str(data_types.get(name))):
+                raise ConfigError(
+                    f"The data type of {name!r} is {data_types.get(name)!r}. Choose image, binary, "
+                    "uniform, mask, categorical_N or categorical_A_B."
+                )
+        self.data_shapes, self.data_types = data_shapes, data_types
+        self.batch_size = 4 if batch_size is None else batch_size
+        self.eval_batch_size = eval_batch_size or self.batch_size
+        self.train_size = 3 * self.batch_size + 1 if train_size is None else train_size
+        self.val_size = 2 * self.batch_size if val_size is None else val_size
+        self.test_size = 2 * self.batch_size if test_size is None else test_size
+        self.image_size, self.mask_size = image_size, mask_size
+        self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
+        self.train_transforms = [step.transform for step in self._steps[True]]
+        self.eval_transforms = [step.transform for step in self._steps[False]]
+
+    def _loader(self, size: int, training: bool) -> _Batches:
+        samples = [
+            {"__key__": str(number)}
+            | {
+                name: _draw(self.data_types[name], shape)
+                for name, shape in self.data_shapes.items()
+            }
+            for number in range(size)
+        ]
+        steps, trace = self._steps[training], Trace()
+        pipe = stream_steps(
+            [s for s in steps if not s.transform.is_batch_transform], Pipe(samples), trace
+        )
+        pipe = pipe.batch(self.batch_size if training else self.eval_batch_size)
+        pipe = pipe.map(collate_with_autopadding)
+        pipe = stream_steps([s for s in steps if s.transform.is_batch_transform], pipe, trace)
+        seed = int(np.random.randint(1 << 31))
+        return _Batches(list(pipe.map(to_tensors).seeded(seed, epoch=0, shuffle=False)))
+
+    def train_dataloader(self) -> _Batches:
+        return self._loader(self.train_size, True)
+
+    def val_dataloader(self) -> _Batches:
+        return self._loader(self.val_size, False)
+
+    def test_dataloader(self) -> _Batches:
+        return self._loader(self.test_size, False)
+
+    def predict_dataloader(self) -> _Batches:
+        return self.test_dataloader()

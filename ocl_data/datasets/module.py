@@ -1,0 +1,395 @@
+"""`WebdatasetDataModule`: wires splits, chains and loaders into Lightning."""
+
+import dataclasses
+import itertools
+import logging
+import os
+import types
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from ocl_data.datasets.base import DataModule
+from ocl_data.datasets.device import device_steps, run_on_device
+from ocl_data.errors import ConfigError, require_positive, suggest
+from ocl_data.loading import ranks, spec, streamed
+from ocl_data.loading.chain import Steps, Trace, declared_fields, named_steps, stream_steps
+from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size
+from ocl_data.loading.lightning import TrainerProgress, is_fitting
+from ocl_data.loading.loader import Loader, Running, make_loader
+from ocl_data.loading.plan import Seat
+from ocl_data.loading.progress import Progress
+from ocl_data.loading.randomness import isolated
+from ocl_data.loading.sources import Reading
+from ocl_data.loading.spaces import Draw
+from ocl_data.loading.split import Split, SplitOptions
+from ocl_data.shards.limits import Limits
+from ocl_data.storage.store import Store
+from ocl_data.transforms.pipe import Pipe, require_count
+from ocl_data.types import Url, names
+
+log = logging.getLogger(__name__)
+SPLITS = ("train", "val", "test")
+
+
+def _one_of(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ConfigError(
+            f"`{name}` is one of {list(choices)}, not {value!r}.{suggest(str(value), choices)}"
+        )
+
+
+class WebdatasetDataModule(DataModule):
+    """Streams shards into Lightning, or into a plain loop. Positional arguments are OCLF's.
+
+    Args:
+        train_shards: A split's folder, a tar, a brace pattern, a glob or a list of those; a
+            `Mix`; or a sequence of samples. A split is opened only when its stage needs it.
+        val_shards: Likewise.
+        test_shards: Likewise.
+        batch_size: Per rank.
+        eval_batch_size: By default `batch_size`.
+        train_transforms: Name to step. Sample steps run in the string order of their names, and
+            then batch steps do.
+        eval_transforms: Likewise, for validation and test.
+        num_workers: Loader processes per rank.
+        train_size: Samples after all sample steps. Gives a streamed training split its length.
+        val_size: Only compared with the real count.
+        test_size: Only compared with the real count.
+        shuffle_train: False turns off every shuffle, those inside steps too.
+        shuffle_buffer_size: For shards without an index. By default 4 times `batch_size`.
+        use_autopadding: Pad arrays of unequal shapes with zeros.
+        seed: By default that of `seed_everything`, else 0. Rank 0's, or a checkpoint's, wins.
+        fields: Fields to read beside those that steps declare. If there are neither, all are.
+        shuffle: "global", or "window" to read only a few shards at a time.
+        shuffle_window: The shards in that window.
+        val_transforms: Steps for validation alone, which join `eval_transforms` by name.
+        test_transforms: Likewise.
+        device_transforms: Batch steps that run after the transfer, in every split.
+        storage_options: Passed to fsspec.
+        cache_dir: Keep whole copies of remote shards here. Defaults to `$OCL_DATA_CACHE`.
+        cache_size: Such as "200GB". Defaults to `$OCL_DATA_CACHE_SIZE`, else 50 GB.
+        on_error: "raise", or "skip" to log and count damaged samples and go on.
+        max_error_share: The share of skipped samples above which loading gives up.
+        allow_pickle: Load pickled members, which can run any code.
+        limits: Other bounds for `member_bytes`, `image_pixels` and `json_depth`.
+        train_fingerprint: Read this very version of the split, or refuse.
+        val_fingerprint: Likewise.
+        test_fingerprint: Likewise.
+        allow_data_change: Begin the epoch again if a mid-epoch checkpoint is of other data.
+        train_spec: Field to `{dtype, shape}`, checked on the first batch. None marks a free axis.
+        eval_spec: Likewise.
+        prefetch_factor: Batches that each worker makes ahead.
+        persistent_workers: Keep workers between epochs.
+        multiprocessing_context: "fork", "spawn" or "forkserver". By default Python's.
+        pin_memory: By default, on if the model runs on a CUDA device.
+        rank: This process's place among `world_size`. By default the trainer's or torch's.
+        world_size: The processes that divide the data.
+        image_size: For recipes and models to refer to. The loader does not use it.
+        mask_size: Likewise.
+    """
+
+    def __init__(
+        self,
+        train_shards: Any = None,
+        val_shards: Any = None,
+        test_shards: Any = None,
+        batch_size: int = 32,
+        eval_batch_size: int | None = None,
+        train_transforms: Steps = None,
+        eval_transforms: Steps = None,
+        num_workers: int = 2,
+        train_size: int | None = None,
+        val_size: int | None = None,
+        test_size: int | None = None,
+        shuffle_train: bool = True,
+        shuffle_buffer_size: int | None = None,
+        use_autopadding: bool = False,
+        *,
+        seed: int | None = None,
+        fields: Sequence[str] | None = None,
+        shuffle: Literal["global", "window"] = "global",
+        shuffle_window: int = 8,
+        val_transforms: Steps = None,
+        test_transforms: Steps = None,
+        device_transforms: Steps = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Url | None = None,
+        cache_size: int | str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_error_share: float = 0.05,
+        allow_pickle: bool = False,
+        limits: Mapping[str, int] | None = None,
+        train_fingerprint: str | None = None,
+        val_fingerprint: str | None = None,
+        test_fingerprint: str | None = None,
+        allow_data_change: bool = False,
+        train_spec: Mapping[str, Any] | None = None,
+        eval_spec: Mapping[str, Any] | None = None,
+        prefetch_factor: int = 2,
+        persistent_workers: bool = False,
+        multiprocessing_context: str | None = None,
+        pin_memory: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        image_size: int | Sequence[int] | None = None,
+        mask_size: int | Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        if train_shards is None and val_shards is None and test_shards is None:
+            raise ConfigError("Give at least one of train_shards, val_shards and test_shards.")
+        require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
+        require_positive(shuffle_window=shuffle_window, prefetch_factor=prefetch_factor)
+        require_count(batch_size=batch_size, num_workers=num_workers, train_size=train_size)
+        _one_of("shuffle", shuffle, ("global", "window"))
+        _one_of("on_error", on_error, ("raise", "skip"))
+        if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):
+            raise ConfigError("Give `rank` and `world_size` together, with 0 <= rank < world_size.")
+        self.train_shards, self.val_shards, self.test_shards = train_shards, val_shards, test_shards
+        self.batch_size, self.eval_batch_size = batch_size, eval_batch_size or batch_size
+        self.train_size, self.val_size, self.test_size = train_size, val_size, test_size
+        self.num_workers, self.shuffle_train = num_workers, shuffle_train
+        self.shuffle_buffer_size = shuffle_buffer_size or 4 * batch_size
+        self.collate_fn = collate_with_autopadding if use_autopadding else collate_with_batch_size
+        self.image_size, self.mask_size = image_size, mask_size
+        self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
+        self._own_steps = {"val": val_transforms, "test": test_transforms}
+        self._device_steps = device_steps(device_transforms)
+        self._specs = {True: spec.parse(train_spec or {}), False: spec.parse(eval_spec or {})}
+        self._pins = {"train": train_fingerprint, "val": val_fingerprint, "test": test_fingerprint}
+        self._fields = names(fields or ())
+        self._window = shuffle_window if shuffle == "window" else None
+        self._max_error_share = max_error_share
+        store = Store(storage_options, cache_dir, cache_size)
+        self._reading = Reading(store, Limits.of(limits, allow_pickle), on_error == "skip")
+        self._running = Running(0, prefetch_factor, persistent_workers, multiprocessing_context)
+        self._pin_memory = pin_memory
+        self._place = None if rank is None or world_size is None else (rank, world_size)
+        self._given_seed, self._agreed = seed, False
+        self._progress = TrainerProgress(0, allow_data_change)
+        self._splits: dict[str, Split] = {}
+        self._loaders: dict[str, Loader] = {}
+        self._hook_device_steps()
+
+    @property
+    def train_transforms(self) -> list[Any]:
+        """The training steps, in order."""
+        return [step.transform for step in self._steps[True]]
+
+    @property
+    def eval_transforms(self) -> list[Any]:
+        """The evaluation steps, in order."""
+        return [step.transform for step in self._steps[False]]
+
+    @property
+    def seed(self) -> int:
+        """The seed in use."""
+        if not (self._agreed or self._progress.resumed):
+            default = os.environ.get("PL_GLOBAL_SEED", 0)
+            self._progress.seed = int(default if self._given_seed is None else self._given_seed)
+        return self._progress.seed
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = vars(self) | {"_splits": {}, "_loaders": {}}
+        state.pop("on_after_batch_transfer", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hook_device_steps()
+
+    def _open(self, name: str) -> Split:
+        _one_of("split", name, SPLITS)
+        if name in self._splits:
+            return self._splits[name]
+        if (data := getattr(self, f"{name}_shards")) is None:
+            raise ConfigError(f"There is no {name} split. Set `{name}_shards`.")
+        training, pin = name == "train", self._pins[name]
+        shuffle = training and self.shuffle_train
+        options = SplitOptions(
+            name=name,
+            reading=dataclasses.replace(self._reading, scattered=shuffle and not self._window),
+            training=training,
+            shuffle=shuffle,
+            window=self._window,
+            buffer_size=self.shuffle_buffer_size,
+            pad=self.collate_fn is collate_with_autopadding,
+            fields=self._fields,
+            later_fields=declared_fields(self._device_steps),
+            fingerprint=None if pin is None else str(pin),
+            max_error_share=self._max_error_share,
+        )
+        steps = self._steps[training]
+        if own := named_steps(self._own_steps.get(name)):
+            steps = named_steps(dict([*steps, *own]))
+        split = self._splits[name] = Split(data, steps, options)
+        how = f"streamed, because {split.cause}" if split.cause else "planned"
+        log.info("The %s split is %s.", name, how)
+        size = getattr(self, f"{name}_size")
+        if size is not None and split.cause is None and size != split.space.size:
+            warnings.warn(
+                f"{name}_size is {size}, but the split has {split.space.size} samples, which is "
+                "the count that is used. Remove the size, or check the shards.",
+                stacklevel=2,
+            )
+        return split
+
+    def _agree(self) -> None:
+        """All ranks take rank 0's seed."""
+        if not self._agreed:
+            self._progress.seed, self._agreed = ranks.gather(self.seed)[0], True
+
+    def setup(self, stage: str | None = None) -> None:
+        self._agree()
+        if self._device_steps:  # Lightning would say that the model's hook is not run; it is.
+            warnings.filterwarnings(
+                "ignore", "You have overridden `on_after_batch_transfer` in both"
+            )
+        if stage == "fit" and self.trainer is not None:
+            self._progress.fit_begins(self.trainer)
+
+    def teardown(self, stage: str | None = None) -> None:
+        while self._loaders:
+            self._loaders.popitem()[1].close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def _loader(self, name: str) -> Loader:
+        first, training, trainer = name not in self._loaders, name == "train", self.trainer
+        split, seed = self._open(name), self.seed
+        place = ranks.rank_and_world()
+        if trainer is not None and ranks.connected():
+            shared = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
+            place = (shared["rank"], shared["num_replicas"]) if shared else place
+        seat = Seat(*self._place or place, self.batch_size if training else self.eval_batch_size)
+        on_gpu = (
+            trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available()
+        )
+        pin = torch.cuda.is_available() and (
+            on_gpu if self._pin_memory is None else self._pin_memory
+        )
+        running = dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin)
+        progress = self._progress if training else Progress(seed)
+        loader = make_loader(split, seat, running, progress, getattr(self, f"{name}_size"))
+        if declared := self._specs[training]:
+            loader._check_first = lambda batch: spec.check(
+                self._on_device(batch, training), declared, name
+            )
+        for logger in trainer.loggers if first and trainer else ():
+            logger.log_hyperparams({f"{name}_fingerprint": split.fingerprint})
+        self._loaders[name] = loader
+        return loader
+
+    def train_dataloader(self) -> Loader:
+        """This rank's training batches. All training loaders of a DataModule share one position."""
+        self._agree()
+        if "train" not in self._splits:
+            found = ranks.gather(self._open("train").fingerprint)
+            if len(set(found)) > 1 and self._place is None:
+                raise ConfigError(
+                    f"The ranks see different training data, with the fingerprints {found}. Give "
+                    "every machine the same shards."
+                )
+        self._progress.trainer = self.trainer
+        return self._loader("train")
+
+    def val_dataloader(self) -> Any:
+        """This rank's validation batches. `fit` does without validation if there is no split."""
+        return [] if self.val_shards is None and is_fitting(self.trainer) else self._loader("val")
+
+    def test_dataloader(self) -> Loader:
+        """This rank's test batches."""
+        return self._loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        """The test batches or, without a test split, the validation batches."""
+        return self._loader("val" if self.test_shards is None else "test")
+
+    def _samples(self, name: str) -> Pipe:
+        split, training = self._open(name), name == "train"
+        epoch = self._progress.now().epoch if training else 0
+        draw = Draw(self.seed, epoch, training, split.options.shuffle)
+
+        def samples() -> Pipe:
+            trace = Trace(self._reading.skip_bad, log_bad=True)
+            before = streamed.samples_of(split, draw, streamed.Share(), trace)
+            return stream_steps(split.after_bucket, before, trace)
+
+        return Pipe(lambda: isolated(draw.context("samples"), samples))
+
+    def train_data_iterator(self) -> Pipe:
+        """All training samples of the current epoch, after the sample steps."""
+        return self._samples("train")
+
+    def val_data_iterator(self) -> Pipe:
+        """All validation samples, after the sample steps."""
+        return self._samples("val")
+
+    def test_data_iterator(self) -> Pipe:
+        """All test samples, after the sample steps."""
+        return self._samples("test")
+
+    def fingerprint(self, split: str = "train") -> str:
+        """Identifies a split's shards and columns by their content."""
+        return self._open(split).fingerprint
+
+    def _side_loader(
+        self, name: str, batch_size: int | None = None, workers: int = 0, trace: Trace | None = None
+    ) -> Loader:
+        """A loader for looking at a split, which leaves the training position alone."""
+        size = batch_size or (self.batch_size if name == "train" else self.eval_batch_size)
+        running = dataclasses.replace(self._running, num_workers=workers)
+        return make_loader(
+            self._open(name), Seat(0, 1, size), running, Progress(self.seed), None, trace
+        )
+
+    def element_spec(self, split: str = "train") -> dict[str, spec.Spec]:
+        """The `dtype` and `shape` of each field that the model gets, after all chains.
+
+        An axis is None if it varies among the first few batches or the first 64 samples.
+        """
+
+        def observed(batch_size: int | None, count: int) -> list[dict[str, spec.Spec]]:
+            batches = itertools.islice(self._side_loader(split, batch_size), count)
+            return [spec.spec_of(self._on_device(batch, split == "train")) for batch in batches]
+
+        opened, found = self._open(split), observed(None, 4)
+        free = spec.merge(observed(1, 64)) if opened.options.pad else {}
+        return spec.with_free_axes(spec.merge(found), free, split != "train" or bool(opened.bucket))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._progress.state_dict() | {"seed": self.seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._progress.load_state_dict(state_dict)
+        if "train" in self._loaders:
+            self._loaders["train"].load_state_dict(state_dict)
+
+    def _on_device(self, batch: Any, training: bool) -> Any:
+        if not self._device_steps:
+            return batch
+        position = self._progress.now()
+        epoch, step = (position.epoch, position.step) if training else (0, 0)
+        return run_on_device(self._device_steps, batch, Draw(self.seed, epoch, training), step)
+
+    def apply_device_transforms(self, batch: Any, *, training: bool = True) -> Any:
+        """Run `device_transforms` in a plain loop. Under Lightning they run by themselves."""
+        return self._on_device(batch, training)
+
+    def _hook_device_steps(self) -> None:
+        """Lightning calls a DataModule's hook instead of the model's, so add it only if needed."""
+        if self._device_steps:
+            hook = types.MethodType(WebdatasetDataModule._after_transfer, self)
+            vars(self)["on_after_batch_transfer"] = hook
+
+    def _after_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        trainer = self.trainer
+        batch = self._on_device(batch, trainer is None or trainer.training)
+        if trainer is None:
+            return batch
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = type(self).on_after_batch_transfer(self, batch, dataloader_idx)  # A subclass's.
+        return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)

@@ -1,0 +1,1 @@
+"""From opened splits to batches: plan, workers, collation, batch memory and state."""

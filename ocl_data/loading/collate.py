@@ -1,0 +1,195 @@
+"""Samples into batches, written straight into memory that the loader supplies."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ocl_data.types import Array, Sample
+
+Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+_EARLY_BYTES = 1 << 15
+_ABSENT: Any = object()
+
+
+def private(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
+
+
+def _as_array(value: Any) -> Array | None:
+    """A numeric array or CPU tensor as NumPy, which copies with far less overhead than torch."""
+    if type(value) is torch.Tensor:
+        try:
+            return value.numpy()
+        except (TypeError, RuntimeError):  # bfloat16, a gradient, another device.
+            return None
+    return value if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else None
+
+
+class Collator:
+    """Takes up to `capacity` samples, copying large arrays while they are in the CPU's cache."""
+
+    def __init__(self, capacity: int, pad: bool, allocate: Allocate = private) -> None:
+        self._capacity, self._pad, self._allocate = capacity, pad, allocate
+        self.samples: list[Sample] = []
+        self._early: dict[str, tuple[torch.Tensor, Array]] = {}
+
+    def add(self, sample: Sample) -> None:
+        row = len(self.samples)
+        if not row:
+            for name, value in sample.items():
+                if (array := _as_array(value)) is not None and array.nbytes >= _EARLY_BYTES:
+                    whole = self._allocate(
+                        (self._capacity, *array.shape), _torch_dtype(array.dtype)
+                    )
+                    self._early[name] = whole, whole.numpy()
+        if self._early:
+            sample = dict(sample)
+            for name, (_, target) in list(self._early.items()):
+                array = _as_array(sample.get(name))
+                if array is None or (array.shape, array.dtype) != (target.shape[1:], target.dtype):
+                    del self._early[name]
+                else:
+                    target[row] = array
+                    sample[name] = target[row]
+        self.samples.append(sample)
+
+    def finish(self) -> Sample:
+        if not self.samples:
+            raise ValueError("Cannot collate an empty batch.")
+        done = {name: whole[: len(self.samples)] for name, (whole, _) in self._early.items()}
+        batch = self._mapping(self.samples, "", done) | {"batch_size": len(self.samples)}
+        # Lightning takes the batch size from the first tensor, and warns of what follows it.
+        return dict(sorted(batch.items(), key=lambda entry: _tensor_rank(entry[1])))
+
+    def _mapping(self, values: Sequence[Any], path: str, done: Sample) -> Sample:
+        names = dict.fromkeys(n for value in (values if self._pad else values[:1]) for n in value)
+        return {
+            name: done[name]
+            if name in done
+            else self._collate([v.get(name, _ABSENT) for v in values], f"{path}{name}")
+            for name in names
+        }
+
+    def _collate(self, values: list[Any], path: str) -> Any:
+        if any(value is _ABSENT for value in values):
+            values = self._fill(values, path)
+        first = values[0]
+        if isinstance(first, str | bytes):
+            return values
+        if isinstance(first, np.ndarray) and first.dtype.kind in "US":
+            return [value.tolist() for value in values]
+        if isinstance(first, np.ndarray | torch.Tensor):
+            return self._stack(values, path)
+        if isinstance(first, np.generic):
+            return torch.from_numpy(np.array(values))
+        if isinstance(first, bool | int | float):
+            floats = any(isinstance(value, float) for value in values)
+            return torch.tensor(values, dtype=torch.float64 if floats else None)
+        if isinstance(first, Mapping):
+            size = {"batch_size": len(values)} if self._pad else {}
+            return self._mapping(values, f"{path}.", {}) | size
+        if isinstance(first, list | tuple):
+            if all(isinstance(item, str) for value in values for item in value) and any(values):
+                return [list(value) for value in values]
+            if len(lengths := set(map(len, values))) > 1:
+                raise RuntimeError(
+                    f"The lists in {path!r} have unequal lengths {sorted(lengths)}. Make them "
+                    "arrays and set use_autopadding, or leave the field out of `fields`."
+                )
+            return [self._collate(list(column), path) for column in zip(*values, strict=True)]
+        raise TypeError(
+            f"Cannot collate the {type(first).__name__} in {path!r}. Convert or drop it."
+        )
+
+    def _fill(self, values: list[Any], path: str) -> list[Any]:
+        present = next(value for value in values if value is not _ABSENT)
+        if self._pad and isinstance(present, np.ndarray | torch.Tensor) and present.ndim:
+            empty: Any = present[(slice(0),) * present.ndim]
+        elif self._pad and isinstance(present, list) and all(isinstance(x, str) for x in present):
+            empty = []
+        else:
+            lacking = [value is _ABSENT for value in values].index(True)
+            raise KeyError(
+                f"Sample {self.samples[lacking].get('__key__', lacking)!r} lacks {path!r}, which "
+                "others in its batch have. Add it with a step or, for arrays, set use_autopadding."
+            )
+        return [empty if value is _ABSENT else value for value in values]
+
+    def _stack(self, values: list[Any], path: str) -> torch.Tensor:
+        shapes = {tuple(value.shape) for value in values}
+        if len(shapes) > 1 and not self._pad:
+            raise RuntimeError(
+                f"The arrays in {path!r} have unequal shapes {sorted(shapes)[:4]}. Resize them, or "
+                "set use_autopadding."
+            )
+        if len(set(map(len, shapes))) > 1:
+            raise ValueError(f"Cannot pad {path!r}: {sorted(shapes)[:4]} differ in their axes.")
+        kinds = {value.dtype for value in values}
+        dtypes = (kind if isinstance(kind, torch.dtype) else _torch_dtype(kind) for kind in kinds)
+        shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        whole = self._allocate((len(values), *shape), functools.reduce(torch.promote_types, dtypes))
+        target: Any = _as_array(whole)
+        sources: list[Any] = [_as_array(value) for value in values]
+        if target is None or any(source is None for source in sources):
+            target, sources = whole, [torch.as_tensor(value) for value in values]
+        if len(shapes) == 1:
+            for row, source in enumerate(sources):
+                target[row] = source
+            return whole
+        target[...] = 0
+        for row, source in enumerate(sources):
+            target[(row, *map(slice, source.shape))] = source
+        return whole
+
+
+def _tensor_rank(value: Any) -> int:
+    """0 without a tensor inside, 1 for a tensor, 2 for a container that holds one."""
+    if isinstance(value, torch.Tensor):
+        return 1
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 2 if any(map(_tensor_rank, list(inner)[:8])) else 0
+
+
+def collate(samples: Sequence[Sample], pad: bool, allocate: Allocate = private) -> Sample:
+    collator = Collator(len(samples), pad, allocate)
+    for sample in samples:
+        collator.add(sample)
+    return collator.finish()
+
+
+def collate_with_batch_size(batch: Sequence[Sample]) -> Sample:
+    """Stack arrays of equal shapes into tensors, and add `batch_size`."""
+    return collate(batch, pad=False)
+
+
+def collate_with_autopadding(batch: Sequence[Sample]) -> Sample:
+    """Also pad the end of every axis with zeros. An array that a sample lacks counts as empty."""
+    return collate(batch, pad=True)
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply a function to all that plain dicts, lists and tuples hold. Tuples become lists."""
+    if type(value) is dict:
+        return {name: map_leaves(item, function) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return [item if type(item) is str else map_leaves(item, function) for item in value]
+    return function(value)
+
+
+def to_tensors(batch: Any) -> Any:
+    """Make tensors of the numeric arrays that batch steps leave, as torch's DataLoader does."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            return torch.from_numpy(np.require(value, requirements=("C", "W")))
+        return value
+
+    return map_leaves(batch, convert)

@@ -1,0 +1,48 @@
+"""The description of a weighted mix of datasets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ocl_data.errors import ConfigError, require_positive, suggest
+from ocl_data.loading.chain import Steps
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    shards: Any
+    weight: float = 1.0
+    transforms: Steps = None
+    fields: Sequence[str] = ()
+    fingerprint: str | None = None
+
+
+class Mix:
+    """Several datasets as one split. Give it in place of a split's shards.
+
+    Every epoch holds exactly each part's share of `size`. A part with more samples than that gives
+    others in each epoch, and one with fewer repeats them.
+
+    Args:
+        parts: Name to a dict of `shards` and `weight`, and optionally `transforms` (the part's
+            own leading steps), `fields` and `fingerprint`.
+        size: Samples per epoch, over all ranks.
+    """
+
+    def __init__(self, parts: Mapping[str, Mapping[str, Any]], size: int) -> None:
+        self.size = size
+        self.parts: dict[str, Ingredient] = {}
+        known = list(Ingredient.__dataclass_fields__)
+        for name, part in parts.items():
+            if part is None:
+                continue
+            if "shards" not in part:
+                raise ConfigError(f"The part {name!r} of the mix needs `shards`.")
+            for entry in set(part) - set(known):
+                raise ConfigError(
+                    f"The part {name!r} of the mix takes {known}, not {entry!r}."
+                    + suggest(entry, known)
+                )
+            self.parts[name] = Ingredient(**part)
+            require_positive(**{f"parts.{name}.weight": self.parts[name].weight or 0})
+        require_positive(size=size or 0, parts=len(self.parts))

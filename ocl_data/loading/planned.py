@@ -1,0 +1,136 @@
+"""A worker's share of a planned epoch."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ocl_data.errors import DataError, OclDataError
+from ocl_data.loading.chain import Step, Trace, apply_steps
+from ocl_data.loading.collate import Allocate, Collator, to_tensors
+from ocl_data.loading.parts import Part
+from ocl_data.loading.plan import Plan, Seat
+from ocl_data.loading.randomness import reseed
+from ocl_data.loading.spaces import Draw
+from ocl_data.loading.split import Split
+from ocl_data.types import Array, Sample
+
+T = TypeVar("T")
+_BATCHES_AHEAD = 2
+_STAND_INS = 256
+
+
+class Task(NamedTuple):
+    """One pass of one rank."""
+
+    draw: Draw
+    seat: Seat
+    start: int = 0  # Steps to leave out, after the seat's earlier legs.
+    first_step: int = 0  # The epoch's step count at which this leg began.
+    turn: int = 0  # In a streamed epoch: how often this rank has wrapped round.
+
+
+class Result(NamedTuple):
+    batch: Any  # None if there is only news.
+    bad: list[str]
+    rest: Sequence[Sample] = ()  # A streamed worker's last samples, too few for a batch.
+
+
+def ahead(values: Iterable[T], count: int = _BATCHES_AHEAD) -> Iterator[T]:
+    """The same values, made `count` before they are needed."""
+    iterator = iter(values)
+    waiting = deque(itertools.islice(iterator, count))
+    for value in iterator:
+        waiting.append(value)
+        yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
+
+
+class Fetched:
+    """Items whose bytes are on their way."""
+
+    def __init__(self, parts: Sequence[Part] | dict[int, Part], items: Array, draw: Draw) -> None:
+        self._seeds = draw.seeds(items)
+        self._loads: list[Any] = [None] * len(items)
+        for number in np.unique(items["part"]).tolist():
+            chosen, part = np.flatnonzero(items["part"] == number).tolist(), parts[number]
+            load = part.fetch(items[chosen], [self._seeds[position] for position in chosen])
+            random = part.draws_randomly
+            for within, position in enumerate(chosen):
+                self._loads[position] = load, within, random
+
+    def __len__(self) -> int:
+        return len(self._loads)
+
+    def samples(self, steps: Sequence[Step], trace: Trace, seeded: bool) -> Iterator[Sample]:
+        """Each item after its part's steps and `steps`. Seeding is skipped where nothing draws."""
+        for seed, (load, within, random) in zip(self._seeds, self._loads, strict=True):
+            if random or seeded:
+                reseed(seed)
+            try:
+                sample = load(within, trace)
+                if steps:
+                    sample = apply_steps(steps, sample, trace)
+            except OclDataError as error:
+                trace.tolerate(error)
+            else:
+                yield sample
+
+
+def finish(collator: Collator, trace: Trace) -> Sample:
+    try:
+        batch = collator.finish()
+    except Exception as error:
+        keys = {"__key__": [sample.get("__key__") for sample in collator.samples]}
+        raise trace.failure("collation", keys, error) from error
+    trace.lap("collate")
+    return batch
+
+
+def planned_batches(
+    split: Split,
+    plan: Plan,
+    task: Task,
+    worker: int,
+    workers: int,
+    allocate: Allocate,
+    trace: Trace,
+) -> Iterator[Result]:
+    draw, seat = task.draw, task.seat
+    items_at, total, first = plan.batches(draw, seat), plan.steps(seat), task.start + worker
+    steps = itertools.count(first, workers) if total is None else range(first, total, workers)
+    sample_steps = [*split.steps, *split.after_bucket]
+
+    def make(step: int, fetched: Fetched) -> Result:
+        trace.lap("read")
+        collator = Collator(len(fetched), split.options.pad, allocate)
+        for sample in fetched.samples(sample_steps, trace, bool(sample_steps)):
+            collator.add(sample)
+            trace.lap("collate")
+        if not collator.samples:
+            if not draw.training:
+                return Result(None, trace.take_bad())
+            collator.add(_stand_in(split, draw, step, seat.rank, sample_steps, trace))
+        batch = finish(collator, trace)
+        if split.batch_steps:
+            reseed(draw.key("batch", task.first_step + step, seat.rank))
+            batch = to_tensors(apply_steps(split.batch_steps, batch, trace))
+        return Result(batch, trace.take_bad())
+
+    fetches = ((step, Fetched(split.parts, items_at(step), draw)) for step in steps)
+    return itertools.starmap(make, ahead(fetches))
+
+
+def _stand_in(
+    split: Split, draw: Draw, step: int, rank: int, steps: Sequence[Step], trace: Trace
+) -> Sample:
+    """Another sample for a training batch that lost all of its own, so that ranks stay in step."""
+    for attempt in range(_STAND_INS):
+        position = draw.key("stand-in", step, rank, attempt) % split.space.size
+        fetched = Fetched(split.parts, split.space.take(np.array([position]), draw), draw)
+        for sample in fetched.samples(steps, Trace(skip_bad=True), True):
+            return sample
+    raise DataError(f"The {split.options.name} split has no sound sample left: {trace.bad[-1]}")

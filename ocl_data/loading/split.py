@@ -1,0 +1,185 @@
+"""An opened split: its parts, its steps, and whether its epochs can be planned."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ocl_data.errors import ConfigError, DataError
+from ocl_data.loading import spaces
+from ocl_data.loading.chain import Step, Trace, declared_fields, named_steps
+from ocl_data.loading.mix import Ingredient, Mix
+from ocl_data.loading.parts import Part, counted
+from ocl_data.loading.plan import BucketPlan, Plan, Seat, Window
+from ocl_data.loading.sources import Reading, ShardSource, TarSource, open_source
+from ocl_data.shards import manifest
+from ocl_data.transforms.base import behaves_as
+from ocl_data.transforms.bucketing import Bucket
+from ocl_data.types import Array
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    name: str
+    reading: Reading
+    training: bool
+    shuffle: bool
+    window: int | None  # Shards in the moving window; None for a global shuffle.
+    buffer_size: int
+    pad: bool
+    fields: Sequence[str]  # Asked for by name, beside those that steps declare.
+    later_fields: Sequence[str]  # Declared by steps that run outside the loader.
+    fingerprint: str | None
+    max_error_share: float
+
+    def check_errors(self, bad: int, total: int, last: str) -> None:
+        """Small splits count as 100 samples, so that one bad sample does not end them."""
+        if bad > self.max_error_share * max(total, 100) or bad >= total > 0:
+            raise DataError(
+                f"Giving up on the {self.name} split: {bad} of {total} samples are bad, and "
+                f"max_error_share is {self.max_error_share}. `ocl-data verify` names them all. "
+                f"The last one: {last}"
+            )
+
+
+class Split:
+    """Items of `space` are loaded by their part, then go through `steps` and `batch_steps`.
+
+    A streamed split goes on with `rest`. Steps behind a streamed bucket are `after_bucket`.
+    """
+
+    def __init__(self, data: Any, steps: Sequence[Step], options: SplitOptions) -> None:
+        self.options = options
+        self.batch_steps = [step for step in steps if step.transform.is_batch_transform]
+        sample_steps = [step for step in steps if not step.transform.is_batch_transform]
+        self.steps: list[Step] = []
+        self.quotas: list[int] | None = None  # For a mix that has to be streamed part by part.
+        trace = Trace(options.reading.skip_bad)
+        if isinstance(data, Mix):
+            self._open_mix(data, sample_steps, trace)
+        else:
+            only = Ingredient(data, fingerprint=options.fingerprint)
+            self.parts = [self._open_part(only, sample_steps, [], 0, trace)]
+            self.space, self.fingerprint = self.parts[0].space, self.parts[0].source.fingerprint
+            self.rest, self.parts[0].rest = self.parts[0].rest, []
+        for problem in trace.bad:
+            log.warning("Left out of the %s split: %s", options.name, problem)
+            total = sum(len(p.source) for p in self.parts if not isinstance(p.source, TarSource))
+            options.check_errors(len(trace.bad), total, trace.bad[-1])
+        self._find_bucket()
+        self.cause = self._why_streamed()
+        self.window = self._window()
+
+    def _open_part(
+        self, given: Ingredient, own: list[Step], shared: list[Step], number: int, trace: Trace
+    ) -> Part:
+        options = self.options
+        declared = declared_fields([*own, *shared, *self.batch_steps])
+        fields = [*declared, *given.fields, *options.fields, *options.later_fields]
+        source = open_source(given.shards, fields or None, options.reading, given.fingerprint)
+        if isinstance(source, ShardSource):
+            source.require([*given.fields, *(options.fields if not shared else ())])
+        return Part(source, own, number, trace)
+
+    def _open_mix(self, mix: Mix, steps: list[Step], trace: Trace) -> None:
+        self.parts = []
+        for number, (name, given) in enumerate(mix.parts.items()):
+            own = [Step(f"{name}.{n}", step) for n, step in named_steps(given.transforms)]
+            for step in own:
+                if step.transform.is_batch_transform or isinstance(step.transform, Bucket):
+                    raise ConfigError(f"The {step} concerns batches. Move it to the split's steps.")
+            part = self._open_part(given, own, steps, number, trace)
+            if not (part.space.size or isinstance(part.source, TarSource)):
+                raise ConfigError(f"The part {name!r} of the mix has no samples. Remove it.")
+            self.parts.append(part)
+        self.fingerprint = manifest.fingerprint(part.source.fingerprint for part in self.parts)
+        if self.options.fingerprint not in (None, self.fingerprint):
+            raise DataError(
+                f"The mix has the fingerprint {self.fingerprint}, and {self.options.fingerprint} "
+                "is pinned. To read earlier versions, pin each part's `fingerprint`."
+            )
+        quotas = spaces.quotas([given.weight for given in mix.parts.values()], mix.size)
+        self.space = spaces.Drawn([part.space for part in self.parts], quotas)
+        self.rest = list(steps)
+        if any(part.rest or isinstance(part.source, TarSource) for part in self.parts):
+            self.quotas = quotas
+            return
+        while self.rest:
+            if self.rest[0].transform.one_to_one:
+                self.steps.append(self.rest[0])
+            elif (space := counted(self.space, self.rest[0].transform)) is not None:
+                self.space = space
+            else:
+                break
+            del self.rest[0]
+
+    def _find_bucket(self) -> None:
+        self.bucket: Step | None = None
+        self.after_bucket: list[Step] = []
+        self._sizes: Array | None = None
+        at = next((n for n, s in enumerate(self.rest) if behaves_as(s.transform, Bucket)), None)
+        if at is None:
+            return
+        self.rest, self.bucket, self.after_bucket = (
+            self.rest[:at],
+            self.rest[at],
+            self.rest[at + 1 :],
+        )
+        for step in self.after_bucket:
+            if not step.transform.one_to_one:
+                raise ConfigError(
+                    f"The {step} is not one-to-one. Move it before the {self.bucket}."
+                )
+        bucket, part = self.bucket.transform, self.parts[0]
+        assert isinstance(bucket, Bucket)
+        if self.rest or self.space is not part.space or not (shapes := part.shapes(*bucket.fields)):
+            return
+        assert isinstance(part.source, ShardSource)
+        rows = self.space.all()["row"]
+        try:
+            self._sizes = np.array(list(map(bucket.measure, shapes.distinct)))[shapes.of_row[rows]]
+        except IndexError:
+            raise ConfigError(f"The {self.bucket} has a `dim` that its field lacks.") from None
+        if len(rows):
+            bucket.check(self._sizes.max(), *part.source.catalog.keys(rows[[self._sizes.argmax()]]))
+
+    def _why_streamed(self) -> str | None:
+        if any(isinstance(part.source, TarSource) for part in self.parts):
+            return "its shards are compressed, or remote without an index"
+        needy = [*(step for part in self.parts for step in part.rest), *self.rest]
+        needy += [self.bucket] if self.bucket and self._sizes is None else []
+        needy += [step for step in self.batch_steps if not step.transform.one_to_one]
+        return f"the {needy[0]} cannot be planned on these shards at its place" if needy else None
+
+    def _window(self) -> Window | None:
+        source = self.parts[0].source
+        if not (self.options.window and self.options.shuffle) or isinstance(source, TarSource):
+            return None
+        if not self.space.fixed or self.space.endless or self._sizes is not None:
+            raise ConfigError(
+                "shuffle='window' keeps to a few shards, and a Mix, Balance, planned Bucket or "
+                "endless Repeat draws from all of them. Use shuffle='global'."
+            )
+        if not isinstance(source, ShardSource):
+            return None
+        if isinstance(self.space, spaces.Rows):
+            return Window(np.unique(source.catalog.starts), self.options.window)
+        shards = source.catalog.shard_of(self.space.all()["row"])
+        starts = np.flatnonzero(np.diff(shards, prepend=-1, append=-1))
+        return Window(starts, self.options.window)
+
+    def plan(self, seat: Seat) -> Plan:
+        """For a streamed split, the plan orders the items that enter the stream."""
+        if self.cause is None and self.bucket and self._sizes is not None:
+            assert isinstance(self.bucket.transform, Bucket)
+            bucket, training = self.bucket.transform, self.options.training
+            return BucketPlan(self.space, training, bucket, self._sizes, seat)
+        return Plan(self.space, self.options.training, self.window)
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.source.close()

@@ -1,0 +1,171 @@
+import importlib
+import warnings
+
+import psutil
+import pytest
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+from ocl_data import transforms as T
+from ocl_data.datasets import WebdatasetDataModule
+from tests.support.data import jitter, write_numbered
+from tests.support.training import MODELS, QUIET, Model
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_numbered(tmp_path_factory.mktemp("data"), 9)
+
+
+def module(data, kind="planned", batch_size=2, **options):
+    """An epoch has four batches."""
+    steps = {"b": T.Map(jitter, ["x"], False)} | (
+        {} if kind == "planned" else {"a": T.Stream(iter)}
+    )
+    size = 9 if kind == "sized" else None
+    return WebdatasetDataModule(data, data, None, batch_size, None, steps, None, 0, size, **options)
+
+
+def fit(made, checkpoint=None, saving=None, model=None, **options):
+    model = model or Model()
+    trainer = pl.Trainer(callbacks=saving, enable_checkpointing=bool(saving), **QUIET | options)
+    trainer.fit(model, datamodule=made, ckpt_path=checkpoint)
+    return model
+
+
+def plain(made, epochs):
+    loader = made.train_dataloader()
+    return [(b["__key__"], b["noise"].tolist()) for _ in range(epochs) for b in loader]
+
+
+EPOCHS, STEPS = {"max_epochs": 3}, {"max_steps": 12}
+# How the checkpoint is taken, how the run is resumed, and the batch that it must go on with.
+CASES = {
+    "after batch 2, epochs": ({"every_n_train_steps": 2}, 2, EPOCHS, 2),
+    "after batch 2, steps": ({"every_n_train_steps": 2}, 2, STEPS, 2),
+    "after batch 4, epochs": ({"every_n_train_steps": 4}, 4, EPOCHS, 4),
+    "after batch 4, steps": ({"every_n_train_steps": 4}, 4, STEPS, 4),
+    "validation end, epochs": ({"save_on_train_epoch_end": False}, 4, EPOCHS, 4),
+    "validation end, steps": ({"save_on_train_epoch_end": False}, 4, STEPS, 4),
+    "epoch end, epochs": ({}, 4, EPOCHS, 4),
+    "epoch end, steps": ({}, 4, STEPS, 4),
+    "max_steps hit, steps": ({}, 2, STEPS, 2),
+    "max_steps hit, epochs": ({}, 2, EPOCHS, 4),
+    "in the second epoch": ({"every_n_train_steps": 1}, 7, EPOCHS, 7),
+}
+
+
+@pytest.mark.parametrize("kind", ["planned", "sized", "unsized"])
+@pytest.mark.parametrize("case", CASES)
+def test_resume_gives_the_batches_of_an_unbroken_run(data, tmp_path, case, kind):
+    saving, step, limit, first = CASES[case]
+    callback = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **saving)
+    stop = {"max_steps": 2} if "max_steps hit" in case else limit
+    unbroken = plain(module(data, kind), 3)
+    before = fit(module(data, kind), saving=callback, **stop)
+    assert before.steps == unbroken[: len(before.steps)]
+    resumed = fit(module(data, kind, seed=5), tmp_path / f"step={step}.ckpt", **limit)
+    assert resumed.steps == unbroken[first:]
+    assert {n - first for n in (4, 8, 12) if n > first} <= set(resumed.validated)
+
+
+@pytest.mark.parametrize("kind", ["planned", "unsized"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit_train_batches": 3},
+        {"val_check_interval": 2},
+        {"reload_dataloaders_every_n_epochs": 1},
+        {"accumulate_grad_batches": 2, "num_sanity_val_steps": 2},
+    ],
+    ids=str,
+)
+def test_resume_with_other_trainer_settings(data, tmp_path, kind, options):
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(module(data, kind), saving=saving, **EPOCHS, **options).steps
+    taken = options.get("limit_train_batches", 4)
+    assert whole == [s for n, s in enumerate(plain(module(data, kind), 3)) if n % 4 < taken]
+    for step in (2, 3, 5):
+        resumed = fit(module(data, kind), tmp_path / f"step={step}.ckpt", **EPOCHS, **options)
+        assert resumed.steps == whole[step * options.get("accumulate_grad_batches", 1) :]
+
+
+def test_resume_when_the_model_asks_for_the_step_count_early(data, tmp_path):
+    class Scheduled(Model):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 12
+            return super().configure_optimizers()
+
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(module(data), saving=saving, model=Scheduled(), **EPOCHS).steps
+    assert (
+        fit(module(data), tmp_path / "step=6.ckpt", model=Scheduled(), **EPOCHS).steps == whole[6:]
+    )
+
+
+@pytest.mark.parametrize(("step", "batch_size"), [(1, 1), (1, 4), (3, 1), (3, 4), (4, 1), (4, 4)])
+def test_another_batch_size_warns_finishes_the_epoch_and_validates(
+    data, tmp_path, step, batch_size
+):
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    fit(module(data), saving=saving, max_epochs=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = fit(
+            module(data, batch_size=batch_size), tmp_path / f"step={step}.ckpt", max_epochs=2
+        )
+    rest = max((9 - 2 * step) // batch_size, 1) if step < 4 else 0
+    assert model.validated == [rest] * bool(rest) + [rest + 9 // batch_size]
+    assert any("global batch size of 2" in str(w.message) for w in caught) == bool(rest)
+
+
+def test_a_look_at_the_data_does_not_move_training(data):
+    class Peeking(Model):
+        def on_train_batch_end(self, *args):
+            next(iter(self.trainer.datamodule.train_dataloader()))
+
+    made = module(data)
+    next(iter(made.train_dataloader()))
+    assert fit(made, model=Peeking(), **EPOCHS).steps == plain(module(data), 3)
+
+
+def test_a_loader_can_be_passed_without_its_datamodule(data):
+    model = Model()
+    pl.Trainer(enable_checkpointing=False, **QUIET, **EPOCHS).fit(
+        model, module(data).train_dataloader()
+    )
+    assert model.steps == plain(module(data), 3)
+
+
+def test_the_seed_defaults_to_that_of_seed_everything(data, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "11")
+    assert (
+        plain(module(data), 1) == plain(module(data, seed=11), 1) != plain(module(data, seed=0), 1)
+    )
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_all_stages_under_both_packages_without_warnings_or_leftovers(data, family):
+    trainer = importlib.import_module(family).Trainer(
+        max_steps=2, enable_checkpointing=False, **QUIET
+    )
+    made, model = (
+        WebdatasetDataModule(data, data, data, 2, persistent_workers=True),
+        MODELS[family](),
+    )
+    before = psutil.Process().children()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        trainer.fit(model, made)
+        for stage in (trainer.validate, trainer.test):
+            assert stage(model, made, verbose=False) == [{"mean": pytest.approx(4)}]
+        assert [key for batch in trainer.predict(model, made) for key in batch] == list("012345678")
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_fit_needs_no_validation_split_and_predict_falls_back_to_it(data):
+    assert (
+        len(fit(WebdatasetDataModule(data, batch_size=2, num_workers=0), max_epochs=1).steps) == 4
+    )
+    made = WebdatasetDataModule("never opened", data, num_workers=0)
+    assert len(pl.Trainer(**QUIET).predict(Model(), made)[0]) == 9
