@@ -1,0 +1,47 @@
+# Every argument of the DataModule, so that an override needs no `+`.
+_target_: ocl_data.datasets.WebdatasetDataModule
+_convert_: all
+
+train_shards: null
+val_shards: null
+test_shards: null
+batch_size: 32
+eval_batch_size: null
+train_transforms: {}
+eval_transforms: {}
+num_workers: 2
+train_size: null
+val_size: null
+test_size: null
+shuffle_train: true
+shuffle_buffer_size: null
+use_autopadding: false
+
+seed: null
+fields: null
+shuffle: global
+shuffle_window: 8
+val_transforms: {}
+test_transforms: {}
+device_transforms: {}
+storage_options: null
+cache_dir: null
+cache_size: null
+on_error: raise
+max_error_share: 0.05
+allow_pickle: false
+limits: null
+train_fingerprint: null
+val_fingerprint: null
+test_fingerprint: null
+allow_data_change: false
+train_spec: null
+eval_spec: null
+prefetch_factor: 2
+persistent_workers: false
+multiprocessing_context: null
+pin_memory: null
+rank: null
+world_size: null
+image_size: null
+mask_size: null

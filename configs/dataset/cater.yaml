@@ -1,0 +1,8 @@
+# CATER with masks, as videos.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/cater_with_masks/train
+val_shards: ${oc.env:DATASET_PREFIX}/cater_with_masks/val
+test_shards: ${oc.env:DATASET_PREFIX}/cater_with_masks/test

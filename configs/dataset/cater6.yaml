@@ -1,0 +1,16 @@
+# The CATER videos with up to six slots in use.
+defaults:
+  - cater
+  - _self_
+
+fields: [image]
+train_transforms:
+  01_cater6_subset: &subset
+    _target_: ocl_data.transforms.Filter
+    fields: [object_positions]
+    predicate:
+      _target_: ocl_data.preprocessing.HasAtMostObjects
+      count: 6
+      background: false
+eval_transforms:
+  01_cater6_subset: *subset

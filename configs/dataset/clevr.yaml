@@ -1,0 +1,8 @@
+# CLEVR with masks.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/clevr_with_masks/train
+val_shards: ${oc.env:DATASET_PREFIX}/clevr_with_masks/val
+test_shards: ${oc.env:DATASET_PREFIX}/clevr_with_masks/test

@@ -1,0 +1,15 @@
+# The CLEVR scenes with up to five objects, which OCLF calls clevr6.
+defaults:
+  - clevr
+  - _self_
+
+fields: [image]
+train_transforms:
+  01_clevr6_subset: &subset
+    _target_: ocl_data.transforms.Filter
+    fields: [visibility]
+    predicate:
+      _target_: ocl_data.preprocessing.HasAtMostObjects
+      count: 5
+eval_transforms:
+  01_clevr6_subset: *subset

@@ -1,0 +1,9 @@
+# ClevrTex.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/clevrtex/train
+val_shards: ${oc.env:DATASET_PREFIX}/clevrtex/val
+test_shards: ${oc.env:DATASET_PREFIX}/clevrtex/test
+fields: [image]  # Not all: `scene` holds lists of unequal lengths.

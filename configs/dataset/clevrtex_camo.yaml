@@ -1,0 +1,9 @@
+# ClevrTex with one material for everything in a scene.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/clevrtex_camo/train
+val_shards: ${oc.env:DATASET_PREFIX}/clevrtex_camo/val
+test_shards: ${oc.env:DATASET_PREFIX}/clevrtex_camo/test
+fields: [image]  # Not all: `scene` holds lists of unequal lengths.

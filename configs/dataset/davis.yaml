@@ -1,0 +1,8 @@
+# DAVIS 2017 at 480p.
+defaults:
+  - base
+  - parts/video@_here_
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/davis/train
+val_shards: ${oc.env:DATASET_PREFIX}/davis/val

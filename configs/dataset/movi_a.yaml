@@ -1,0 +1,13 @@
+# MOVi-A at 128x128, as videos. Its test split is the validation split.
+defaults:
+  - base
+  - parts/movi@_here_
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/movi_a/train
+val_shards: ${oc.env:DATASET_PREFIX}/movi_a/val
+test_shards: ${oc.env:DATASET_PREFIX}/movi_a/val
+eval_transforms:
+  00_2_adapt_mask_format:
+    transforms:
+      mask: {max_instances: 10}

@@ -1,0 +1,5 @@
+# Frames of MOVi-C.
+defaults:
+  - movi_c
+  - parts/movi_frames@_here_
+  - _self_

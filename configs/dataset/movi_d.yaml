@@ -1,0 +1,9 @@
+# MOVi-D at 128x128, as videos. Its test split is the validation split.
+defaults:
+  - base
+  - parts/movi@_here_
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/movi_d/train
+val_shards: ${oc.env:DATASET_PREFIX}/movi_d/val
+test_shards: ${oc.env:DATASET_PREFIX}/movi_d/val

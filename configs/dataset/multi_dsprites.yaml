@@ -1,0 +1,8 @@
+# Multi-dSprites, coloured on coloured.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites/train
+val_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites/val
+test_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites/test

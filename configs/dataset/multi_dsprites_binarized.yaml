@@ -1,0 +1,8 @@
+# Multi-dSprites, black and white.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_binarized/train
+val_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_binarized/val
+test_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_binarized/test

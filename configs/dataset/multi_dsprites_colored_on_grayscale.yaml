@@ -1,0 +1,8 @@
+# Multi-dSprites, coloured on grey.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_colored_on_grayscale/train
+val_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_colored_on_grayscale/val
+test_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_colored_on_grayscale/test

@@ -1,0 +1,8 @@
+# Objects Room.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/objects_room/train
+val_shards: ${oc.env:DATASET_PREFIX}/objects_room/val
+test_shards: ${oc.env:DATASET_PREFIX}/objects_room/test

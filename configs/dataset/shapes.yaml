@@ -1,0 +1,8 @@
+# Generated coloured shapes with masks.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/shapes/train
+val_shards: ${oc.env:DATASET_PREFIX}/shapes/val
+test_shards: ${oc.env:DATASET_PREFIX}/shapes/test

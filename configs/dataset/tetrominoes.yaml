@@ -1,0 +1,8 @@
+# Tetrominoes.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/tetrominoes/train
+val_shards: ${oc.env:DATASET_PREFIX}/tetrominoes/val
+test_shards: ${oc.env:DATASET_PREFIX}/tetrominoes/test

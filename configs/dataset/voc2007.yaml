@@ -1,0 +1,10 @@
+# Pascal VOC 2007 segmentation.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/voc2007/train
+val_shards: ${oc.env:DATASET_PREFIX}/voc2007/val
+test_shards: ${oc.env:DATASET_PREFIX}/voc2007/test
+use_autopadding: true
+fields: [image]  # Not all: the lists in `labels` have unequal lengths.

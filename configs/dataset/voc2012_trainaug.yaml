@@ -1,0 +1,9 @@
+# Pascal VOC 2012 segmentation, with SBD for training.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/voc2012/trainaug
+val_shards: ${oc.env:DATASET_PREFIX}/voc2012/val
+use_autopadding: true
+fields: [image]  # Not all: the lists in `labels` have unequal lengths.

@@ -1,0 +1,8 @@
+# YouTube-VIS 2021. Validation is held out from the labelled videos.
+defaults:
+  - base
+  - parts/video@_here_
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/ytvis2021/train
+val_shards: ${oc.env:DATASET_PREFIX}/ytvis2021/val

@@ -1,0 +1,17 @@
+# @package dataset
+# DINOSAUR with a centre crop, for the coco datasets.
+defaults:
+  - parts/imagenet@train_transforms.03b_preprocessing
+  - parts/imagenet@eval_transforms.03b_preprocessing
+  - parts/coco_masks
+  - _self_
+
+image_size: 224
+train_transforms:
+  03b_preprocessing:
+    transforms:
+      image: {crop: center, flip: true}
+eval_transforms:
+  03b_preprocessing:
+    transforms:
+      image: {crop: center}

@@ -1,0 +1,22 @@
+# @package dataset
+# Slot Attention, for clevr, clevr6 and clevr5.
+defaults:
+  - parts/half@train_transforms.03_preprocessing
+  - parts/half@eval_transforms.03_preprocessing
+  - _self_
+
+image_size: 128
+mask_size: ${dataset.image_size}
+train_transforms:
+  03_preprocessing:
+    transforms:
+      image: {crop_first: 192}
+eval_transforms:
+  03_preprocessing:
+    transforms:
+      image: {crop_first: 192}
+      mask:
+        _target_: ocl_data.preprocessing.PrepareMask
+        kind: binary
+        size: ${dataset.mask_size}
+        crop_first: 192

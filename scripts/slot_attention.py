@@ -1,0 +1,93 @@
+"""A small Slot Attention autoencoder (Locatello et al., 2020), and the foreground ARI."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def grid(side: int) -> Tensor:
+    """side*side,4: each position's distances to the four borders."""
+    steps = torch.linspace(0, 1, side)
+    positions = torch.cartesian_prod(steps, steps)
+    return torch.cat([positions, 1 - positions], dim=1)
+
+
+def mlp(*sizes: int) -> nn.Sequential:
+    layers = [(nn.Linear(a, b), nn.ReLU(inplace=True)) for a, b in itertools.pairwise(sizes)]
+    return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+
+
+class SlotAttention(nn.Module):
+    """Slots compete for the inputs through a softmax over slots, for a few rounds."""
+
+    def __init__(self, n_slots: int, width: int, rounds: int = 3) -> None:
+        super().__init__()
+        self.rounds = rounds
+        self.initial = nn.Parameter(torch.randn(n_slots, width))
+        self.keys_values = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width, False))
+        self.queries = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width, False))
+        self.update = nn.GRUCell(width, width)
+        self.refine = nn.Sequential(nn.LayerNorm(width), mlp(width, 2 * width, width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        keys, values = self.keys_values(inputs).chunk(2, dim=-1)
+        slots = self.initial.expand(len(inputs), -1, -1)
+        for _ in range(self.rounds):
+            scores = self.queries(slots) @ keys.mT / keys.shape[-1] ** 0.5
+            attention = scores.softmax(dim=1) + 1e-8
+            means = attention / attention.sum(dim=2, keepdim=True) @ values
+            slots = self.update(means.flatten(0, 1), slots.flatten(0, 1)).view_as(means)
+            slots = slots + self.refine(slots)
+        return slots
+
+
+class Autoencoder(nn.Module):
+    """From images of `side` pixels to their reconstruction B,C,H,W and slot masks B,K,H,W."""
+
+    positions: Tensor
+
+    def __init__(self, side: int, n_slots: int, width: int) -> None:
+        super().__init__()
+        self.side = side
+        self.register_buffer("positions", grid(side))
+        self.encoder = nn.Sequential(
+            *(nn.Conv2d(3, width, 3, padding=1), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(width, width, 1), nn.ReLU(inplace=True)),
+        )
+        self.encoder_positions = nn.Linear(4, width)
+        self.mix = nn.Sequential(nn.LayerNorm(width), mlp(width, width, width))
+        self.slot_attention = SlotAttention(n_slots, width)
+        self.decoder_slots = nn.Linear(width, width)
+        self.decoder_positions = nn.Linear(4, width)
+        self.decoder = nn.Sequential(nn.ReLU(inplace=True), mlp(width, width, 4))
+        self.colour = nn.Linear(width, 3)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.encoder(images).flatten(2).mT + self.encoder_positions(self.positions)
+        slots = self.slot_attention(self.mix(features))
+        broadcast = self.decoder_slots(slots)[:, :, None] + self.decoder_positions(
+            4 * self.positions - 2
+        )
+        decoded = self.decoder(broadcast).mT.unflatten(-1, (self.side, self.side))
+        masks = (4 * decoded[:, :, 3]).softmax(dim=1)
+        colours = self.colour(slots)[..., None, None] + 0.1 * decoded[:, :, :3]
+        return (masks[:, :, None] * colours).sum(dim=1), masks
+
+
+def foreground_ari(objects: Tensor, slots: Tensor) -> Tensor:
+    """The adjusted Rand index of each image, over the pixels that belong to exactly one object.
+
+    `objects` is boolean B,K,H,W without the background, and `slots` is B,H,W of slot numbers.
+    """
+    truth = (objects & (objects.sum(dim=1, keepdim=True) == 1)).flatten(2).float()
+    table = (truth @ functional.one_hot(slots.flatten(1)).float()).cpu().double()
+
+    def pairs(counts: Tensor) -> Tensor:
+        return (counts * (counts - 1)).flatten(1).sum(dim=1)
+
+    both, in_truth, in_slots = pairs(table), pairs(table.sum(dim=2)), pairs(table.sum(dim=1))
+    chance = in_truth * in_slots / pairs(table.sum(dim=(1, 2))[:, None]).clamp(min=1)
+    room = (in_truth + in_slots) / 2 - chance
+    return torch.where(room == 0, 1.0, (both - chance) / room).float()

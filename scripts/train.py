@@ -1,0 +1,113 @@
+"""Trains a small Slot Attention model on an image dataset.
+
+python scripts/train.py dataset=coco recipe=dinosaur_coco trainer.max_steps=20
+"""
+
+import logging
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+import pytorch_lightning as pl
+import torch
+from omegaconf import DictConfig
+from pytorch_lightning.loggers import CSVLogger
+from slot_attention import Autoencoder, foreground_ari
+from torch import Tensor
+from torch.nn import functional
+from torchvision.utils import save_image
+
+import ocl_data
+from ocl_data.cli.app import plain_errors
+from ocl_data.config import instantiate
+from ocl_data.errors import ConfigError
+
+Batch = dict[str, Any]
+
+
+class SlotModel(pl.LightningModule):
+    def __init__(self, side: int, n_slots: int, width: int, learning_rate: float) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.autoencoder = Autoencoder(side, n_slots, width)
+        self.losses: list[Tensor] = []
+
+    def _inputs(self, batch: Batch) -> Tensor:
+        images = batch.get("image")
+        if not isinstance(images, Tensor) or images.ndim != 4:
+            raise ConfigError("This model needs single images in `image`. Choose an image dataset.")
+        if images.dtype == torch.uint8:  # No recipe: the stored pixels.
+            images = images.movedim(-1, 1) / 127.5 - 1
+        return functional.adaptive_avg_pool2d(images, self.autoencoder.side).expand(-1, 3, -1, -1)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        images = self._inputs(batch)
+        loss = functional.mse_loss(self.autoencoder(images)[0], images)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(images))
+        self.losses.append(loss.detach())
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        images = self._inputs(batch)
+        reconstruction, masks = self.autoencoder(images)
+        metrics = {"val/loss": functional.mse_loss(reconstruction, images)}
+        # Plane 0 of `mask` is the background, and `instance_mask` has none.
+        objects = batch["mask"][:, 1:] if "mask" in batch else batch.get("instance_mask")
+        if objects is not None:
+            objects = objects[..., 0] if objects.shape[-1] == 1 else objects
+            slots = functional.interpolate(masks, objects.shape[-2:], mode="bilinear").argmax(dim=1)
+            metrics["val/fg_ari"] = foreground_ari(objects > 0, slots).mean().to(self.device)
+        self.log_dict(metrics, prog_bar=True, batch_size=len(images), sync_dist=True)
+        if batch_idx == 0 and self.trainer.is_global_zero:
+            path = Path(self.trainer.default_root_dir, "slots.png")
+            save_slots(images[:8], reconstruction[:8], masks[:8], path)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams["learning_rate"])
+        steps = self.trainer.max_steps
+
+        def factor(step: int) -> float:
+            decay = (1 + math.cos(math.pi * step / steps)) / 2 if steps > 0 else 1
+            return min((step + 1) / 50, 1) * decay
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def save_slots(images: Tensor, reconstruction: Tensor, masks: Tensor, path: Path) -> None:
+    """A row per image: the input, its reconstruction, and what each slot's mask takes of it."""
+    low, high = images.min(), images.max()
+    images, reconstruction = ((x - low) / (high - low + 1e-8) for x in (images, reconstruction))
+    slots = images[:, None] * masks[:, :, None] + 0.8 * (1 - masks[:, :, None])
+    tiles = torch.cat([images[:, None], reconstruction[:, None], slots], dim=1)
+    large = functional.interpolate(tiles.flatten(0, 1), size=96, mode="nearest-exact")
+    save_image(large, path, nrow=tiles.shape[1], pad_value=1)
+
+
+@hydra.main(config_path=".", config_name="train", version_base="1.3")
+def main(config: DictConfig) -> None:
+    with plain_errors():
+        pl.seed_everything(config.seed, verbose=False)
+        data, model = instantiate(config.dataset), SlotModel(**config.model)
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            logging.getLogger(package).setLevel(logging.WARNING)
+        folder = Path(config.output_dir).resolve()
+        trainer = pl.Trainer(
+            default_root_dir=folder,
+            logger=CSVLogger(folder, name="logs"),
+            **{"enable_progress_bar": sys.stderr.isatty(), **config.trainer},
+        )
+        trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path)
+        scores = trainer.validate(model, datamodule=data, verbose=False)[0]
+        if trainer.is_global_zero:
+            if model.losses:
+                print(f"train/loss {model.losses[0]:.4f} at first, {model.losses[-1]:.4f} at last")
+            print(*(f"{name} {value:.4f}" for name, value in scores.items()), sep="\n")
+            print(f"Inputs, reconstructions and slots are in {folder / 'slots.png'}")
+
+
+if __name__ == "__main__":
+    ocl_data.register_resolvers()
+    main()
