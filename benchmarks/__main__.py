@@ -1,0 +1,40 @@
+"""Runs the benchmark and prints its tables as Markdown."""
+
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Read when litdata is imported.
+
+import click
+
+from benchmarks import data, loading, scale
+from benchmarks.measure import apart
+
+
+@click.command()
+@click.option("--coco", type=Path, required=True, help="COCO's val2017/ and annotations/.")
+@click.option("--work", type=Path, default=Path("runs/bench"), help="Where its data is kept.")
+@click.option("--only", multiple=True, help="Run only the parts whose title holds this text.")
+@click.option("--rounds", default=3, help="Each figure is the median of this many runs.")
+@click.option("--size", default=1.0, help="Scales the amount of data.")
+def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float) -> None:
+    def wanted(title: str) -> bool:
+        return not only or any(text.lower() in title.lower() for text in only)
+
+    work = work.resolve()
+    print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
+    datasets = data.datasets(coco, work, size)
+    results: dict[str, Any] = {}
+    for title, workload in loading.workloads(datasets).items():
+        if wanted(title):
+            apart(workload.dataset.build)
+            results[title] = loading.run(title, workload, rounds)
+    if wanted("Scale"):
+        results["Scale"] = scale.run(work, size)
+    (work / "results.json").write_text(json.dumps(results, indent=1))
+
+
+main()

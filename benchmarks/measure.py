@@ -1,0 +1,100 @@
+"""Runs a contender in a process of its own, and measures it."""
+
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+T = TypeVar("T")
+Contender = Callable[[], Iterable[dict[str, Any]]]
+WORKERS, BATCH = 2, 64
+_job: Callable[[], Any]
+
+
+def _run_job() -> Any:
+    torch.set_num_threads(1)
+    return _job()
+
+
+def apart(job: Callable[[], T]) -> T:
+    """Run in a fork, so that no contender inherits another's heap or warm state."""
+    global _job
+    _job = job
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        result: T = pool.submit(_run_job).result()
+    return result
+
+
+def cpu_seconds() -> float:
+    """Of this process and its children that have ended."""
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def _use(batch: dict[str, Any]) -> int:
+    """Touch every page of the batch, as a copy to a GPU would."""
+    for value in batch.values():
+        if isinstance(value, torch.Tensor):
+            value.reshape(-1)[:: 4096 // value.element_size()].sum()
+    return len(batch["image"])
+
+
+def _epoch(contender: Contender) -> dict[str, float]:
+    cpu, start, first, samples = cpu_seconds(), time.perf_counter(), 0.0, 0
+    for batch in contender():
+        samples += _use(batch)
+        first = first or time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    multiprocessing.active_children()  # Reaps workers, so that their time counts.
+    return {
+        "samples": samples,
+        "per_second": samples / seconds,
+        "cpu_ms": (cpu_seconds() - cpu) / samples * 1000,
+        "first_batch_s": first,
+    }
+
+
+def _memory(contender: Contender) -> float:
+    """Peak proportional set size of the process and its workers, over that at the start."""
+
+    def size() -> int:
+        total = 0
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            try:
+                total += process.memory_full_info().pss
+            except psutil.Error:
+                continue
+        return total
+
+    before = peak = size()
+    for _, batch in zip(range(12), contender(), strict=False):
+        _use(batch)
+        peak = max(peak, size())
+    return (peak - before) / 1e6
+
+
+def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, float]]:
+    """Medians over whole epochs, set-up included. Contenders take turns, so drift hits all."""
+    memory = {name: apart(lambda c=one: _memory(c)) for name, one in contenders.items()}  # type: ignore[misc]
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            runs[name].append(apart(lambda c=contender: _epoch(c)))  # type: ignore[misc]
+    return {
+        name: {key: statistics.median(run[key] for run in some) for key in some[0]}
+        | {"peak_mb": memory[name]}
+        for name, some in runs.items()
+    }
+
+
+def table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    names = list(header)
+    lines = [names, ["---"] * len(names), *rows]
+    print(f"\n### {title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n")
+    print(flush=True)
