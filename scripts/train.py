@@ -59,7 +59,8 @@ class SlotModel(pl.LightningModule):
             objects = objects[..., 0] if objects.shape[-1] == 1 else objects
             slots = functional.interpolate(masks, objects.shape[-2:], mode="bilinear").argmax(dim=1)
             metrics["val/fg_ari"] = foreground_ari(objects > 0, slots).mean().to(self.device)
-        self.log_dict(metrics, prog_bar=True, batch_size=len(images), sync_dist=True)
+        size: Any = float(len(images))  # Lightning rounds an integer count down across ranks.
+        self.log_dict(metrics, prog_bar=True, batch_size=size, sync_dist=True)
         if batch_idx == 0 and self.trainer.is_global_zero:
             path = Path(self.trainer.default_root_dir, "slots.png")
             save_slots(images[:8], reconstruction[:8], masks[:8], path)

@@ -14,6 +14,7 @@ from ocl_data.errors import OclDataError, suggest
 
 _COMMANDS = {
     "convert": "convert",
+    "migrate": "migrate",
 }
 
 

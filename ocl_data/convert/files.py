@@ -23,7 +23,7 @@ _BROKEN: tuple[type[Exception], ...] = (
     tarfile.TarError,
     EOFError,
     zlib.error,
-    isal_zlib.error,
+    isal_zlib.IsalError,
     igzip.BadGzipFile,
 )
 

@@ -17,7 +17,7 @@ from ocl_data.errors import ConfigError, require_positive, suggest
 from ocl_data.loading import ranks, spec, streamed
 from ocl_data.loading.chain import Steps, Trace, declared_fields, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size
-from ocl_data.loading.lightning import TrainerProgress, is_fitting
+from ocl_data.loading.lightning import TrainerProgress, is_fitting, warn_of_rounding
 from ocl_data.loading.loader import Loader, Running, make_loader
 from ocl_data.loading.plan import Seat
 from ocl_data.loading.progress import Progress
@@ -280,6 +280,8 @@ class WebdatasetDataModule(DataModule):
             )
         for logger in trainer.loggers if first and trainer else ():
             logger.log_hyperparams({f"{name}_fingerprint": split.fingerprint})
+        if first and trainer and not training and seat.rank == 0:
+            warn_of_rounding(name, None if split.cause else split.space.size, seat.world)
         self._loaders[name] = loader
         return loader
 

@@ -4,6 +4,7 @@ The loader cannot tell by itself: Lightning fetches ahead from loaders without a
 exhausts those with one, and decides on its own whether a resumed epoch goes on.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,8 +12,22 @@ from typing import Any, NamedTuple
 from ocl_data.loading.progress import Position, Progress
 
 
+log = logging.getLogger(__name__)
+
+
 def is_fitting(trainer: Any) -> bool:
     return trainer is not None and (trainer.state.fn, trainer.state.status) == ("fit", "running")
+
+
+def warn_of_rounding(split: str, size: int | None, world: int) -> None:
+    """Padding samplers hide this fault of Lightning's; exact splits expose it."""
+    if world > 1 and (size is None or size % world):
+        log.warning(
+            "The %s split does not divide evenly among %d ranks. Lightning rounds the mean sample "
+            "count of ranks down, which inflates `self.log(..., sync_dist=True)` a little. For an "
+            "exact mean, pass it batch_size=float(batch['batch_size']), or use torchmetrics.",
+            *(split, world),
+        )
 
 
 class _Anchor(NamedTuple):

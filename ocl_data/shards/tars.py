@@ -30,7 +30,7 @@ _BROKEN: tuple[type[Exception], ...] = (
     OSError,
     ValueError,
     zlib.error,
-    isal_zlib.error,
+    isal_zlib.IsalError,
     lzma.LZMAError,
 )
 _FRAME = re.compile(r"(.+)\.(\d{6})\.(jpe?g|png)", re.IGNORECASE)

@@ -88,10 +88,16 @@ def test_streamed_ranks_that_yield_unequal_amounts(data, tmp_path):
     assert len(errors) == 3 and all("no sample on rank 1" in error for [error] in errors)
 
 
-@pytest.mark.parametrize("family", ["pytorch_lightning", "lightning.pytorch"])
-def test_ddp_spawn(data, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "workers"), [("pytorch_lightning", "fork"), ("lightning.pytorch", "spawn")]
+)
+def test_ddp_spawn(data, tmp_path, family, workers):
     settings = {"train_shards": data[60], "val_shards": data[7], "batch_size": 5, "num_workers": 1}
-    settings |= {"persistent_workers": True, "test_shards": data[7]}
+    settings |= {
+        "persistent_workers": True,
+        "multiprocessing_context": workers,
+        "test_shards": data[7],
+    }
     stages = ["fit", "validate", "test", "predict"]
     launch(
         2,

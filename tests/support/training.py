@@ -47,7 +47,8 @@ class Recording:
         return ((self.weight - batch["x"][:, :3] / 100 - noise[:, None]) ** 2).mean()
 
     def validation_step(self, batch, batch_idx):
-        self.log("mean", batch["x"][:, 0].double().mean(), sync_dist=True)
+        size = float(batch["batch_size"])  # Lightning rounds an integer count down across ranks.
+        self.log("mean", batch["x"][:, 0].double().mean(), sync_dist=True, batch_size=size)
         self.note(val=batch["__key__"])
 
     test_step = validation_step
