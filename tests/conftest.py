@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.data import absent
+from tests.support.data import absent, convert
+from tests.support.server import Server
 
 # No client may look for credentials, metadata or updates anywhere.
 os.environ.update(
@@ -55,7 +56,14 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def coco(shared, prefix):
-    from tests.support.data import convert
-
     convert("coco", raw=shared / "coco", out=prefix, partial=True, splits="train,val,val_nocrowd")
     return prefix / "coco2017"
+
+
+@pytest.fixture
+def serve():
+    """Starts loopback servers of folders, and stops them after the test."""
+    servers = []
+    yield lambda root, **options: servers.append(Server(root, **options)) or servers[-1]
+    for server in servers:
+        server.stop()

@@ -6,3 +6,4 @@ defaults:
 
 train_shards: ${oc.env:DATASET_PREFIX}/ytvis2019/train
 val_shards: ${oc.env:DATASET_PREFIX}/ytvis2019/val
+test_shards: ${oc.env:DATASET_PREFIX}/ytvis2019/test

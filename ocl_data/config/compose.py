@@ -38,7 +38,7 @@ def compose(*overrides: str) -> DictConfig:
         context = hydra.initialize_config_dir(str(CONFIGS), version_base="1.3")
     with context:
         try:
-            return hydra.compose("ocl_data", list(overrides))
+            return hydra.compose("ocl_data", [o for o in overrides if o != "recipe=null"])
         except MissingConfigException as error:
             group, _, name = (error.missing_cfg_file or "").rpartition("/")
             if not error.options:

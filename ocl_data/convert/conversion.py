@@ -100,6 +100,8 @@ def prepare(
         if not source.folder and out is None:
             raise ConfigError(f"`convert {name}` writes straight into one folder: give --out.")
         root = Path(urls.normalise(raw or Path("data", source.raw_folder)))
+        if not source.folder and raw and _overlap(raw, str(out)):
+            raise ConfigError("--out lies among the files of --raw. Choose a folder outside.")
         files = Raw(root, mirror, download, partial, Store(), given=raw)
         if chosen is not None:
             wanted = [split for split in source.all_splits() if split in chosen]
@@ -111,6 +113,12 @@ def prepare(
     if not conversions:
         raise ConfigError(f"--splits names no split; choose from {', '.join(known)}.")
     return conversions
+
+
+def _overlap(raw: str, out: str) -> bool:
+    place, target = urls.normalise(raw), urls.normalise(out)
+    is_pattern = not os.path.isdir(place) and "." in urls.name(place)
+    return f"{target}/".startswith(f"{place}/") or (is_pattern and urls.parent(place) == target)
 
 
 def _default_splits(source: Source, raw: Raw) -> list[str]:

@@ -71,6 +71,17 @@ class Source:
         raise NotImplementedError
 
 
+@dataclasses.dataclass(frozen=True)
+class OwnSource(Source):
+    """A user's own data, which is written straight into `--out`."""
+
+    splits = ("",)
+
+    @property
+    def folder(self) -> str:
+        return ""
+
+
 def choose(names: str | Sequence[str], known: Sequence[str], what: str) -> list[str]:
     """The entries of a comma-separated option, each of which must be known."""
     given = names.split(",") if isinstance(names, str) else names

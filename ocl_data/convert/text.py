@@ -65,3 +65,9 @@ def read_xml(data: bytes, where: str) -> ElementTree.Element:
         return ElementTree.fromstring(text.strip().removesuffix("\x1a"))
     except (ElementTree.ParseError, LookupError, UnicodeDecodeError) as error:
         raise DataError(f"{where} is not valid XML: {error}. Correct it.") from None
+
+
+def as_utf8_json(data: bytes, where: str) -> bytes:
+    """A JSON file's own bytes, checked, and in UTF-8 without a byte order mark."""
+    read_json(data, where)
+    return decode_text(data, where).encode()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from ocl_data.loading.progress import Position, Progress
 
-
 log = logging.getLogger(__name__)
 
 

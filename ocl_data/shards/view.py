@@ -70,6 +70,11 @@ class Shards(Sequence[Sample]):
         """The names of all stored fields, those of columns included."""
         return sorted(set(map(field_of, self._catalog.names)))
 
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The names of classes by field, where the dataset has them."""
+        return dict(self._catalog.tables[0].manifest.source.get("labels", {})) if len(self) else {}
+
     def __len__(self) -> int:
         return len(self._catalog if self._subset is None else self._subset)
 

@@ -152,6 +152,22 @@ class Store:
     def read(self, url: str) -> bytes:
         return b"".join(self.chunks(url))
 
+    def read_range(self, url: str, start: int, stop: int) -> bytes:
+        """Short only if the file ends before `stop`."""
+
+        def attempt() -> bytes:
+            if urls.is_local(url):
+                with open(url, "rb") as file:
+                    file.seek(start)
+                    return file.read(stop - start)
+            if urls.is_http(url):
+                from ocl_data.storage import http
+
+                return bytes(http.submit(self.client(url).read(url, start, stop)).result().data)
+            return bytes(self.client(url).cat_file(url, start=start, end=stop))
+
+        return retrying(url, attempt)
+
     def read_optional(self, url: str, *, hidden_is_absent: bool = False) -> bytes | None:
         """None if the file is absent. Buckets that may not be listed answer 403 for that."""
         try:

@@ -1,0 +1,71 @@
+"""DAVIS 2017 at 480p (Perazzi et al., 2016; Pont-Tuset et al., 2017)."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ocl_data.convert import pictures
+from ocl_data.convert.files import Files
+from ocl_data.convert.source import Download, Job, Raw, Source, as_key
+from ocl_data.convert.text import read_list
+from ocl_data.errors import DataError, NotFoundError
+from ocl_data.types import Sample
+
+_HOST = "https://data.vision.ee.ethz.ch/csergi/share/davis"
+_COUNTS = {"train": 60, "val": 30}
+
+
+def _make(files: Files, masks: str, sequence: str) -> Sample:
+    folder = f"DAVIS/JPEGImages/480p/{sequence}"
+    if not (paths := files.list(folder)):
+        raise NotFoundError(f"{files.where(folder)} has no frames. Restore it, or unlist it.")
+    frames, planes = [], []
+    for number, path in enumerate(paths):
+        if path != f"{folder}/{number:05d}.jpg":
+            raise DataError(f"{files.where(folder)} lacks frame {number:05d}.jpg. Restore it.")
+        png = f"{masks}/{sequence}/{number:05d}.png"
+        frames.append(files.read(path))
+        planes.append(pictures.read_ids(files.read(png), files.where(png)))
+        for height, width, _ in (planes[0].shape, planes[-1].shape):
+            pictures.check_size(frames[-1], height, width, files.where(path))
+    named = {"__key__": as_key(sequence), "__origin__": folder}
+    return named | {"video.jpg": frames, "segmentations": np.stack(planes)}
+
+
+@dataclass(frozen=True)
+class Davis(Source):
+    """DAVIS 2017 with the masks of its semi-supervised task."""
+
+    name, splits = "davis", tuple(_COUNTS)
+    archive: ClassVar[Download] = Download(
+        f"{_HOST}/DAVIS-2017-trainval-480p.zip",
+        832766765,
+        "sha256:e3d0b5b77c3d031b000a19e0e25e3e2cac65d183755601bc2cf066df1a2aa492",
+        "DAVIS/Annotations/480p",
+    )
+
+    def downloads(self, split: str) -> Sequence[Download]:
+        return [self.archive]
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        files = raw.open(self.archive)
+        make, inputs = functools.partial(_make, files, self.archive.provides), files.stamp("DAVIS")
+        for split in splits:
+            path = f"DAVIS/ImageSets/2017/{split}.txt"
+            sequences = read_list(files.read(path), files.where(path))
+            raw.expect(len(sequences), _COUNTS[split], files.where(path))
+            yield Job.of(split, sequences.copy, make, inputs, 10, frame_fields=("segmentations",))
+
+
+@dataclass(frozen=True)
+class DavisUnsupervised(Davis):
+    """DAVIS 2017 with the masks of its unsupervised task, as VideoSAUR uses it."""
+
+    name = "davis_unsupervised"
+    archive = Download(
+        f"{_HOST}/DAVIS-2017-Unsupervised-trainval-480p.zip",
+        provides="DAVIS/Annotations_unsupervised/480p",
+    )

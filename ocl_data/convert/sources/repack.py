@@ -1,0 +1,87 @@
+"""Tars that other programs wrote, packed anew with an index and addressable frames."""
+
+import functools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ocl_data.convert.source import Job, OwnSource, Raw, option
+from ocl_data.errors import ConfigError
+from ocl_data.shards import codecs, manifest, scan, tars
+from ocl_data.shards.encoding import Encoded, stored_blob
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.locations import Finder
+from ocl_data.shards.selection import Selection
+from ocl_data.storage import urls
+
+log = logging.getLogger(__name__)
+_VIDEO_RANK = 4
+
+
+def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
+    blobs = []
+    for blob in sample.blobs:
+        codec, shape = codecs.codec_of(blob.name), codecs.parse_layout(blob.layout)[1]
+        framed = len(shape) >= _VIDEO_RANK if videos is None else codec.field in videos
+        if framed and codec.kind == "npy" and not blob.layout.startswith("|O"):
+            try:
+                blob = stored_blob(blob.name, blob.data, framed=True)
+            except Exception as error:
+                raise codecs.undecodable(sample.origin, blob.name, error) from error
+        blobs.append(blob)
+    return sample._replace(blobs=blobs)
+
+
+@dataclass(frozen=True)
+class Repack(OwnSource):
+    """Any WebDataset tars, named by --raw, as indexed shards whose frames can be read singly."""
+
+    name = "webdataset"
+    example = "--raw 'old/movi-{000000..000304}.tar' --out outputs/mine/train"
+
+    fields: str | None = option(None, "Keep only these.")
+    frame_fields: str | None = option(None, "The videos. Default: arrays of four or more axes.")
+
+    def _tars(self, raw: Raw) -> list[str]:
+        if raw.given is None:
+            raise ConfigError("`convert webdataset` needs --raw: a folder, tar, pattern or glob.")
+        return [str(url) for url in Finder(raw.store, manifests=False).find(raw.given)]
+
+    def streams(self, raw: Raw, split: str) -> Sequence[str]:
+        return self._tars(raw)
+
+    def _records(self, raw: Raw, files: Sequence[str]) -> Iterator[Encoded]:
+        fields, seen = self.fields.split(",") if self.fields else None, Counter[str]()
+        for url in files:
+            for key, entries in tars.walk(raw.store, url, Limits()):
+                groups, origin = tars.group_frames(entries), f"{urls.name(url)}, sample {key}"
+                if not (kept := Selection(list(groups), fields).codecs):
+                    raise ConfigError(f"{origin} has {list(groups)} and none of --fields.")
+                seen[key] += 1
+                if seen[key] > 1:
+                    log.warning("%s repeats a key, and becomes %s~%d.", origin, key, seen[key])
+                    key = f"{key}~{seen[key]}"
+                yield Encoded(
+                    key, [scan.blob_of(name, groups[name]) for name in sorted(kept)], origin
+                )
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        files = self._tars(raw)
+        for folder in set(map(urls.parent, files)):
+            found = manifest.load(raw.store, folder, hidden_is_absent=True)
+            if found and [shard.path for shard in found.base.shards] != found.names:
+                raise ConfigError(
+                    f"{urls.redact(folder)} has updates. Run `ocl-data compact` first."
+                )
+        videos = self.frame_fields.split(",") if self.frame_fields else None
+        inputs = [(urls.name(url), *raw.store.stat(url)) for url in files]
+        records, make = (
+            functools.partial(self._records, raw, files),
+            functools.partial(_repack, videos),
+        )
+        # Videos make for large samples, so the first one sets how many go into a shard.
+        size = sum(
+            len(blob.data) for first in [next(records(), None)] if first for blob in first.blobs
+        )
+        yield Job.of("", records, make, inputs, min(max(int(1e8 / max(size, 1)), 1), 10_000))

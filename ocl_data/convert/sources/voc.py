@@ -1,0 +1,222 @@
+"""Pascal VOC (Everingham et al., 2010), and its extension by SBD (Hariharan et al., 2011)."""
+
+import functools
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from ocl_data.convert import pictures
+from ocl_data.convert.files import Files
+from ocl_data.convert.source import Download, Job, Raw, Source, as_key
+from ocl_data.convert.text import read_list, read_xml
+from ocl_data.errors import DataError, import_extra
+from ocl_data.types import Array, Sample
+
+_CLASSES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse
+motorbike person pottedplant sheep sofa train tvmonitor""".split()  # noqa: SIM905
+_POSES = ["frontal", "rear", "left", "right", "unspecified"]
+_HOST = "https://thor.robots.ox.ac.uk/pascal/VOC"
+_SBD_ROOT = "benchmark_RELEASE/dataset"
+_TRAINVAL_2007 = Download(
+    f"{_HOST}/voc2007/VOCtrainval_06-Nov-2007.tar",
+    460032000,
+    "sha256:7d8cd951101b0957ddfd7a530bdc8a94f06121cfc1e511bb5937e973020c7508",
+    "VOCdevkit/VOC2007/ImageSets/Segmentation/val.txt",
+)
+_TEST_2007 = Download(
+    f"{_HOST}/voc2007/VOCtest_06-Nov-2007.tar",
+    451020800,
+    "sha256:6836888e2e01dca84577a849d339fa4f73e1e4f135d312430c4856b5609b4892",
+    "VOCdevkit/VOC2007/ImageSets/Segmentation/test.txt",
+)
+_TRAINVAL_2012 = Download(
+    f"{_HOST}/voc2012/VOCtrainval_11-May-2012.tar",
+    1999639040,
+    "sha256:e14f763270cf193d0b5f74b169f44157a4b0c6efa708f4dd0ff78ee691763bcb",
+    "VOCdevkit/VOC2012/ImageSets/Main/val.txt",
+)
+_TEST_2012 = Download(  # The official copy needs an account.
+    "http://pjreddie.com/media/files/VOC2012test.tar",
+    1850626560,
+    "sha256:f08582b1935816c5eab3bbb1eb6d06201a789eaa173cdf1cf400c26f0cac2fb3",
+    "VOCdevkit/VOC2012/ImageSets/Main/test.txt",
+)
+_SBD = Download(
+    "https://www2.eecs.berkeley.edu/Research/Projects/CS/vision/grouping/semantic_contours/"
+    "benchmark.tgz",
+    checksum="md5:82b4d87ceb2ed10f6038a1cba92111cb",
+    provides=f"{_SBD_ROOT}/val.txt",
+    keep=("dataset/*.txt", "cls/*.mat", "inst/*.mat"),
+)
+
+
+def _text(element: Element, path: str, default: str | None = None) -> str:
+    found = (element.findtext(path) or "").strip().lower() or default
+    if found is None:
+        raise ValueError(f"<{element.tag}> has no <{path}>")
+    return found
+
+
+def _flag(element: Element, name: str) -> bool:
+    text = _text(element, name, "0")
+    return text == "true" or (text not in ("false", "unspecified") and float(text) != 0)
+
+
+def _objects(root: Element | None) -> Sample:
+    """Only direct children count: a person's parts have names and boxes too."""
+    found = [] if root is None else root.findall("object")
+    boxes = np.zeros((len(found), 4), np.float32)
+    for box, entry in zip(boxes, found, strict=True):
+        assert root is not None
+        corners = [
+            float(_text(entry, f"bndbox/{name}")) for name in ("ymin", "xmin", "ymax", "xmax")
+        ]
+        box[:] = np.divide(
+            corners, [float(_text(root, f"size/{s}")) for s in ("height", "width")] * 2
+        )
+    labels = np.array([_CLASSES.index(_text(entry, "name")) for entry in found], np.int64)
+    difficult = np.array([_flag(entry, "difficult") for entry in found], bool)
+    poses = [_POSES.index(_text(entry, "pose", "unspecified")) for entry in found]
+    return {
+        "labels": np.unique(labels).tolist(),
+        "labels_no_difficult": np.unique(labels[~difficult]).tolist(),
+        "objects": {
+            "bbox": boxes,
+            "label": labels,
+            "pose": np.array(poses, np.int64),
+            "is_truncated": np.array([_flag(entry, "truncated") for entry in found], bool),
+            "is_difficult": difficult,
+        },
+    }
+
+
+def _sbd_mask(sbd: Files, kind: str, image_id: str) -> Array:
+    path = f"{_SBD_ROOT}/{kind}/{image_id}.mat"
+    load, data = import_extra("scipy.io", "sbd").loadmat, sbd.read(path)
+    try:
+        return np.asarray(load(io.BytesIO(data))[f"GT{kind}"]["Segmentation"][0][0], np.uint8)[
+            ..., None
+        ]
+    except Exception as error:
+        raise DataError(f"{sbd.where(path)} is no SBD mask ({error!r}). Fetch it again.") from error
+
+
+@dataclass(frozen=True)
+class _Voc(Source):
+    root: ClassVar[str] = "VOCdevkit/VOC2012"
+    task: ClassVar[str] = "Segmentation"
+    counts: ClassVar[Mapping[str, int]]
+
+    @property
+    def raw_folder(self) -> str:
+        return self.root[-7:].lower()
+
+    def downloads(self, split: str) -> Sequence[Download]:
+        if self.root.endswith("2007"):
+            return [_TEST_2007 if split == "test" else _TRAINVAL_2007]
+        return {"test": [_TEST_2012], "trainaug": [_TRAINVAL_2012, _SBD]}.get(
+            split, [_TRAINVAL_2012]
+        )
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        if "trainaug" in splits:
+            import_extra("scipy.io", "sbd")
+        for split in splits:
+            voc, *rest = map(raw.open, self.downloads(split))
+            sbd = rest[0] if rest else None
+            yield Job.of(
+                split,
+                functools.partial(self._records, raw, voc, sbd, split),
+                functools.partial(self._make, voc, split),
+                inputs=[voc.stamp(self.root), sbd and sbd.stamp(_SBD_ROOT)],
+                metadata_fields=("labels", "labels_no_difficult"),
+                labels={"labels": _CLASSES, "objects.pose": _POSES},
+            )
+
+    def _records(
+        self, raw: Raw, voc: Files, sbd: Files | None, split: str
+    ) -> list[tuple[str, Files | None]]:
+        """Image ids, each with SBD if its masks come from there."""
+
+        def listed(files: Files, folder: str, name: str) -> list[str]:
+            return read_list(
+                files.read(f"{folder}/{name}.txt"), files.where(f"{folder}/{name}.txt")
+            )
+
+        lists = f"{self.root}/ImageSets/{self.task}"
+        own = listed(voc, lists, "train" if sbd else split)
+        records: list[tuple[str, Files | None]] = [(image_id, None) for image_id in own]
+        if sbd is not None:  # SBD holds most of VOC's validation images, which must stay out.
+            taken = {*own, *listed(voc, lists, "val")}
+            more = dict.fromkeys(listed(sbd, _SBD_ROOT, "train") + listed(sbd, _SBD_ROOT, "val"))
+            records += [(image_id, sbd) for image_id in more if image_id not in taken]
+        raw.expect(len(records), self.counts[split], f"The {split} list in {voc.where(lists)}")
+        return records
+
+    def _make(self, voc: Files, split: str, record: tuple[str, Files | None]) -> Sample:
+        image_id, sbd = record
+        path, notes = (
+            f"{self.root}/JPEGImages/{image_id}.jpg",
+            f"{self.root}/Annotations/{image_id}.xml",
+        )
+        name, image = pictures.image_entry("image", path, voc.read(path), voc.where(path))
+        labelled = split != "test" or self.root.endswith("2007")
+        root = read_xml(voc.read(notes), voc.where(notes)) if labelled else None
+        try:
+            sample = _objects(root)
+        except ValueError as error:
+            raise DataError(
+                f"{voc.where(notes)} is no VOC annotation: {error}. Correct it."
+            ) from None
+        kinds = {"class": ("Class", "cls"), "instance": ("Object", "inst")}
+        for field, (folder, kind) in kinds.items() if self.task == "Segmentation" else ():
+            png = f"{self.root}/Segmentation{folder}/{image_id}.png"
+            mask = (
+                _sbd_mask(sbd, kind, image_id)
+                if sbd
+                else pictures.read_ids(voc.read(png), voc.where(png))
+            )
+            pictures.check_size(image, mask.shape[0], mask.shape[1], voc.where(path))
+            sample[f"segmentation-{field}.npy.gz"] = mask
+        named = {
+            "__key__": as_key(image_id),
+            "__origin__": path,
+            "image-filename": f"{image_id}.jpg",
+        }
+        return sample | named | {name: image}
+
+
+@dataclass(frozen=True)
+class Voc2007(_Voc):
+    """Pascal VOC 2007 segmentation."""
+
+    name, root = "voc2007", "VOCdevkit/VOC2007"
+    counts: ClassVar[Mapping[str, int]] = {"train": 209, "val": 213, "test": 210}
+
+
+@dataclass(frozen=True)
+class Voc2012Segmentation(_Voc):
+    """Pascal VOC 2012 segmentation, with SBD's masks in trainaug."""
+
+    name, splits = "voc2012_trainaug", ("trainaug", "train", "val")
+    counts: ClassVar[Mapping[str, int]] = {"trainaug": 10582, "train": 1464, "val": 1449}
+
+    @property
+    def folder(self) -> str:
+        return "voc2012"
+
+
+@dataclass(frozen=True)
+class Voc2012(_Voc):
+    """Pascal VOC 2012 detection. It converts voc2012_trainaug too."""
+
+    name, aliases, also, task = "voc2012", ("voc2012_trainval",), ("voc2012_trainaug",), "Main"
+    counts: ClassVar[Mapping[str, int]] = {"train": 5717, "val": 5823, "test": 10991}
+
+    @property
+    def folder(self) -> str:
+        return "voc2012_detection"
