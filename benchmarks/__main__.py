@@ -10,7 +10,7 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Read when litdata is import
 
 import click
 
-from benchmarks import data, loading, scale
+from benchmarks import conversion, data, loading, scale
 from benchmarks.measure import apart
 
 
@@ -34,6 +34,10 @@ def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float
             results[title] = loading.run(title, workload, rounds)
     if wanted("Scale"):
         results["Scale"] = scale.run(work, size)
+    if wanted("Conversion speed"):
+        results["Conversion"] = conversion.run(coco, work, size, rounds)
+    if wanted("Conversion memory"):
+        results["Conversion memory"] = conversion.memory(coco, work, size)
     (work / "results.json").write_text(json.dumps(results, indent=1))
 
 

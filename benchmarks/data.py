@@ -129,7 +129,9 @@ class Dataset:
         plain = list(map(plain_members, samples))
         self.tars.mkdir(parents=True, exist_ok=True)
         pattern = str(self.tars / "shard-%06d.tar")
-        with webdataset.ShardWriter(pattern, self.per_shard, verbose=0, mtime=0) as writer:
+        with webdataset.ShardWriter(
+            pattern, self.per_shard, verbose=0, mtime=0, encoder=False
+        ) as writer:
             for sample in self._repeated(plain):
                 writer.write(sample)
         self.chunks.mkdir(parents=True, exist_ok=True)

@@ -19,9 +19,9 @@ from benchmarks import peers
 from benchmarks.data import Dataset, plain_members
 from benchmarks.measure import BATCH, WORKERS, Contender, apart, race, table
 from ocl_data.config.compose import compose, instantiate
-from ocl_data.shards.arrays import compress
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.shards import codecs
+from ocl_data.shards.arrays import compress
 from ocl_data.shards.limits import Limits
 from ocl_data.transforms import SimpleTransform
 from ocl_data.types import Array, Sample
