@@ -14,6 +14,8 @@ from ocl_data.errors import OclDataError, suggest
 
 _COMMANDS = {
     "convert": "convert",
+    **dict.fromkeys(("list", "info", "preview", "profile"), "look"),
+    **dict.fromkeys(("get", "verify", "index", "derive", "log", "compact"), "maintain"),
     "migrate": "migrate",
 }
 

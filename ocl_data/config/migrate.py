@@ -24,7 +24,7 @@ WHY = {
     "rename": "The data modules are now in ocl_data. Model targets stay as they are.",
     "antialias": "torchvision now antialiases by default, which would change OCLF's pixels.",
     "decord": "Video is decoded with PyAV, which needs no decord context.",
-    "clevr6": "OCLF's clevr6 keeps up to five objects. That subset is now clevr5; clevr6 keeps six.",
+    "clevr6": "OCLF's clevr6 keeps up to five objects. That is now clevr5; clevr6 keeps six.",
 }
 
 

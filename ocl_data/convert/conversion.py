@@ -1,5 +1,6 @@
 """One `ocl-data convert`: choose splits, fetch what is missing, and run the sources' jobs."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -16,7 +17,8 @@ from ocl_data.convert.output import Output
 from ocl_data.convert.raw import Download, Raw
 from ocl_data.convert.runner import Job, run_job
 from ocl_data.convert.source import Source, choose
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, NotFoundError
+from ocl_data.shards.locations import Finder
 from ocl_data.shards.manifest import Manifest
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
@@ -26,6 +28,15 @@ log = logging.getLogger(__name__)
 
 def default_prefix() -> str:
     return os.environ.get("DATASET_PREFIX") or "outputs"
+
+
+def converted_splits(source: Source, prefix: str) -> list[str]:
+    found = []
+    for split in source.splits:
+        with contextlib.suppress(NotFoundError):
+            next(Finder(Store()).find(urls.join(prefix, source.folder, split)), None)
+            found.append(split)
+    return found
 
 
 @dataclasses.dataclass(frozen=True)

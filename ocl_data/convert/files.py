@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from isal import igzip, isal_zlib
@@ -18,7 +19,7 @@ from ocl_data.errors import DataError, NotFoundError
 from ocl_data.progress import progress_bar
 from ocl_data.storage import local
 
-_BROKEN: tuple[type[Exception], ...] = (
+_BROKEN: tuple[Any, ...] = (
     zipfile.BadZipFile,
     tarfile.TarError,
     EOFError,

@@ -72,7 +72,7 @@ def decode(features: Mapping[str, Feature], key: str, leaf: Leaf) -> Any:
 
 
 def read_order(lengths: Sequence[int], interleaved: bool = True) -> Iterator[tuple[int, int]]:
-    """(file, record) as `tfds.load` gives them: 16 files at a time, 16 records from each in turn."""
+    """(file, record) as `tfds.load` gives them: 16 records from each of 16 files in turn."""
     files = iter(enumerate(lengths))
     slots: list[tuple[int, range] | None] = [None] * (_CYCLE if interleaved else 1)
     left = len(lengths)

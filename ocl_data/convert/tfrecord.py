@@ -18,7 +18,7 @@ from ocl_data.types import Array
 _HEADER, _FOOTER = 12, 4
 _MAX_RECORD = 1 << 31  # Protobuf's own limit.
 _BYTES, _FLOATS, _INTS = 1, 2, 3
-_BROKEN: tuple[type[Exception], ...] = (EOFError, igzip.BadGzipFile, isal_zlib.IsalError)
+_BROKEN: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.IsalError)
 
 
 def masked_crc(data: bytes | memoryview) -> bytes:

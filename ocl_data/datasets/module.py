@@ -15,7 +15,7 @@ from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.device import device_steps, run_on_device
 from ocl_data.errors import ConfigError, require_positive, suggest
 from ocl_data.loading import ranks, spec, streamed
-from ocl_data.loading.chain import Steps, Trace, declared_fields, named_steps, stream_steps
+from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size
 from ocl_data.loading.lightning import TrainerProgress, is_fitting, warn_of_rounding
 from ocl_data.loading.loader import Loader, Running, make_loader
@@ -217,7 +217,7 @@ class WebdatasetDataModule(DataModule):
             buffer_size=self.shuffle_buffer_size,
             pad=self.collate_fn is collate_with_autopadding,
             fields=self._fields,
-            later_fields=declared_fields(self._device_steps),
+            device_steps=self._device_steps,
             fingerprint=None if pin is None else str(pin),
             max_error_share=self._max_error_share,
         )

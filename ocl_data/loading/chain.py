@@ -59,7 +59,8 @@ def declared_fields(steps: Iterable[Step]) -> list[str]:
     declared: dict[str, None] = {}
     replaced: set[str] = set()
     for _, transform in steps:
-        declared |= dict.fromkeys(name for name in transform.fields if name not in replaced)
+        wanted = (*transform.fields, *getattr(transform, "mirror", ()))
+        declared |= dict.fromkeys(name for name in wanted if name not in replaced)
         mapping = renames(transform) or {}
         replaced |= set(mapping.values()) - set(mapping)
     return list(declared)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.loading import spaces
+from ocl_data.loading.alignment import check_alignment
 from ocl_data.loading.chain import Step, Trace, declared_fields, named_steps
 from ocl_data.loading.mix import Ingredient, Mix
 from ocl_data.loading.parts import Part, counted
@@ -32,7 +33,7 @@ class SplitOptions:
     buffer_size: int
     pad: bool
     fields: Sequence[str]  # Asked for by name, beside those that steps declare.
-    later_fields: Sequence[str]  # Declared by steps that run outside the loader.
+    device_steps: Sequence[Step]  # They run outside the loader, but declare fields too.
     fingerprint: str | None
     max_error_share: float
 
@@ -78,11 +79,12 @@ class Split:
         self, given: Ingredient, own: list[Step], shared: list[Step], number: int, trace: Trace
     ) -> Part:
         options = self.options
-        declared = declared_fields([*own, *shared, *self.batch_steps])
-        fields = [*declared, *given.fields, *options.fields, *options.later_fields]
+        steps = [*own, *shared, *self.batch_steps, *options.device_steps]
+        fields = [*declared_fields(steps), *given.fields, *options.fields]
         source = open_source(given.shards, fields or None, options.reading, given.fingerprint)
         if isinstance(source, ShardSource):
             source.require([*given.fields, *(options.fields if not shared else ())])
+            check_alignment(source.reader, steps)
         return Part(source, own, number, trace)
 
     def _open_mix(self, mix: Mix, steps: list[Step], trace: Trace) -> None:

@@ -1,11 +1,13 @@
 """Callables on one value or on one sample, for `SimpleTransform` and `Map` to run."""
 
+from ocl_data.preprocessing.audio import DecodeAudio, LogMel, Resample, SpeedPerturb
 from ocl_data.preprocessing.boxes import (
     AddBBoxFromInstanceMasks,
     AddEmptyBboxes,
     CanonicalizeBboxes,
     RescaleBboxes,
 )
+from ocl_data.preprocessing.features import DinoFeatures
 from ocl_data.preprocessing.fields import (
     AddFields,
     CheckFormat,
@@ -39,8 +41,8 @@ from ocl_data.preprocessing.labels import (
 from ocl_data.preprocessing.masks import (
     AddEmptyMasks,
     AddSegmentationMaskFromInstanceMask,
-    CompressedMaskToTensor,
     CompressMask,
+    CompressedMaskToTensor,
     DenseMaskToTensor,
     InstanceMasksToDenseMasks,
     IntegerToOneHotMask,
@@ -49,7 +51,7 @@ from ocl_data.preprocessing.masks import (
     PrepareMask,
     ResizeNearestExact,
 )
-from ocl_data.preprocessing.text import TokenizeText
+from ocl_data.preprocessing.text import Tokenize, TokenizeText
 from ocl_data.preprocessing.video import (
     Dequantize,
     FlowToTensor,
@@ -71,9 +73,11 @@ __all__ = [
     "CompressedMaskToTensor",
     "ConvertCocoStuff164kMasks",
     "ConvertToCocoSuperclasses",
+    "DecodeAudio",
     "Denormalize",
     "DenseMaskToTensor",
     "Dequantize",
+    "DinoFeatures",
     "DropEntries",
     "FlowToTensor",
     "HasAtMostObjects",
@@ -83,6 +87,7 @@ __all__ = [
     "JointAugment",
     "JointRandomResizedCropwithParameters",
     "KeyInRange",
+    "LogMel",
     "MaskInstances",
     "MaskToTensor",
     "MergeCocoThingsAndStuff",
@@ -95,10 +100,13 @@ __all__ = [
     "PrepareMask",
     "RandomSample",
     "RenameFields",
+    "Resample",
     "RescaleBboxes",
     "ResizeNearestExact",
     "SampleFramesUsingIndices",
+    "SpeedPerturb",
     "ToSingleFrameVideo",
+    "Tokenize",
     "TokenizeText",
     "VOCInstanceMasksToDenseMasks",
     "VideoToTensor",

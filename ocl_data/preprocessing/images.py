@@ -19,7 +19,7 @@ class NormalizeImage:
     It takes an array or a tensor on any device, so it also serves in `device_transforms`.
     """
 
-    framewise = True
+    framewise = keeps_geometry = True
 
     def __init__(
         self,
@@ -95,6 +95,10 @@ class PrepareImage:
         self.crop, self.flip, self.crop_first, self.scale = crop, flip, crop_first, scale
         self.mean, self.std, self.normalize = mean, std, normalize
         self._normalize = NormalizeImage(mean, std)
+
+    @property
+    def keeps_geometry(self) -> bool:
+        return self.size is None and self.crop_first is None and not self.flip
 
     def _resize(self, frames: Array) -> Array:
         assert self.size is not None

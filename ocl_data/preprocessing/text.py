@@ -1,12 +1,15 @@
 """Text to token ids."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from ocl_data.errors import import_extra
+from ocl_data.errors import ConfigError, import_extra
+from ocl_data.types import Array
 
 
 @functools.cache
@@ -30,3 +33,31 @@ class TokenizeText:
                 )
         rows: torch.Tensor = tokenizer(texts, self.context_length).int()
         return rows[0] if isinstance(text, str) else rows
+
+
+class Tokenize:
+    """A text to int64 ids, with a BPE, SentencePiece or any other model of `tokenizers`.
+
+    Args:
+        tokenizer: A `tokenizer.json`, the name of a model on the Hugging Face hub, or a
+            `tokenizers.Tokenizer`.
+        add_special_tokens: Add those that the model puts round a text.
+    """
+
+    def __init__(self, tokenizer: Any, add_special_tokens: bool = True) -> None:
+        kind = import_extra("tokenizers", "text").Tokenizer
+        if isinstance(tokenizer, str | os.PathLike):
+            name = os.fspath(tokenizer)
+            try:
+                is_file = os.path.exists(name) or name.endswith((".json", ".model"))
+                tokenizer = kind.from_file(name) if is_file else kind.from_pretrained(name)
+            except Exception as error:
+                raise ConfigError(
+                    f"Cannot load the tokenizer {name!r} ({error}). Give a tokenizer.json; "
+                    "`transformers` saves a SentencePiece model as one."
+                ) from error
+        self.tokenizer, self.add_special_tokens = tokenizer, add_special_tokens
+
+    def __call__(self, text: str) -> Array:
+        ids = self.tokenizer.encode(text, add_special_tokens=self.add_special_tokens).ids
+        return np.array(ids, np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ocl_data.errors import DataError, MissingFieldError, suggest
 from ocl_data.shards import codecs, manifest
-from ocl_data.shards.index import Index
+from ocl_data.shards.index import Index, Row
 from ocl_data.shards.manifest import Manifest, Stored
 from ocl_data.shards.writer import file_checksum
 from ocl_data.storage import local, urls
@@ -55,6 +55,9 @@ class Table:
                 File(url, shard.size, shard.checksum)
                 for url, shard in zip(places, layer.shards, strict=True)
             ]
+
+    def rows(self, layer: str, shard: int) -> list[Row]:
+        return list(map(self.indexes[layer].row, range(*self.starts[shard : shard + 2])))
 
 
 class Shapes(NamedTuple):

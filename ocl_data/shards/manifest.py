@@ -1,5 +1,6 @@
 """The manifest: the one file that names a split's live shards, indexes and columns."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import msgspec
 import xxhash
 
 from ocl_data.errors import ConflictError, DataError
-from ocl_data.storage import urls
+from ocl_data.storage import local, urls
 from ocl_data.storage.store import Store
 
 NAME = "ocl-manifest.json"
@@ -36,7 +37,7 @@ class Layer(msgspec.Struct, frozen=True):
     fields: dict[str, dict[str, Any]]
     frame_fields: list[str] = []
     metadata_fields: list[str] | None = None  # None: every small member.
-    derived: dict[str, Any] = {}  # In a column: its function, inputs and count of stale rows.
+    derived: dict[str, Any] = {}  # In a column: how, and from what.
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -156,15 +157,19 @@ def commit(store: Store, folder: str, before: Manifest, change: str, **changed: 
     after = msgspec.structs.replace(
         before, version=before.version + 1, change=change, time=time, **changed
     )
-    if before.version == 1:
-        store.create(urls.join(folder, version_path(1)), dump(before))
-    if not store.create(urls.join(folder, version_path(after.version)), dump(after)):
-        raise conflict(folder)
-    store.write(urls.join(folder, NAME), dump(after))
-    return after
+    # A conversion starts the count again, so the version number alone proves nothing.
+    with local.locked(folder) if urls.is_local(folder) else contextlib.nullcontext():
+        if load(store, folder) != before:
+            raise _conflict(folder)
+        if before.version == 1:
+            store.create(urls.join(folder, version_path(1)), dump(before))
+        if not store.create(urls.join(folder, version_path(after.version)), dump(after)):
+            raise _conflict(folder)
+        store.write(urls.join(folder, NAME), dump(after))
+    return parse(dump(after), folder)
 
 
-def conflict(folder: str) -> ConflictError:
+def _conflict(folder: str) -> ConflictError:
     return ConflictError(
         f"{urls.redact(folder)} was changed by another writer meanwhile, so this change was not "
         "made. Run it again."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ocl_data.errors import DataError
+from ocl_data.errors import DataError, NotFoundError
 from ocl_data.shards import codecs
 from ocl_data.shards.catalog import Catalog, Table
 from ocl_data.shards.codecs import Codec
@@ -154,7 +154,13 @@ class Fetch:
         for read in self._reads[number]:
             pieces: list[Bytes] = [] if read.inline is None else [read.inline]
             for position, digest in enumerate(read.checksums, read.first):
-                data = self._bytes(position)
+                try:
+                    data = self._bytes(position)
+                except NotFoundError:
+                    raise NotFoundError(
+                        f"{urls.redact(self._ranges[position][0].url)} is missing. Restore it or, "
+                        "if the split was compacted or converted meanwhile, open it again."
+                    ) from None
                 if checksum(data) != digest:
                     data = self._reader.ranges.read_again(*self._ranges[position])
                     if checksum(data) != digest:
@@ -185,10 +191,17 @@ class Fetch:
         return self._reader.selection.finish(sample)
 
     def _stale_error(self, number: int) -> DataError:
-        folder = urls.redact(self._reader.catalog.tables[self._places[number][0]].folder)
-        column = self._stale[number]
+        table, column = self._reader.catalog.tables[self._places[number][0]], self._stale[number]
+        transform = table.manifest.columns[column].derived.get("transform")
+        command = [
+            "ocl-data",
+            "derive",
+            urls.redact(table.folder),
+            column,
+            transform or "MODULE:FUNCTION",
+        ]
         return DataError(
             f"{self._where(number)}: its row of the column {column!r} is stale, since what it was "
-            f"derived from has changed. Recompute just the stale rows with `ocl-data derive "
-            f"{shlex.quote(folder)} {column} --refresh`."
+            f"derived from has changed. Recompute just the stale rows with "
+            f"`{shlex.join(command)} --refresh`, or `ocl_data.derive(..., refresh=True)`."
         )

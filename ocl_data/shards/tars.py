@@ -24,7 +24,7 @@ from ocl_data.storage.store import Store
 log = logging.getLogger(__name__)
 _UNPACK: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _UNPACK |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 9)}
-_BROKEN: tuple[type[Exception], ...] = (
+_BROKEN: tuple[Any, ...] = (
     tarfile.TarError,
     EOFError,
     OSError,

@@ -7,6 +7,7 @@ from typing import Any, overload
 import numpy as np
 
 from ocl_data.errors import ConfigError, MissingFieldError
+from ocl_data.preview.shown import Shown
 from ocl_data.shards import locations, manifest
 from ocl_data.shards.catalog import Catalog, field_of, missing_field
 from ocl_data.shards.limits import Limits
@@ -91,7 +92,7 @@ class Shards(Sequence[Sample]):
         return self._read(position if self._subset is None else int(self._subset[position]))
 
     def _read(self, row: int) -> Sample:
-        return self._reader.fetch(np.array([row])).sample(0)
+        return Shown(self._reader.fetch(np.array([row])).sample(0))
 
     def __iter__(self) -> Iterator[Sample]:
         return read_rows(self._reader, self._rows)

@@ -30,7 +30,8 @@ class File(NamedTuple):
     def changed(self, how: str) -> DataError:
         return DataError(
             f"{urls.redact(self.url)} {how}: it was cut, damaged or replaced since it was indexed. "
-            "Restore it, or convert or index the split again."
+            "If the split was compacted or converted meanwhile, open it again; else restore the "
+            "file. `ocl-data verify` names all that is damaged."
         )
 
     def check_size(self, size: int | None) -> None:

@@ -161,3 +161,31 @@ class SampleConsecutive(SplitConsecutive):
     def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:
         chosen = derive_seed(seed, "clip") % (length // self.n_consecutive)
         return super().piece(key, length, chosen, seed)
+
+
+class PickOrientation(Slicing):
+    """A random flip for features that are stored both ways, on a first axis of size 2.
+
+    It keeps entry 0 of `fields` or, for half of the training samples, keeps entry 1 and mirrors
+    the images ...,H,W,C in `mirror`. The key ends in `_0` or `_1`.
+    """
+
+    keeps_axis = False
+
+    def __init__(self, fields: Sequence[str], mirror: Sequence[str] = ()) -> None:
+        super().__init__(fields, 0, shuffle_buffer_size=1)
+        self.mirror = names(mirror)
+
+    def count(self, length: int) -> int:
+        if length != 2:
+            raise ConfigError(f"{self.fields[0]!r} has {length} entries, not two orientations.")
+        return 1
+
+    def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:
+        side = derive_seed(seed, "side") % 2 if current().training else 0
+        return side, range(side, side + 1)
+
+    def cut(self, sample: Sample, label: int, frames: range) -> Sample:
+        images = {name: get_field(sample, name) for name in self.mirror}
+        mirrored = {name: np.flip(image, -2).copy() for name, image in images.items() if label}
+        return super().cut(sample, label, frames) | mirrored

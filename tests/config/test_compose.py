@@ -115,7 +115,7 @@ train_transforms: &steps
           - _target_: torchvision.transforms.Resize
             size: 128
             interpolation: ${torchvision_interpolation_mode:BICUBIC}
-          - {_target_: torchvision.transforms.Normalize, mean: [0.5, 0.5, 0.5], std: [0.5, 0.5, 0.5]}
+          - {_target_: torchvision.transforms.Normalize, mean: [0.5], std: [0.5]}
 eval_transforms: *steps
 """
 

@@ -52,7 +52,8 @@ def simple(**chains):
     return T.SimpleTransform({name: tv.Compose(steps) for name, steps in chains.items()}, False)
 
 
-def coco(size, first=(P.InstanceMasksToDenseMasks(),)):
+def coco(size, already_dense=False):
+    first = [] if already_dense else [P.InstanceMasksToDenseMasks()]
     both = ["instance_mask", "segmentation_mask"]
     dense = [*first, P.AddSegmentationMaskFromInstanceMask(), P.AddEmptyMasks(both)]
     prepare = tv.Compose([*dense, P.DropEntries(["instance_category"])])
@@ -69,7 +70,11 @@ def voc(size):
     dense = T.Map(
         tv.Compose([P.VOCInstanceMasksToDenseMasks(), rename]), ["segmentation-class"], False
     )
-    return [simple(**{"segmentation-instance": [P.IntegerToOneHotMask()]}), dense, *coco(size, ())]
+    return [
+        simple(**{"segmentation-instance": [P.IntegerToOneHotMask()]}),
+        dense,
+        *coco(size, True),
+    ]
 
 
 def plain(dataset, image, masks=(), both=(), eval_image=None):

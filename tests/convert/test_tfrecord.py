@@ -74,7 +74,7 @@ def test_damage_gives_the_right_records_or_a_named_error(tmp_path, packing, plac
 def test_a_wrong_count_stops_the_run_and_finished_shards_stay(
     tmp_path, monkeypatch, count, message
 ):
-    monkeypatch.setattr(Tetrominoes, "groups", [Tetrominoes.groups[0]._replace(count=10)])
+    monkeypatch.setattr(Tetrominoes, "groups", [Tetrominoes.groups[0]._replace(size=10)])
     pixels = {name: np.zeros(shape, np.uint8) for name, shape in Tetrominoes.pixels.items()}
     floats = {name: np.zeros(np.abs(shape)) for name, shape in Tetrominoes.floats.items()}
     payload = records.example({name: records.feature(a) for name, a in (pixels | floats).items()})
@@ -99,7 +99,7 @@ def test_the_full_size_splits_are_oclfs(shared):
     expected = load(shared / "tfrecords/full-size-splits.json")
     for source in (Clevr(), Cater()):
         for group in source.groups:
-            assigned = assign(group.count, group.ratios, group.seed)
+            assigned = assign(group.size, group.ratios, group.seed)
             for split in group.ratios:
                 listed = ",".join(str(n) for n, name in enumerate(assigned) if name == split)
                 wanted = expected[source.folder]["splits"][split]["sha256"]

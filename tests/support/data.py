@@ -63,7 +63,8 @@ def keys(batches):
 
 def assert_same(got, wanted, atol=0, path=""):
     """Equal containers, dtypes, shapes and values."""
-    assert type(got) is type(wanted), f"{path}: {type(got)} is not {type(wanted)}"
+    both_dicts = isinstance(got, dict) and isinstance(wanted, dict)
+    assert both_dicts or type(got) is type(wanted), f"{path}: {type(got)} is not {type(wanted)}"
     if isinstance(wanted, dict):
         assert sorted(got) == sorted(wanted), path
         for name in wanted:

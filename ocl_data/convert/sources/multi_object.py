@@ -25,7 +25,7 @@ class Group(NamedTuple):
     """Files that are numbered as one, and then divided among splits."""
 
     paths: Sequence[str]
-    count: int | None  # None where the publisher gives none.
+    size: int | None  # None where the publisher gives none.
     ratios: Mapping[str, float]
     seed: int | None = None
 
@@ -59,7 +59,7 @@ class _MultiObject(Source):
     def _records(
         self, paths: Sequence[Path], group: Group, partial: bool, wanted: Sequence[str]
     ) -> Counted:
-        count = None if partial else group.count
+        count = None if partial else group.size
         if count is None:
             count = sum(1 for path in paths for _ in tfrecord.read_records(path))
         splits = assign(count, group.ratios, group.seed)

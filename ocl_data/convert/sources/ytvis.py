@@ -1,4 +1,4 @@
-"""YouTube-VIS (Yang, Fan and Xu, 2019). Only its train file is labelled, so all splits come from it."""
+"""YouTube-VIS (Yang, Fan and Xu, 2019). All splits come from its train file, the labelled one."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence

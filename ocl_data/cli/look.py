@@ -1,0 +1,184 @@
+"""`ocl-data list`, `info`, `preview` and `profile`."""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ocl_data.cli.app import example
+from ocl_data.cli.convert import size_text
+from ocl_data.errors import ConfigError
+from ocl_data.storage import urls
+
+_TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
+_SPLIT = click.option("--split", type=click.Choice(["train", "val", "test"]), help="For a config.")
+
+
+def _are_overrides(words: Sequence[str]) -> bool:
+    return any(re.match(r"[+~]*[\w.@]+=", word) and not os.path.exists(word) for word in words)
+
+
+def _table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _shape(entry: dict[str, Any]) -> str:
+    if "dtype" not in entry:
+        return ""
+    sizes = (
+        ["..."]
+        if entry["shape"] is None
+        else ["?" if n is None else str(n) for n in entry["shape"]]
+    )
+    return f"{entry['dtype']}[{', '.join(sizes)}]" if sizes else str(entry["dtype"])
+
+
+@click.command("list", epilog=example("DATASET_PREFIX=outputs ocl-data list"))
+def list_all() -> None:
+    """List datasets and recipes, and what is converted under DATASET_PREFIX."""
+    from ocl_data.config.compose import shipped
+    from ocl_data.convert import registry
+    from ocl_data.convert.conversion import converted_splits, default_prefix
+
+    rows, configs = [], shipped("dataset")
+    others = {n: (s.__doc__ or "").strip() for n, s in registry.all_sources().items() if s().folder}
+    for name, text in sorted((others | configs).items()):
+        try:
+            splits = ",".join(converted_splits(registry.find(name)[0](), default_prefix()))
+        except ConfigError:  # A config that needs no shards.
+            splits = ""
+        rows.append([name, splits or "-", text])
+    click.echo(f"Datasets, and the splits converted under {urls.redact(default_prefix())}:")
+    _table(rows)
+    for title, group in (("Recipes", "recipe"), ("Chains for `ocl-data derive`", "derive")):
+        click.echo(f"\n{title}:")
+        _table(shipped(group).items())
+
+
+def _print_shards(info: dict[str, Any]) -> None:
+    size = size_text(info["bytes"])
+    click.echo(f"{info['location']}: {info['samples']} samples, {info['shards']} shard(s), {size}")
+    click.echo(f"Fingerprint {info['fingerprint']}")
+    rows = (
+        [
+            name,
+            _shape(entry),
+            entry["samples"],
+            size_text(entry["bytes"]),
+            ", ".join(entry["members"]),
+        ]
+        for name, entry in info["fields"].items()
+    )
+    _table([["field", "dtype and shape", "samples", "size", "stored as"], *rows])
+    for name, column in info["columns"].items():
+        click.echo(f"Column {name}: {', '.join(column['fields'])} ({column['stale']} stale rows)")
+
+
+def _print_split(name: str, info: dict[str, Any]) -> None:
+    click.echo(f"== {name} ==")
+    if "error" in info:
+        click.echo(f"{info['error']}\n")
+        return
+    for stored in info["stored"]:
+        _print_shards(stored)
+    if not info["planned"]:
+        click.echo(f"Epochs are streamed, because {info['streamed_because']}.")
+    elif info["batches"] is None:
+        click.echo("The epoch is planned, and has no end.")
+    else:
+        click.echo(
+            f"Epochs are planned: {info['samples']} samples, {info['batches']} batches on one rank."
+        )
+    click.echo("The model gets:")
+    _table([field, _shape(spec)] for field, spec in info["batch"].items())
+    click.echo()
+
+
+@click.command(
+    epilog=example(
+        "ocl-data info outputs/coco2017/val", "ocl-data info dataset=coco recipe=dinosaur_coco"
+    )
+)
+@_TARGET
+@_SPLIT
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
+    """Describe shards, or the splits and batches of a config."""
+    from ocl_data.shards.limits import Limits
+    from ocl_data.shards.summary import summarise
+    from ocl_data.shards.view import open_catalog
+    from ocl_data.storage.store import Store
+
+    if _are_overrides(target):
+        from ocl_data.config.inspection import config_info
+
+        found = config_info(target, split)
+    else:
+        found = summarise(open_catalog(target, Store(), Limits()))
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+    elif _are_overrides(target):
+        for name, entry in found.items():
+            _print_split(name, entry)
+    else:
+        _print_shards(found)
+
+
+@click.command(
+    epilog=example(
+        "ocl-data preview outputs/movi_c/val --fields video,segmentations,depth",
+        "ocl-data preview dataset=coco recipe=dinosaur_coco --out coco.png",
+    )
+)
+@_TARGET
+@_SPLIT
+@click.option(
+    "--out", type=Path, default="preview.html", show_default=True, help="A .html or .png."
+)
+@click.option("--count", type=click.IntRange(1), default=8, show_default=True, help="Samples.")
+@click.option("--fields", metavar="A,B", help="For shards: show only these.")
+def preview(
+    target: tuple[str, ...], split: str | None, out: Path, count: int, fields: str | None
+) -> None:
+    """Show stored samples, or what a config gives the model (by default, in validation)."""
+    from ocl_data.preview import cards, pages
+
+    if _are_overrides(target):
+        from ocl_data.config.inspection import config_cards
+
+        shown = config_cards(target, split, count)
+    else:
+        from ocl_data.transforms import Pipe
+
+        samples = Pipe.from_shards(target, fields.split(",") if fields else None)
+        shown = list(map(cards.card, itertools.islice(samples, count)))
+    pages.save(shown, out, urls.redact(" ".join(target)))
+    click.echo(f"{len(shown)} sample(s) are in {out}")
+
+
+@click.command(
+    epilog=example("ocl-data profile dataset=coco recipe=dinosaur_coco dataset.num_workers=8")
+)
+@click.argument("overrides", nargs=-1, required=True)
+@_SPLIT
+@click.option("--batches", type=click.IntRange(1), default=40, show_default=True, help="To time.")
+def profile(overrides: tuple[str, ...], split: str | None, batches: int) -> None:
+    """Measure a config's samples per second, and where its time goes."""
+    from ocl_data.config.inspection import config_profile
+
+    found = config_profile(overrides, split, batches)
+    total = sum(found.milliseconds.values())
+    click.echo(
+        f"{found.per_second:,.0f} samples per second with {found.workers} worker(s), start included"
+    )
+    rows = ([stage, f"{ms:.3f}", f"{ms / total:.0%}"] for stage, ms in found.milliseconds.items())
+    _table([["stage", "ms per sample", "share"], *rows])
+    click.echo(found.advice)

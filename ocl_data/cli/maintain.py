@@ -1,0 +1,145 @@
+"""`ocl-data index`, `verify`, `derive`, `compact`, `log` and `get`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ocl_data.cli.app import example
+from ocl_data.cli.convert import running, size_text
+from ocl_data.storage import urls
+
+_SHARDS = click.argument("shards", nargs=-1, required=True)
+
+
+def _names(ctx: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+@click.command(epilog=example("ocl-data index 's3://bucket/train/{000..127}.tar'"))
+@_SHARDS
+def index(shards: tuple[str, ...]) -> None:
+    """Write an index beside another program's tars, which stay as they are."""
+    from ocl_data.shards.limits import Limits
+    from ocl_data.shards.locations import Finder
+    from ocl_data.shards.scan import index_in_place
+    from ocl_data.storage.store import Store
+
+    store, folders = Store(), dict[str, list[str]]()
+    for url in map(str, Finder(store, manifests=False).find(shards)):
+        folders.setdefault(urls.parent(url), []).append(url)
+    for folder, files in folders.items():
+        made = index_in_place(store, folder, files, Limits())
+        click.echo(f"{urls.redact(folder)}: {made.samples} samples in {len(files)} shard(s)")
+
+
+@click.command(epilog=example("ocl-data verify outputs/coco2017/train outputs/coco2017/val"))
+@_SHARDS
+def verify(shards: tuple[str, ...]) -> None:
+    """Check every checksum, and name each damaged shard and sample."""
+    from ocl_data.shards.verify import verify as check
+    from ocl_data.storage.store import Store
+
+    verdicts = list(check(shards, Store()))
+    for verdict in verdicts:
+        for problem in verdict.problems:
+            click.echo(f"{verdict.url}: {problem}")
+    if unindexed := sum(not verdict.indexed for verdict in verdicts):
+        click.echo(f"{unindexed} shard(s) have no index and so no checksums; they were decoded.")
+    damaged = sum(bool(verdict.problems) for verdict in verdicts)
+    click.echo(f"{damaged} of {len(verdicts)} shard(s) are damaged.")
+    sys.exit(1 if damaged else 0)
+
+
+@click.command(
+    epilog=example(
+        "ocl-data derive outputs/coco2017/train resized resized_224",
+        "ocl-data derive outputs/mine/train area my_module:area --fields mask",
+        "ocl-data derive outputs/mine/train area --drop",
+    )
+)
+@click.argument("shards")
+@click.argument("name")
+@click.argument("transform", required=False)
+@click.option("--fields", metavar="A,B", callback=_names, help="What the transform reads.")
+@click.option("--refresh", is_flag=True, help="Compute only the stale rows.")
+@click.option("--drop", is_flag=True, help="Remove the column instead.")
+@click.option("--batch-size", type=int, help="Hand the function batches of this size.")
+@click.option("--device", help="Move batches here, such as cuda.")
+@click.option("--frame-fields", metavar="A,B", callback=_names, help="New fields that are videos.")
+@click.option("--aligned-with", metavar="FIELD", help="The image that the new fields lie over.")
+@running
+def derive(
+    shards: str, name: str, transform: str | None, drop: bool, workers: int | None, **given: Any
+) -> None:
+    """Store new fields as the column NAME of a split.
+
+    TRANSFORM is module:function, a YAML chain, or a shipped chain that `ocl-data list` shows.
+    """
+    import ocl_data
+    from ocl_data.convert.executors import available_cores
+
+    if drop == (transform is not None):
+        raise click.UsageError("Give either TRANSFORM or --drop.")
+    if transform is None:
+        fingerprint = ocl_data.drop_column(shards, name)
+    else:
+        default = 0 if given["device"] else available_cores()  # One model on a device is enough.
+        workers = default if workers is None else workers
+        fingerprint = ocl_data.derive(shards, name, transform, workers=workers, **given)
+    click.echo(f"{urls.redact(shards)}: now {fingerprint}")
+
+
+@click.command(epilog=example("ocl-data compact outputs/coco2017/train"))
+@click.argument("shards")
+def compact(shards: str) -> None:
+    """Fold updates back into plain shard-NNNNNN.tar files, and free all earlier versions."""
+    import ocl_data
+
+    click.echo(f"{urls.redact(shards)}: freed {size_text(max(ocl_data.compact(shards), 0))}")
+
+
+@click.command(epilog=example("ocl-data log outputs/coco2017/train"))
+@click.argument("shards")
+def log(shards: str) -> None:
+    """List a split's versions with their fingerprints, the newest first."""
+    from ocl_data.shards import manifest
+    from ocl_data.shards.columns import open_for_change
+    from ocl_data.storage.store import Store
+
+    table = open_for_change(Store(), urls.normalise(shards), compacting=True)
+    for version in reversed(manifest.history(Store(), table.folder, table.manifest)):
+        gone = "  (compacted away)" if version.version < table.manifest.oldest else ""
+        time = f"{version.time[:19]:19}"
+        click.echo(
+            f"{version.version:3}  {version.fingerprint}  {time}  {version.samples} samples  {version.change}{gone}"
+        )
+
+
+@click.command(epilog=example("ocl-data get outputs/movi_c/train 0000007_22 --out sample"))
+@click.argument("shards")
+@click.argument("key")
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write its files here.")
+def get(shards: str, key: str, out: Path | None) -> None:
+    """Show where a sample came from, and write its stored files."""
+    from ocl_data.shards.limits import Limits
+    from ocl_data.shards.stored import trace
+    from ocl_data.shards.view import open_catalog
+    from ocl_data.storage.ranges import RangeReader
+    from ocl_data.storage.store import Store
+
+    found = list(trace(open_catalog(shards, Store(), Limits()), key, RangeReader(Store())))
+    for number, sample in enumerate(found):
+        click.echo(f"Sample {sample.key} is in {urls.redact(sample.shard)}")
+        click.echo(
+            f"From: {sample.origin or 'not recorded'}" + (sample.source and f" ({sample.source})")
+        )
+        for name, data in sample.files.items():
+            path = Path(out or "", str(number) if len(found) > 1 else "", name)
+            if out is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+            click.echo(f"  {path} ({size_text(len(data))})")
+        for column in sample.stale:
+            click.echo(f"  Its row of the column {column} is stale, and is left out.")

@@ -1,0 +1,111 @@
+"""What `ocl-data list`, `info`, `preview` and `profile` find out about shards and configs."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ocl_data import preprocessing as P
+from ocl_data.config.compose import from_config
+from ocl_data.datasets.module import SPLITS, WebdatasetDataModule
+from ocl_data.errors import ConfigError, NotFoundError
+from ocl_data.loading.profile import Profile, profile
+from ocl_data.loading.sources import ShardSource
+from ocl_data.preview.cards import Card, Hints, card, first_of
+from ocl_data.shards.summary import summarise
+
+
+def _module(overrides: Sequence[str]) -> WebdatasetDataModule:
+    module: Any = from_config(*overrides)
+    if not isinstance(module, WebdatasetDataModule):
+        raise ConfigError(f"This needs a WebdatasetDataModule, not a {type(module).__name__}.")
+    return module
+
+
+def _split(module: WebdatasetDataModule, name: str | None, order: Sequence[str]) -> str:
+    return name or next(split for split in order if getattr(module, f"{split}_shards") is not None)
+
+
+def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
+    """Per split: its shards, how its epochs run, and the batch that the model gets."""
+    module, found, absent = _module(overrides), dict[str, Any](), list[Exception]()
+    for name in (
+        [only] if only else [s for s in SPLITS if getattr(module, f"{s}_shards") is not None]
+    ):
+        try:
+            split = module._open(name)
+            loader, specs = module._side_loader(name), module.element_spec(name)
+        except (NotFoundError, ConfigError) as error:
+            absent.append(error)
+            found[name] = {"error": str(error)}
+            continue
+        sources = [part.source for part in split.parts]
+        found[name] = {
+            "stored": [summarise(s.catalog) for s in sources if isinstance(s, ShardSource)],
+            "fingerprint": split.fingerprint,
+            "planned": loader.planned,
+            "streamed_because": split.cause,
+            "samples": split.space.size if loader.planned and not split.space.endless else None,
+            "batches": len(loader) if hasattr(loader, "__len__") else None,  # type: ignore[arg-type]
+            "batch": {field: spec._asdict() for field, spec in specs.items()},
+        }
+    if len(absent) == len(found):
+        raise absent[0]
+    return found
+
+
+def _functions(function: Any) -> Iterator[Any]:
+    inner = getattr(function, "transforms", None)  # As in torchvision's Compose.
+    yield from itertools.chain(*map(_functions, inner)) if isinstance(inner, list) else [function]
+
+
+def _hints(steps: Sequence[Any]) -> Hints:
+    """Normalisations and box formats, followed through renames."""
+    hints = Hints()
+    for step in steps:
+        by_field = getattr(step, "transforms", None)
+        for name, chain in by_field.items() if isinstance(by_field, dict) else ():
+            for function in _functions(chain):
+                mean, std = getattr(function, "mean", None), getattr(function, "std", None)
+                if not (mean is None and std is None) and not isinstance(function, P.Denormalize):
+                    values = (
+                        np.ravel(0 if mean is None else mean),
+                        np.ravel(1 if std is None else std),
+                    )
+                    hints.statistics[name] = values[0].tolist(), values[1].tolist()
+        for function in _functions(getattr(step, "transform", None)):
+            if isinstance(function, P.CanonicalizeBboxes):
+                hints.box_formats[function.key] = "xyxy"
+            elif isinstance(function, P.AddBBoxFromInstanceMasks):
+                hints.box_formats[function.target_box_key] = "cxcywh"
+            elif isinstance(function, P.RenameFields):
+                known: dict[str, Any]
+                for known in (hints.statistics, hints.box_formats):
+                    known.update({t: known[s] for s, t in function.mapping.items() if s in known})
+    return hints
+
+
+def config_cards(overrides: Sequence[str], name: str | None, count: int) -> list[Card]:
+    """Batches of one, so that no padding hides a sample, after all chains."""
+    module = _module(overrides)
+    name = _split(module, name, ("val", "train", "test"))
+    training = name == "train"
+    steps = module.train_transforms if training else module.eval_transforms
+    hints = _hints([*steps, *(step.transform for step in module._device_steps)])
+    batches = itertools.islice(module._side_loader(name, 1), count)
+    return [
+        card(first_of(module.apply_device_transforms(b, training=training)), hints) for b in batches
+    ]
+
+
+def config_profile(overrides: Sequence[str], name: str | None, batches: int) -> Profile:
+    module = _module(overrides)
+    split = _split(module, name, SPLITS)
+    module._open(split)
+    return profile(
+        lambda workers, trace: module._side_loader(split, None, workers, trace),
+        lambda batch: module.apply_device_transforms(batch, training=split == "train"),
+        module.num_workers,
+        batches,
+    )

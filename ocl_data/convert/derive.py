@@ -1,0 +1,214 @@
+"""Computes a column on the conversion runner: one task per shard, each with a receipt."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import xxhash
+
+from ocl_data.convert.executors import Executor
+from ocl_data.convert.output import ShardTask, read_receipt
+from ocl_data.errors import ConfigError, DataError, suggest
+from ocl_data.progress import progress_bar
+from ocl_data.shards import columns
+from ocl_data.shards.catalog import Table, field_of, missing_field
+from ocl_data.shards.columns import Change, open_for_change
+from ocl_data.shards.encoding import Encoded, encode_sample
+from ocl_data.shards.index import Row
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.manifest import UNFINISHED, Shard
+from ocl_data.shards.selection import Selection
+from ocl_data.shards.stored import files_of, read_stored
+from ocl_data.shards.stream import StreamReader
+from ocl_data.storage import urls
+from ocl_data.storage.cache import File
+from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage.store import Store
+from ocl_data.types import Sample, Url
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """`compute` turns the samples of the shard at a URL into their new fields, in order."""
+
+    compute: Callable[[Iterable[Sample], str], Iterable[Sample]]
+    fields: Sequence[str] | None
+    signature: str  # Work of a stopped run is used only if this is still the same.
+    frame_fields: Sequence[str] = ()
+    metadata_fields: Sequence[str] | None = None
+    record: Mapping[str, Any] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+
+
+@dataclass(frozen=True)
+class _ColumnShard:
+    """The samples of one shard of a column. Rows in `fresh` are copied, not computed."""
+
+    store: Store
+    derivation: Derivation
+    inputs: Sequence[tuple[File, list[Row]]]
+    fresh: tuple[File, list[Row]] | None
+    taken: Mapping[str, str]  # Field names that other layers have.
+
+    def __call__(self) -> Iterator[Encoded]:
+        ranges, fields = RangeReader(self.store), self.derivation.fields
+        kept = {row.key for row in self.fresh[1]} if self.fresh else set()
+        copied = read_stored(ranges, *self.fresh) if self.fresh else iter(())
+        samples = list(zip(*(rows for _, rows in self.inputs), strict=True))
+        wanted = [
+            [Row(rows[0].key, members) for members in columns.inputs_of(rows, fields)]
+            for rows in samples
+            if rows[0].key not in kept
+        ]
+        layers = (
+            read_stored(ranges, file, [w[n] for w in wanted])
+            for n, (file, _) in enumerate(self.inputs)
+        )
+        url, reader = (
+            self.inputs[0][0].url,
+            StreamReader(fields, self.store, self.derivation.limits),
+        )
+        decoded = (
+            reader.decode(
+                url,
+                parts[0].key,
+                {b.name: list(files_of(b).values()) for p in parts for b in p.blobs},
+            )
+            for parts in zip(*layers, strict=True)
+        )
+        computed = iter(self.derivation.compute(decoded, url))
+        for rows in samples:
+            if rows[0].key in kept:
+                yield next(copied)
+                continue
+            made = encode_sample(
+                {**next(computed), "__key__": rows[0].key}, self.derivation.frame_fields
+            )
+            for name in {field_of(blob.name) for blob in made.blobs} & set(self.taken):
+                raise ConfigError(
+                    f"The new field {name!r} is already in {self.taken[name]}. Give it another "
+                    "name, and rename it in a chain when you read it."
+                )
+            yield made._replace(inputs=columns.digest(rows, fields))
+
+
+def _require_column(table: Table, name: str) -> None:
+    if name not in (known := table.manifest.columns):
+        raise ConfigError(
+            f"{urls.redact(table.folder)} has no column {name!r}, only {list(known)}.{suggest(name, known)}"
+        )
+
+
+def recorded(store: Store, folder: str, name: str) -> dict[str, Any]:
+    """How a column was derived."""
+    table = open_for_change(store, folder)
+    _require_column(table, name)
+    column = table.manifest.columns[name]
+    return column.derived | {
+        "frame_fields": column.frame_fields,
+        "metadata_fields": column.metadata_fields,
+    }
+
+
+def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[str]:
+    others = {layer: index for layer, index in table.indexes.items() if layer != name}
+    selection = Selection([member for index in others.values() for member in index.names], fields)
+    for unknown in selection.unmatched:
+        present = [field_of(member) for index in others.values() for member in index.names]
+        raise missing_field(unknown, present, urls.redact(table.folder))
+    used = [
+        layer
+        for layer, index in others.items()
+        if layer and fields and set(index.names) & set(selection.codecs)
+    ]
+    for layer in used:
+        if table.indexes[layer].arrays["stale"].any():
+            raise DataError(
+                f"{name!r} reads the column {layer!r}, which has stale rows. Refresh that first."
+            )
+    return ["", *used]
+
+
+def derive_column(
+    store: Store, folder: str, name: str, derivation: Derivation, executor: Executor, refresh: bool
+) -> str:
+    if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+        raise ConfigError(f"A column's name is made of letters, digits, _ and -, unlike {name!r}.")
+    table = open_for_change(store, folder)
+    change, found, reads = (
+        Change(store, table),
+        table.manifest,
+        _layers_read(table, name, derivation.fields),
+    )
+    numbers = list(range(len(found.base.shards)))
+    if refresh:
+        stale = table.indexes[name].arrays["stale"]
+        numbers = [n for n in numbers if stale[table.starts[n] : table.starts[n + 1]].any()]
+        if not numbers:
+            return found.fingerprint
+    basis = json.dumps([name, derivation.signature, found.fingerprint, refresh]).encode()
+    work = f"{UNFINISHED}/{change.version}-{xxhash.xxh3_64_hexdigest(basis)}"
+    receipts, present = {n: f"{work}/{n:06d}.receipt" for n in numbers}, store.sizes(folder)
+    taken = {
+        stored: f"the column {layer!r}" if layer else "the split"
+        for layer, other in found.layers.items()
+        for stored in other.fields
+        if layer != name
+    }
+    metadata = None if derivation.metadata_fields is None else tuple(derivation.metadata_fields)
+
+    def tasks(advance: Callable[[int], None]) -> Iterator[ShardTask]:
+        for number, receipt in receipts.items():
+            if receipt in present:
+                done = read_receipt(store, urls.join(folder, receipt)).shard
+                if present.get(done.path) == done.size:
+                    advance(done.samples)
+                    continue
+            inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
+            fresh = None
+            if refresh:
+                fresh = (
+                    table.files[name][number],
+                    [r for r in table.rows(name, number) if not r.stale],
+                )
+            samples = _ColumnShard(store, derivation, inputs, fresh, taken)
+            yield ShardTask(store, folder, change.path(name, number), receipt, metadata, samples)
+
+    def finished() -> Iterator[tuple[int, Shard, Sequence[Row]]]:
+        for number, receipt in receipts.items():
+            yield number, *msgspec.structs.astuple(read_receipt(store, urls.join(folder, receipt)))  # type: ignore[misc]
+
+    with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
+        for shard in executor.run(tasks(advance)):
+            advance(shard.samples)
+    change.replace(
+        name,
+        finished(),
+        len(found.base.shards),
+        frame_fields=list(derivation.frame_fields),
+        metadata_fields=metadata and list(metadata),
+        derived={
+            **derivation.record,
+            "fields": derivation.fields and list(derivation.fields),
+            "reads": reads,
+        },
+    )
+    fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
+    store.remove(folder, list(receipts.values()))
+    return fingerprint
+
+
+def drop_column(url: Url, name: str, *, storage_options: Mapping[str, Any] | None = None) -> str:
+    """Remove a column from a split, and return the new fingerprint. `compact` frees its files."""
+    store = Store(storage_options)
+    table = open_for_change(store, urls.normalise(url))
+    _require_column(table, name)
+    for other, column in table.manifest.columns.items():
+        if name in column.derived["reads"]:
+            raise ConfigError(f"The column {other!r} is derived from {name!r}. Drop that first.")
+    change = Change(store, table)
+    del change.layers[name]
+    return change.commit(f"drop {name}")

@@ -1,0 +1,52 @@
+"""Refuses chains that would pair stored features with a differently flipped or cropped image."""
+
+from collections.abc import Sequence
+
+from ocl_data.errors import ConfigError
+from ocl_data.loading.chain import Step, renames
+from ocl_data.shards.reader import Reader
+from ocl_data.transforms.basic import DuplicateFields, Filter, Map, SimpleTransform
+from ocl_data.transforms.bucketing import Bucket
+from ocl_data.transforms.counting import Balance
+from ocl_data.transforms.slicing import PickOrientation
+
+
+def check_alignment(reader: Reader, steps: Sequence[Step]) -> None:
+    """Only steps that are known to leave pixels in place may touch the fields concerned."""
+    read = {codec.field for codec in reader.selection.codecs.values()}
+    for table in reader.catalog.tables:
+        for name, column in table.manifest.columns.items():
+            if (image := column.derived.get("aligned_with")) and read & set(column.fields):
+                _check(name, image, read & {image, *column.fields}, steps)
+
+
+def _harmless(function: object) -> bool:
+    return bool(getattr(function, "keeps_geometry", False))
+
+
+def _check(column: str, image: str, tied: set[str], steps: Sequence[Step]) -> None:
+    for step in steps:
+        transform = step.transform
+        moved = tied & set(transform.fields)
+        if (mapping := renames(transform)) is not None:
+            kept = tied - {*mapping, *mapping.values()}
+            tied, moved = kept | {mapping[field] for field in tied if field in mapping}, set()
+        elif isinstance(transform, DuplicateFields):
+            tied, moved = tied | {t for s, t in transform.mapping.items() if s in tied}, set()
+        elif isinstance(transform, PickOrientation):
+            covered = {*transform.fields, *transform.mirror}
+            moved = tied & covered if tied - covered else set()
+        elif isinstance(transform, SimpleTransform):
+            functions = transform.transforms
+            moved = {f for f in moved if not _harmless(functions[f])}
+        elif isinstance(transform, Filter | Bucket | Balance) or (
+            isinstance(transform, Map) and _harmless(transform.transform)
+        ):
+            moved = set()
+        if moved and len(tied) > 1:
+            raise ConfigError(
+                f"The column {column!r} was computed for {image!r} as it is stored, and the {step} "
+                f"may flip or crop {sorted(moved)} apart from {sorted(tied - moved)}. Flip them "
+                "together with `PickOrientation`, or do without the column. If the step leaves "
+                "pixels in place, give its function the attribute keeps_geometry = True."
+            )

@@ -1,0 +1,89 @@
+"""Where a loader's time goes."""
+
+import itertools
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import cv2
+import torch
+
+from ocl_data.convert.executors import available_cores
+from ocl_data.loading.chain import Trace
+from ocl_data.loading.collate import map_leaves
+from ocl_data.loading.memory import Receiver, Sender
+
+_ADVICE = {
+    "read": "Try a local disk or `cache_dir`, shuffle='window' on a slow disk, or fewer `fields`.",
+    "decode": "Store the images resized with `ocl-data derive SHARDS resized resized_224`.",
+    "collate": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
+    "transfer": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
+}
+_STEP_ADVICE = "Use PrepareImage and PrepareMask there, or store its result with `ocl-data derive`."
+
+
+class Profile(NamedTuple):
+    per_second: float
+    workers: int
+    milliseconds: dict[str, float]  # Per sample, in one process.
+
+    @property
+    def advice(self) -> str:
+        stage = max(self.milliseconds, key=self.milliseconds.__getitem__)
+        share = self.milliseconds[stage] / sum(self.milliseconds.values())
+        spare = available_cores() - max(self.workers, 1)
+        more = f" There are {spare} more core(s) for `num_workers`." if spare > 0 else ""
+        return f"Bottleneck: {stage} ({share:.0%}). {_ADVICE.get(stage, _STEP_ADVICE)}{more}"
+
+
+def _size(batch: Any) -> int:
+    return int(batch.get("batch_size", 1)) if isinstance(batch, dict) else 1
+
+
+def _stages(
+    loader: Iterable[Any], trace: Trace, on_device: Callable[[Any], Any], batches: int
+) -> int:
+    """Run in this process as one worker would, with the real way from a worker to the device."""
+    sender, receiver, samples = Sender(), Receiver(), 0
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    trace.lap(None)
+    for batch in itertools.islice(loader, batches):
+        samples += _size(batch)
+        sender.release(receiver.take_released())
+        message, descriptors = sender.pack(batch)  # A worker collates straight into its slabs.
+        trace.lap(None)
+        batch = receiver.unpack(message, descriptors)
+        batch = map_leaves(batch, lambda v: v.to(device) if isinstance(v, torch.Tensor) else v)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        trace.lap("transfer")
+        if on_device(batch) is not batch:
+            if device == "cuda":
+                torch.cuda.synchronize()
+            trace.lap("device steps")
+    return samples
+
+
+def profile(
+    make: Callable[[int, Trace | None], Iterable[Any]],
+    on_device: Callable[[Any], Any],
+    workers: int,
+    batches: int,
+) -> Profile:
+    """`make(workers, trace)` gives a loader. It runs with the workers, then traced without."""
+    start = time.perf_counter()
+    samples = sum(map(_size, itertools.islice(make(workers, None), batches)))
+    per_second = samples / (time.perf_counter() - start)
+    threads = torch.get_num_threads(), cv2.getNumThreads()
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+    seconds = defaultdict[str, float](float)
+    try:
+        trace = Trace(seconds=seconds)
+        samples = _stages(make(0, trace), trace, on_device, max(batches // max(workers, 1), 1))
+    finally:
+        torch.set_num_threads(threads[0])
+        cv2.setNumThreads(threads[1])
+    return Profile(per_second, workers, {stage: 1000 * s / samples for stage, s in seconds.items()})

@@ -1,0 +1,83 @@
+"""Draws masks, boxes, flow and depth. Everything here is uint8 T,H,W,3."""
+
+import colorsys
+
+import cv2
+import numpy as np
+
+from ocl_data.types import Array
+
+_PALETTE = np.array(
+    [colorsys.hsv_to_rgb(n * 0.618 % 1, (0.9, 0.6)[n // 8 % 2], 1) for n in range(256)]
+)
+_PALETTE = (255 * _PALETTE).astype(np.uint8)
+_PALETTE[255] = 255  # Void.
+
+
+def resized(frames: Array, height: int, width: int) -> Array:
+    shrinks = frames.ndim == 4 and height < frames.shape[1]
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_NEAREST_EXACT
+    return np.stack([cv2.resize(frame, (width, height), interpolation=method) for frame in frames])
+
+
+def ids_of_planes(planes: Array) -> Array:
+    """T,K,H,W to T,H,W, where plane k has the id k + 1 and smaller objects lie on top."""
+    on, ids = planes > 0, np.zeros((len(planes), *planes.shape[2:]), np.uint8)
+    for plane in np.argsort(-on.sum(axis=(0, 2, 3)), kind="stable"):
+        ids[on[:, plane]] = plane % 254 + 1
+    return ids
+
+
+def with_masks(frames: Array, ids: Array) -> Array:
+    """Tints every id but 0, and draws its outline in full colour."""
+    ids = resized(ids.astype(np.uint8), *frames.shape[1:3])
+    colours, edges = _PALETTE[ids], np.zeros(ids.shape, bool)
+    for axis in (1, 2):
+        for step in (-1, 1):
+            edges |= ids != ids.take(
+                np.clip(np.arange(ids.shape[axis]) + step, 0, ids.shape[axis] - 1), axis
+            )
+    share = np.where(ids == 0, 0, np.where(edges, 1, 0.55))[..., None]
+    dimmed = frames * np.where(ids == 0, 0.6, 1)[..., None]
+    return np.asarray(dimmed * (1 - share) + colours * share, np.uint8)
+
+
+def corners(boxes: Array, box_format: str, height: int, width: int) -> Array:
+    """...,4 as x1, y1, x2, y2 from 0 to 1. Boxes in which no number passes 1 are relative."""
+    boxes = boxes.astype(float)
+    if box_format == "yxyx":
+        boxes = boxes[..., [1, 0, 3, 2]]
+    if box_format == "cxcywh":
+        boxes[..., :2] -= boxes[..., 2:] / 2
+    relative = boxes.max(initial=0) <= 1.01
+    if box_format.endswith("wh"):
+        boxes[..., 2:] += boxes[..., :2]
+    return boxes if relative else boxes / [width, height, width, height]
+
+
+def with_boxes(frames: Array, boxes: Array) -> Array:
+    """`boxes` are relative corners, T,K,4."""
+    drawn = frames.copy()
+    for frame, found in zip(drawn, boxes * (frames.shape[2:0:-1] * 2), strict=True):
+        for number, (left, top, right, bottom) in enumerate(found.round().astype(int).tolist()):
+            if right > max(left, 0) and bottom > top:
+                cv2.rectangle(
+                    frame, (left, top), (right, bottom), _PALETTE[number % 254 + 1].tolist(), 2
+                )
+    return drawn
+
+
+def flow_colours(flow: Array) -> Array:
+    """T,H,W,2 as hue for the direction and saturation for the speed, so that rest is white."""
+    speed = np.hypot(flow[..., 0], flow[..., 1])
+    hue = np.arctan2(flow[..., 0], flow[..., 1]) % (2 * np.pi) * 90 / np.pi
+    hsv = np.stack([hue, 255 * speed / (speed.max() or 1), np.full_like(hue, 255)], axis=-1)
+    return np.stack([cv2.cvtColor(frame, cv2.COLOR_HSV2RGB) for frame in hsv.astype(np.uint8)])
+
+
+def depth_colours(depth: Array) -> Array:
+    """T,H,W from warm for near to cold for far."""
+    near, far = np.percentile(depth, [1, 99])
+    levels = 255 * (1 - np.clip((depth - near) / (far - near or 1), 0, 1))
+    maps = (cv2.applyColorMap(frame, cv2.COLORMAP_TURBO) for frame in levels.astype(np.uint8))
+    return np.stack([frame[..., ::-1] for frame in maps])

@@ -1,0 +1,48 @@
+"""What shards hold, told from their manifests and indexes alone."""
+
+from typing import Any
+
+from ocl_data.shards.catalog import Catalog
+from ocl_data.shards.writer import common_shape
+from ocl_data.storage import urls
+
+
+def summarise(catalog: Catalog) -> dict[str, Any]:
+    """Fields are described for whole splits, also where only some of their shards are named."""
+    fields: dict[str, dict[str, Any]] = {}
+    columns: dict[str, dict[str, Any]] = {}
+    for table in catalog.tables:
+        for name, layer in table.manifest.layers.items():
+            for field, entry in layer.fields.items():
+                known = fields.setdefault(
+                    field, {**entry, "samples": 0, "bytes": 0, "column": name or None}
+                )
+                known["samples"] += entry["samples"]
+                known["bytes"] += entry["bytes"]
+                if known.get("shape") and entry.get("shape"):
+                    known["shape"] = common_shape([known["shape"], entry["shape"]])
+            if name:
+                column = columns.setdefault(name, {"stale": 0, "fields": list(layer.fields)})
+                column["stale"] += int(table.indexes[name].arrays["stale"].sum())
+                column |= {
+                    "transform": layer.derived.get("transform"),
+                    "reads": layer.derived["fields"],
+                }
+    files = catalog.files
+    return {
+        "location": urls.redact(_folder(catalog)),
+        "samples": len(catalog),
+        "shards": len(catalog.shards),
+        "bytes": sum(file.size for file in files),
+        "fingerprint": catalog.fingerprint,
+        "fields": fields,
+        "columns": columns,
+    }
+
+
+def _folder(catalog: Catalog) -> str:
+    places = (
+        urls.parent(t.files[""][0].url) if "indexed" in t.manifest.source else t.folder
+        for t in catalog.tables
+    )
+    return ", ".join(dict.fromkeys(places))

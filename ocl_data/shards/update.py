@@ -1,0 +1,114 @@
+"""Replaces, adds and removes samples by key."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ocl_data.errors import ConfigError, DataError, MissingFieldError
+from ocl_data.shards import writer
+from ocl_data.shards.catalog import Table, field_of
+from ocl_data.shards.columns import Change, open_for_change
+from ocl_data.shards.encoding import Encoded, encode_sample
+from ocl_data.shards.index import Row
+from ocl_data.shards.manifest import Shard
+from ocl_data.shards.stored import read_stored
+from ocl_data.storage import urls
+from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage.store import Store
+from ocl_data.types import Url, names
+
+
+def _encode(table: Table, sample: Any) -> Encoded:
+    if not isinstance(sample, Mapping) or "__key__" not in sample:
+        raise DataError(
+            "Each sample of an update is a dict with a `__key__`. Give a list of those."
+        )
+    encoded = encode_sample(sample, table.manifest.base.frame_fields)
+    for name, column in table.manifest.columns.items():
+        for field in {field_of(blob.name) for blob in encoded.blobs} & set(column.fields):
+            raise ConfigError(
+                f"Sample {encoded.key!r} holds {field!r}, which belongs to the column {name!r}. "
+                "Leave it out, and refresh the column after the update."
+            )
+    return encoded
+
+
+def _edited(
+    old: Iterable[Encoded], edits: Mapping[str, Encoded | None], merge: bool
+) -> Iterator[Encoded]:
+    for sample in old:
+        if (new := edits.get(sample.key, sample)) is not None:
+            blobs = {
+                field_of(blob.name): blob for blob in (sample.blobs if merge else []) + new.blobs
+            }
+            yield Encoded(
+                new.key, sorted(blobs.values()) if merge else new.blobs, new.origin or sample.origin
+            )
+
+
+def update(
+    url: Url,
+    samples: Iterable[Mapping[str, Any]] = (),
+    *,
+    remove: Iterable[str] = (),
+    merge: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> str:
+    """Change a split by key, all or nothing, and return its new fingerprint.
+
+    Only the shards concerned are written, under new names. Rows of columns that were derived from
+    a changed field become stale.
+
+    Args:
+        url: The split's folder.
+        samples: As for `write_shards`, each with a `__key__`. One with a known key replaces that
+            sample, and the others are added at the end.
+        remove: The keys of samples to remove.
+        merge: Keep the fields of a replaced sample that the new one lacks.
+        storage_options: Passed to fsspec.
+    """
+    store = Store(storage_options)
+    table = open_for_change(store, urls.normalise(url))
+    base, seen = table.manifest.base, set[str]()
+    edits: dict[int, dict[str, Encoded | None]] = defaultdict(dict)
+    added: list[Encoded] = []
+    given = [(new.key, new) for new in (_encode(table, sample) for sample in samples)]
+    for key, new in (*given, *((str(key), None) for key in names(remove))):
+        rows = table.indexes[""].find(key)
+        if key in seen or len(rows) > 1:
+            raise DataError(
+                f"The key {key!r} stands for more than one sample. Nothing was changed."
+            )
+        seen.add(key)
+        if rows:
+            edits[int(table.starts.searchsorted(rows[0], "right")) - 1][key] = new
+        elif new is not None:
+            added.append(new)
+        else:
+            raise MissingFieldError(f"No sample has the key {key!r}. Nothing was changed.")
+    if not seen:
+        return table.manifest.fingerprint
+    size = max((shard.samples for shard in base.shards), default=0) or 1000
+    more = dict(
+        enumerate((added[n : n + size] for n in range(0, len(added), size)), len(base.shards))
+    )
+    change, ranges = Change(store, table), RangeReader(store)
+
+    def shards() -> Iterator[tuple[int, Shard, Sequence[Row]]]:
+        for number in (*sorted(edits), *more):
+            content: Iterable[Encoded] = more.get(number) or _edited(
+                read_stored(ranges, table.files[""][number], table.rows("", number)),
+                edits[number],
+                merge,
+            )
+            path = change.path("", number)
+            yield (
+                number,
+                *writer.write_shard(store, table.folder, path, content, base.metadata_fields),
+            )
+
+    change.replace("", shards(), len(base.shards) + len(more))
+    removed = len(seen) - len(given)
+    return change.commit(
+        f"update: {len(given) - len(added)} replaced, {len(added)} added, {removed} removed"
+    )

@@ -1,0 +1,78 @@
+"""Checks every byte of a location against its manifests and indexes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from ocl_data.errors import DataError, NotFoundError
+from ocl_data.progress import progress_bar
+from ocl_data.shards import codecs, tars
+from ocl_data.shards.catalog import Table
+from ocl_data.shards.index import Member, checksum
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.locations import Finder
+from ocl_data.storage import urls
+from ocl_data.storage.cache import File
+from ocl_data.storage.store import Store
+from ocl_data.types import Location
+
+
+class Verdict(NamedTuple):
+    url: str
+    problems: list[str]
+    indexed: bool = True  # Without an index there are no checksums, so members are decoded.
+
+
+def _is_sound(store: Store, url: str, member: Member) -> bool:
+    whole = [(member.offset, member.size, member.checksum)]
+    pieces = member.frames if codecs.FRAME in member.name else whole
+    return all(checksum(store.read_range(url, at, at + n)) == digest for at, n, digest in pieces)
+
+
+def _problems(store: Store, table: Table, layer: str, number: int, file: File) -> Iterator[str]:
+    digest, size = xxhash.xxh3_128(), 0
+    try:
+        for data in store.chunks(file.url):
+            digest.update(data)
+            size += len(data)
+    except NotFoundError:
+        yield "is missing"
+        return
+    if digest.hexdigest() == file.checksum:
+        return
+    yield f"has {size} bytes instead of {file.size}" if size != file.size else "fails its checksum"
+    for row in table.rows(layer, number):
+        for member in row.members:
+            if not _is_sound(store, file.url, member):
+                yield f"sample {row.key!r}: member {member.name!r} is damaged"
+
+
+def _foreign_problems(store: Store, url: str) -> Iterator[str]:
+    try:
+        for key, entries in tars.walk(store, url, Limits()):
+            for name, _, data in entries:
+                try:
+                    if codecs.codec_of(name).kind != "pickle":
+                        codecs.decode(codecs.codec_of(name), data, Limits())
+                except Exception as error:
+                    yield f"sample {key!r}: member {name!r} cannot be decoded: {error}"
+    except (DataError, NotFoundError) as error:
+        yield str(error)
+
+
+def verify(location: Location, store: Store) -> Iterator[Verdict]:
+    """A verdict for each shard, those of columns included."""
+    finder, tables = Finder(store), dict[str, Table]()
+    shards = list(finder.find(location))
+    with progress_bar("Verifying", len(shards)) as advance:
+        for shard in shards:
+            if isinstance(shard, str):
+                yield Verdict(urls.redact(shard), list(_foreign_problems(store, shard)), False)
+            elif found := finder.manifests[shard.folder]:
+                table = tables.get(shard.folder) or Table(store, shard.folder, found)
+                tables[shard.folder] = table
+                for layer, files in table.files.items():
+                    problems = _problems(store, table, layer, shard.number, files[shard.number])
+                    yield Verdict(urls.redact(files[shard.number].url), list(problems))
+            advance(1)
