@@ -10,7 +10,7 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Read when litdata is import
 
 import click
 
-from benchmarks import conversion, data, loading, scale
+from benchmarks import chart, conversion, data, loading, remote, scale
 from benchmarks.measure import apart
 
 
@@ -32,6 +32,9 @@ def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float
         if wanted(title):
             apart(workload.dataset.build)
             results[title] = loading.run(title, workload, rounds)
+    if wanted("Remote"):
+        apart(datasets["coco"].build)
+        results["Remote"] = remote.run(datasets["coco"], work, rounds)
     if wanted("Scale"):
         results["Scale"] = scale.run(work, size)
     if wanted("Conversion speed"):
@@ -39,6 +42,7 @@ def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float
     if wanted("Conversion memory"):
         results["Conversion memory"] = conversion.memory(coco, work, size)
     (work / "results.json").write_text(json.dumps(results, indent=1))
+    chart.draw(results, work / "throughput.png")
 
 
 main()

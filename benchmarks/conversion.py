@@ -27,9 +27,9 @@ from ocl_data.convert.sources.multi_object import Clevr
 from ocl_data.types import Sample
 
 
-def _examples(file: Any) -> Iterator[dict[str, Any]]:
+def _examples(path: Path, opener: Any = open) -> Iterator[dict[str, Any]]:
     parse = raw_data.example_class().FromString
-    with file:
+    with opener(path, "rb") as file:
         while header := file.read(12):
             payload = file.read(int.from_bytes(header[:8], "little") + 4)[:-4]
             yield {entry.key: entry.value for entry in parse(payload).features.feature}
@@ -53,7 +53,7 @@ def _plain_coco(raw: Path) -> Iterator[Sample]:
 
 
 def _plain_clevr(raw: Path) -> Iterator[Sample]:
-    for found in _examples(gzip.open(raw / "clevr_with_masks_train.tfrecords")):
+    for found in _examples(raw / "clevr_with_masks_train.tfrecords", gzip.open):
         pixels = {
             n: np.frombuffer(b"".join(found[n].bytes.value), np.uint8).reshape(s)
             for n, s in Clevr.pixels.items()
@@ -66,16 +66,16 @@ def _plain_clevr(raw: Path) -> Iterator[Sample]:
 
 def _plain_movi(raw: Path) -> Iterator[Sample]:
     files = sorted(raw.glob("*.tfrecord-*"))
-    for found in itertools.chain.from_iterable(_examples(path.open("rb")) for path in files):
-        sample = {}
+    for found in itertools.chain.from_iterable(map(_examples, files)):
+        sample: Sample = {}
         for name, feature in found.items():
             if name.endswith("flow"):
                 sample[name] = np.array(feature.ints.value, np.uint16).reshape(24, 128, 128, 2)
                 continue
-            pngs = (np.frombuffer(png, np.uint8) for png in feature.bytes.value)
-            sample[name] = np.stack(
-                [np.atleast_3d(cv2.imdecode(png, -1))[..., ::-1] for png in pngs]
-            )  # type: ignore[arg-type]
+            frames: list[Any] = [
+                cv2.imdecode(np.frombuffer(png, np.uint8), -1) for png in feature.bytes.value
+            ]
+            sample[name] = np.stack([np.atleast_3d(frame)[..., ::-1] for frame in frames])
         yield sample
 
 
@@ -120,12 +120,12 @@ def run(coco: Path, root: Path, scale: float, rounds: int) -> dict[str, Any]:
         ("clevr", raw_data.build_clevr, _plain_clevr, int(200 * scale)),
         ("movi_c", raw_data.build_movi, _plain_movi, int(32 * scale)),
     ):
-        raw = raw_data.once(root / name, lambda folder: build(coco, folder, count))  # noqa: B023
+        raw = raw_data.once(root / name, lambda folder: build(coco, folder, count))
         per_shard = max(count // 8, 1)
         found = {
-            "plain": _timed(lambda: _write_plainly(plain(raw), out), out, rounds),  # noqa: B023
-            "one": _timed(lambda: _convert(name, raw, out, 1, per_shard), out, rounds),  # noqa: B023
-            "two": _timed(lambda: _convert(name, raw, out, 2, per_shard), out, rounds),  # noqa: B023
+            "plain": _timed(lambda: _write_plainly(plain(raw), out), out, rounds),
+            "one": _timed(lambda: _convert(name, raw, out, 1, per_shard), out, rounds),
+            "two": _timed(lambda: _convert(name, raw, out, 2, per_shard), out, rounds),
         }
         base, one, two = found.values()
         results[name] = found
@@ -166,7 +166,7 @@ def memory(coco: Path, root: Path, scale: float) -> dict[str, Any]:
         path = raw / "annotations/instances_train2017.json"
         results[f"{count:,}"] = {
             "json_mb": path.stat().st_size / 1e6,
-            "loading_mb": apart(lambda: peak(lambda: Annotations().add(path.read_bytes(), ""))),  # noqa: B023
+            "loading_mb": apart(lambda: peak(lambda: Annotations().add(path.read_bytes(), ""))),
             "converting_mb": apart(
                 lambda: peak(lambda: _convert("coco", raw, out, 2, None, annotations="instances"))
             ),

@@ -23,7 +23,7 @@ _DISTINCT = 100
 
 
 def coco_samples(folder: Path) -> list[Sample]:
-    samples = []
+    samples: list[Sample] = []
     for subset in ("val2017", "train2017"):
         annotations = Annotations()
         for kind, prefix in (("instances", "instance"), ("stuff", "stuff"), ("captions", "")):
@@ -126,6 +126,8 @@ class Dataset:
             frame_fields=["video", "segmentations"],
             metadata_fields=["visibility"],
         )
+        if self.folder == "coco2017/train":
+            ocl_data.derive(self.ours, "resized", "resized_224", workers=2)
         plain = list(map(plain_members, samples))
         self.tars.mkdir(parents=True, exist_ok=True)
         pattern = str(self.tars / "shard-%06d.tar")

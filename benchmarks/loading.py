@@ -23,6 +23,7 @@ from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.shards import codecs
 from ocl_data.shards.arrays import compress
 from ocl_data.shards.limits import Limits
+from ocl_data.storage.libc import keep_freed_memory
 from ocl_data.transforms import SimpleTransform
 from ocl_data.types import Array, Sample
 
@@ -34,7 +35,7 @@ def ours(dataset: Dataset, *overrides: str, chain: Any = None) -> Iterable[Sampl
     """The shipped configs. `chain` replaces their image transform."""
     paths = [f"dataset.{name}_shards={dataset.ours}" for name in ("train", "val", "test")]
     sizes = [f"dataset.batch_size={BATCH}", f"dataset.num_workers={WORKERS}"]
-    module = instantiate(_composed(*overrides, *paths, *sizes).dataset)
+    module = instantiate(_composed(*paths, *sizes, *overrides).dataset)
     for step in module.train_transforms:
         if chain and isinstance(step, SimpleTransform):
             step.transforms["image"] = chain
@@ -51,20 +52,23 @@ def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, fli
 
     def work() -> None:
         cv2.setNumThreads(0)
+        keep_freed_memory()
+        batch = np.ones((BATCH, 3, 224, 224), np.float32)
+        start = time.perf_counter()
         normalise = NormalizeImage(*peers.IMAGENET)
         prepare = PrepareImage(224, "bicubic", "center", flip, normalize=False)
         for number in range(count // WORKERS):
             normalise.into(prepare(decode(files[number % len(files)])), batch[number % BATCH])
+        rates.put(count // WORKERS / (time.perf_counter() - start))
 
-    batch = np.ones((BATCH, 3, 224, 224), np.float32)
+    rates: Any = multiprocessing.get_context("fork").SimpleQueue()
     processes = [multiprocessing.get_context("fork").Process(target=work) for _ in range(WORKERS)]
-    start = time.perf_counter()
     for process in processes:
         process.start()
     for process in processes:
         process.join()
         assert process.exitcode == 0
-    return count / (time.perf_counter() - start)
+    return float(sum(rates.get() for _ in processes))
 
 
 def coco_limit(dataset: Dataset) -> float:
@@ -122,6 +126,11 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             coco_chain,
             coco_limit,
             flips=True,
+            more={
+                "ocl_data, resized column": lambda: ours(
+                    datasets["coco"], "dataset=coco", "recipe=dinosaur_coco_resized"
+                )
+            },
         ),
         "MOVi-C frames": Workload(
             datasets["movi"],
@@ -167,28 +176,26 @@ def run(title: str, workload: Workload, rounds: int) -> dict[str, Any]:
     results: dict[str, Any] = race(workload.contenders(), rounds)
     counts = [found["samples"] for found in results.values()]
     assert max(counts) - min(counts) < BATCH, f"The contenders' epochs differ: {counts}"
-    peer = max(results[name]["per_second"] for name in ("webdataset", "litdata"))
+    peer, whole = (
+        max(results[name][rate] for name in ("webdataset", "litdata"))
+        for rate in ("per_second", "whole_epoch")
+    )
     rows = [
-        [name, f"{r['per_second']:,.0f}", f"{r['per_second'] / peer:.2f}x", f"{r['cpu_ms']:.3g}"]
-        + [f"{r['peak_mb']:.0f}", f"{r['first_batch_s']:.2f}"]
+        [
+            name,
+            f"{r['per_second']:,.0f} ({r['per_second'] / peer:.2f}x)",
+            f"{r['whole_epoch']:,.0f} ({r['whole_epoch'] / whole:.2f}x)",
+            *(f"{r['cpu_ms']:.3g}", f"{r['peak_mb']:.0f}", f"{r['first_batch_s']:.2f}"),
+        ]
         for name, r in results.items()
     ]
-    if (measure_limit := workload.limit) is not None:
-        limit = statistics.median(
-            apart(lambda: measure_limit(workload.dataset)) for _ in range(rounds)
-        )
-        share = results["ocl_data"]["per_second"] / limit
+    if (measure := workload.limit) is not None:
+        limit = statistics.median(apart(lambda: measure(workload.dataset)) for _ in range(rounds))
+        shares = (results["ocl_data"][rate] / limit for rate in ("per_second", "whole_epoch"))
         rows.append(
-            [
-                f"the limit (ocl_data: {share:.0%})",
-                f"{limit:,.0f}",
-                f"{limit / peer:.2f}x",
-                "",
-                "",
-                "",
-            ]
+            [f"ocl_data over the limit, {limit:,.0f}", *(f"{s:.0%}" for s in shares), "", "", ""]
         )
         results["limit"] = {"per_second": limit}
-    header = ["", "Samples/s", "Over the faster peer", "CPU ms/sample", "Peak MB", "First batch, s"]
+    header = ["", "Sustained/s", "Whole epoch/s", "CPU ms/sample", "Peak MB", "First batch, s"]
     table(title, header, rows)
     return results

@@ -46,17 +46,22 @@ def _use(batch: dict[str, Any]) -> int:
 
 
 def _epoch(contender: Contender) -> dict[str, float]:
-    cpu, start, first, samples = cpu_seconds(), time.perf_counter(), 0.0, 0
+    """The sustained rate leaves out the first quarter, in which processes and buffers are made."""
+    cpu, start, samples, marks = cpu_seconds(), time.perf_counter(), 0, []
     for batch in contender():
         samples += _use(batch)
-        first = first or time.perf_counter() - start
+        marks.append((samples, time.perf_counter() - start))
     seconds = time.perf_counter() - start
     multiprocessing.active_children()  # Reaps workers, so that their time counts.
+    # Workers deliver in bursts of one batch each, so measure between the ends of whole bursts.
+    bursts = marks[WORKERS - 1 : -1 : WORKERS]
+    (before, begun), (after, ended) = bursts[len(bursts) // 4], bursts[-1]
     return {
         "samples": samples,
-        "per_second": samples / seconds,
+        "per_second": (after - before) / (ended - begun),
+        "whole_epoch": samples / seconds,
         "cpu_ms": (cpu_seconds() - cpu) / samples * 1000,
-        "first_batch_s": first,
+        "first_batch_s": marks[0][1],
     }
 
 
@@ -80,7 +85,7 @@ def _memory(contender: Contender) -> float:
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, float]]:
-    """Medians over whole epochs, set-up included. Contenders take turns, so drift hits all."""
+    """Medians over several epochs. Contenders take turns, so drift hits all."""
     memory = {name: apart(lambda c=one: _memory(c)) for name, one in contenders.items()}  # type: ignore[misc]
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     for _ in range(rounds):

@@ -124,7 +124,7 @@ def build_clevr(coco: Path, folder: Path, count: int) -> None:
 
 
 def _movi_videos(coco: Path) -> Iterator[dict[str, Any]]:
-    """MOVi's seven videos. The 16-bit ones have the photograph in their high byte and noise below."""
+    """MOVi's seven videos. The 16-bit ones have a photograph in the high byte and noise below."""
     rng = np.random.default_rng(0)
     for sample in movi_samples(coco_samples(coco)[:8]):
         deep = [

@@ -79,10 +79,10 @@ def run(root: Path, scale: float) -> dict[str, Any]:
         (int(10_000 * scale), int(700 * scale), int(1024 * scale)),
     ):
         folder = root / f"scale/{shards}"
-        apart(lambda: build(folder, shards))  # noqa: B023
+        apart(lambda: build(folder, shards))
         for shuffle in ("global", "window"):
             name = f"{shards * _PER_SHARD:,} samples, rank {rank} of {world:,}, {shuffle}"
-            results[name] = apart(lambda: _measure(folder, rank, world, shuffle))  # noqa: B023
+            results[name] = apart(lambda: _measure(folder, rank, world, shuffle))
     table(
         "Scale",
         ["", "Set-up to first batch, s", "Resume to first batch, s", "A worker's private MB"],

@@ -1,10 +1,12 @@
 import os
 from pathlib import Path
 
+import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.data import absent, convert
+from tests.support.minio import Minio
 from tests.support.server import Server
 
 # No client may look for credentials, metadata or updates anywhere.
@@ -12,6 +14,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="dummy-access-key",
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
@@ -67,3 +70,14 @@ def serve():
     yield lambda root, **options: servers.append(Server(root, **options)) or servers[-1]
     for server in servers:
         server.stop()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """All S3 clients of this process and its children go to it."""
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", server.url)
+        fsspec.filesystem("s3", endpoint_url=server.url).mkdir("bucket")
+        yield server
+    server.stop()

@@ -12,5 +12,5 @@ eval_transforms:
   03b_preprocessing:
     transforms:
       image: {size: ["${dataset.image_size}", "${dataset.image_size}"], crop: null}
-      instance_mask: {size: ["${dataset.mask_size}", "${dataset.mask_size}"], crop: null}
-      segmentation_mask: {size: ["${dataset.mask_size}", "${dataset.mask_size}"], crop: null}
+  03a_preprocessing:
+    transform: {size: ["${dataset.mask_size}", "${dataset.mask_size}"], crop: null}

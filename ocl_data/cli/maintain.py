@@ -113,7 +113,8 @@ def log(shards: str) -> None:
         gone = "  (compacted away)" if version.version < table.manifest.oldest else ""
         time = f"{version.time[:19]:19}"
         click.echo(
-            f"{version.version:3}  {version.fingerprint}  {time}  {version.samples} samples  {version.change}{gone}"
+            f"{version.version:3}  {version.fingerprint}  {time}  "
+            f"{version.samples} samples  {version.change}{gone}"
         )
 
 

@@ -98,7 +98,8 @@ class _ColumnShard:
 def _require_column(table: Table, name: str) -> None:
     if name not in (known := table.manifest.columns):
         raise ConfigError(
-            f"{urls.redact(table.folder)} has no column {name!r}, only {list(known)}.{suggest(name, known)}"
+            f"{urls.redact(table.folder)} has no column {name!r}, only {list(known)}."
+            + suggest(name, known)
         )
 
 
@@ -181,22 +182,23 @@ def derive_column(
         for number, receipt in receipts.items():
             yield number, *msgspec.structs.astuple(read_receipt(store, urls.join(folder, receipt)))  # type: ignore[misc]
 
-    with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
-        for shard in executor.run(tasks(advance)):
-            advance(shard.samples)
-    change.replace(
-        name,
-        finished(),
-        len(found.base.shards),
-        frame_fields=list(derivation.frame_fields),
-        metadata_fields=metadata and list(metadata),
-        derived={
-            **derivation.record,
-            "fields": derivation.fields and list(derivation.fields),
-            "reads": reads,
-        },
-    )
-    fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
+    with change:
+        with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
+            for shard in executor.run(tasks(advance)):
+                advance(shard.samples)
+        change.replace(
+            name,
+            finished(),
+            len(found.base.shards),
+            frame_fields=list(derivation.frame_fields),
+            metadata_fields=metadata and list(metadata),
+            derived={
+                **derivation.record,
+                "fields": derivation.fields and list(derivation.fields),
+                "reads": reads,
+            },
+        )
+        fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
     store.remove(folder, list(receipts.values()))
     return fingerprint
 

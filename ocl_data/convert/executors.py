@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from ocl_data.errors import ConfigError, OclDataError, import_extra
+from ocl_data.storage.libc import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ def become_worker() -> None:
     import cv2
 
     cv2.setNumThreads(0)
+    keep_freed_memory()
     parent, started_by = multiprocessing.parent_process(), os.getppid()
 
     def watch() -> None:

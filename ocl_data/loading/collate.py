@@ -34,18 +34,36 @@ def _as_array(value: Any) -> Array | None:
 
 
 class Collator:
-    """Takes up to `capacity` samples, copying large arrays while they are in the CPU's cache."""
+    """Takes up to `capacity` samples, copying large arrays while they are in the CPU's cache.
 
-    def __init__(self, capacity: int, pad: bool, allocate: Allocate = private) -> None:
+    `late` names the fields for which that has failed before. Share it between batches.
+    """
+
+    def __init__(
+        self, capacity: int, pad: bool, allocate: Allocate = private, late: set[str] | None = None
+    ) -> None:
         self._capacity, self._pad, self._allocate = capacity, pad, allocate
+        self._late = set() if late is None else late
         self.samples: list[Sample] = []
         self._early: dict[str, tuple[torch.Tensor, Array]] = {}
+        self._lent: dict[str, Array] = {}
+
+    def offer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | None:
+        """The next sample's row of the one field that has this layout, for a step to fill."""
+        fitting = [
+            n for n, (_, t) in self._early.items() if (t.shape[1:], t.dtype) == (shape, dtype)
+        ]
+        if len(fitting) != 1 or fitting[0] in self._lent:
+            return None
+        row: Array = self._early[fitting[0]][1][len(self.samples)]
+        return self._lent.setdefault(fitting[0], row)
 
     def add(self, sample: Sample) -> None:
         row = len(self.samples)
         if not row:
             for name, value in sample.items():
-                if (array := _as_array(value)) is not None and array.nbytes >= _EARLY_BYTES:
+                array = None if name in self._late else _as_array(value)
+                if array is not None and array.nbytes >= _EARLY_BYTES:
                     whole = self._allocate(
                         (self._capacity, *array.shape), _torch_dtype(array.dtype)
                     )
@@ -53,13 +71,24 @@ class Collator:
         if self._early:
             sample = dict(sample)
             for name, (_, target) in list(self._early.items()):
-                array = _as_array(sample.get(name))
-                if array is None or (array.shape, array.dtype) != (target.shape[1:], target.dtype):
-                    del self._early[name]
-                else:
-                    target[row] = array
+                if self._place(
+                    _as_array(sample.get(name)), target[row], self._lent.pop(name, None)
+                ):
                     sample[name] = target[row]
+                else:
+                    del self._early[name]
+                    self._late.add(name)
         self.samples.append(sample)
+
+    @staticmethod
+    def _place(array: Array | None, row: Array, lent: Array | None) -> bool:
+        if array is None or (array.shape, array.dtype) != (row.shape, row.dtype):
+            return False
+        if lent is None:
+            row[...] = array
+            return True
+        # A lent row is never written over: some other value may be a view of it.
+        return array.ctypes.data == lent.ctypes.data and array.flags.c_contiguous
 
     def finish(self) -> Sample:
         if not self.samples:
@@ -144,9 +173,11 @@ class Collator:
             for row, source in enumerate(sources):
                 target[row] = source
             return whole
-        target[...] = 0
         for row, source in enumerate(sources):
-            target[(row, *map(slice, source.shape))] = source
+            inside = (row, *map(slice, source.shape))
+            target[inside] = source
+            for axis, size in enumerate(source.shape, 1):  # Only the padding is zeroed.
+                target[(*inside[:axis], slice(size, None))] = 0
         return whole
 
 

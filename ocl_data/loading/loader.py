@@ -15,6 +15,7 @@ from ocl_data.errors import ConfigError
 from ocl_data.loading import ranks, streamed
 from ocl_data.loading.chain import Trace
 from ocl_data.loading.collate import Allocate, Collator, map_leaves, private
+from ocl_data.loading.memory import Slabs
 from ocl_data.loading.plan import Plan, Seat
 from ocl_data.loading.planned import Result, Task, planned_batches
 from ocl_data.loading.progress import Layout, Progress
@@ -160,7 +161,7 @@ class Loader:
     def _results(self, task: Task) -> Generator[Result, None, None]:
         running = self._running
         if not running.num_workers:
-            yield from self._work(task, 0, 1, private)
+            yield from self._work(task, 0, 1, Slabs().allocate)
             return
         pool = self._idle.pop() if self._idle else None
         pool = pool or Pool(

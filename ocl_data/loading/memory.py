@@ -6,6 +6,7 @@ anonymous memory file: it does not count against `/dev/shm`, and it ends with it
 
 import io
 import math
+import mmap
 import os
 import pickle
 import tempfile
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ocl_data.storage.libc import map_pages
 from ocl_data.types import Array
 
 _SHARED_FROM = 1 << 16  # Smaller tensors are cheaper to copy through the socket.
@@ -26,13 +28,14 @@ MAX_NEW_SLABS = 64  # In one message, which can carry only so many descriptors.
 
 
 def _new_file(size: int) -> int:
+    """Its pages take memory only once they are used."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("ocl_data-batch")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    try:  # Taking the memory now turns a later SIGBUS into an error here.
-        getattr(os, "posix_fallocate", lambda fd, _, n: os.ftruncate(fd, n))(descriptor, 0, size)
+    try:
+        os.ftruncate(descriptor, size)
     except OSError:
         os.close(descriptor)
         raise
@@ -44,9 +47,8 @@ def _map(descriptor: int, size: int) -> Array:
     return torch.from_file(f"/dev/fd/{descriptor}", True, size, dtype=torch.uint8).numpy()
 
 
-def _lend(memory: Array, size: int, on_release: Any, number: int) -> torch.Tensor:
+def _lend(owner: Array, on_release: Any, number: int) -> torch.Tensor:
     """Bytes of a slab. Every view and NumPy array of the tensor keeps `owner` alive."""
-    owner = memory[:size]
     weakref.finalize(owner, on_release, number).atexit = False
     return torch.from_numpy(owner)
 
@@ -56,38 +58,80 @@ class _Slab:
     memory: Array
     descriptor: int | None  # Until the main process has it.
     users: int = 0
+    mapped: int = 0
+
+    def map(self, size: int, *, writing: bool) -> Array:
+        if size > self.mapped:
+            map_pages(
+                self.memory[self.mapped - self.mapped % mmap.PAGESIZE : size], writing=writing
+            )
+            self.mapped = size
+        return self.memory[:size]
 
 
-class Sender:
-    """A worker's slabs."""
+class Slabs:
+    """Hands out tensors, and takes a slab back when the last reference to its tensor is gone."""
 
     def __init__(self) -> None:
         self._slabs: dict[int, _Slab] = {}
-        self._by_address: dict[int, int] = {}
         self._released: deque[int] = deque()
-        self._dropped: list[int] = []
         self._count = 0
 
-    def release(self, numbers: Iterable[int]) -> None:
-        self._released.extend(numbers)
+    def _new(self, size: int) -> _Slab:
+        return _Slab(np.empty(size, np.uint8), None, mapped=size)
+
+    def _drop(self, number: int) -> None:
+        del self._slabs[number]
 
     def _free_slab(self, size: int) -> int:
         while self._released:
             self._slabs[self._released.popleft()].users -= 1
         free = [number for number, slab in self._slabs.items() if not slab.users]
-        fitting = [n for n in free if size <= len(self._slabs[n].memory) <= 2 * size]
-        best = min(fitting, key=lambda number: len(self._slabs[number].memory), default=None)
+        fitting = [n for n in free if size <= len(self._slabs[n].memory) <= 8 * size]
+        best = min(fitting, key=lambda n: abs(self._slabs[n].mapped - size), default=self._count)
         for number in [n for n in free if n != best][: -_SPARE_SLABS if fitting else -2]:
             self._drop(number)
-        if best is None:
-            step = 1 << size.bit_length() - 4  # Sizes within an eighth share their slabs.
-            size = -(-size // step) * step
-            descriptor, best = _new_file(size), self._count
-            self._slabs[best] = _Slab(_map(descriptor, size), descriptor)
-            self._by_address[self._slabs[best].memory.ctypes.data] = best
+        if not fitting:
+            self._slabs[best] = self._new(2 * size)  # With room for a batch that is padded further.
             self._count += 1
         self._slabs[best] = self._slabs.pop(best)  # The least recently used come first.
         return best
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SHARED_FROM:
+            return torch.empty(shape, dtype=dtype)
+        try:
+            number = self._free_slab(size)
+        except OSError:  # No shared memory is to be had: the batch goes through the socket.
+            return torch.empty(shape, dtype=dtype)
+        slab = self._slabs[number]
+        slab.users += 1
+        return (
+            _lend(slab.map(size, writing=True), self._released.append, number)
+            .view(dtype)
+            .view(shape)
+        )
+
+
+class Sender(Slabs):
+    """A worker's slabs, which it shares with the main process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_address: dict[int, int] = {}
+        self._dropped: list[int] = []
+
+    def release(self, numbers: Iterable[int]) -> None:
+        self._released.extend(numbers)
+
+    def _new(self, size: int) -> _Slab:
+        if sum(slab.descriptor is not None for slab in self._slabs.values()) >= MAX_NEW_SLABS:
+            raise OSError("too many slabs for one message")
+        descriptor = _new_file(size)
+        slab = _Slab(_map(descriptor, size), descriptor)
+        self._by_address[slab.memory.ctypes.data] = self._count
+        return slab
 
     def _drop(self, number: int) -> None:
         slab = self._slabs.pop(number)
@@ -97,23 +141,9 @@ class Sender:
         else:
             os.close(slab.descriptor)
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        unsent = sum(slab.descriptor is not None for slab in self._slabs.values())
-        if size < _SHARED_FROM or unsent >= MAX_NEW_SLABS:
-            return torch.empty(shape, dtype=dtype)
-        try:
-            number = self._free_slab(size)
-        except OSError:  # No shared memory is left: the batch goes through the socket.
-            return torch.empty(shape, dtype=dtype)
-        self._slabs[number].users += 1
-        lent = _lend(self._slabs[number].memory, size, self._released.append, number)
-        return lent.view(dtype).view(shape)
-
     def pack(self, value: Any) -> tuple[bytes, list[int]]:
         """A message, and the descriptors that go with it. The caller closes them."""
-        new: list[tuple[int, int]] = []
-        descriptors: list[int] = []
+        new: dict[int, int] = {}
 
         def describe(tensor: Any) -> Any:
             if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_sparse:
@@ -128,16 +158,17 @@ class Sender:
             slab = self._slabs[number]
             slab.users += 1
             if slab.descriptor is not None:
-                new.append((number, len(slab.memory)))
-                descriptors.append(slab.descriptor)
-                slab.descriptor = None
+                new[number] = slab.descriptor
             layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
             return (number, tensor.untyped_storage().nbytes()), tensor.dtype, layout
 
         file = io.BytesIO()
         _Pickler(file, describe).dump(value)
         dropped, self._dropped = self._dropped, []
-        return pickle.dumps((new, dropped)) + file.getbuffer(), descriptors
+        for number in new:
+            self._slabs[number].descriptor = None
+        sizes = [(number, len(self._slabs[number].memory)) for number in new]
+        return pickle.dumps((sizes, dropped)) + file.getbuffer(), list(new.values())
 
 
 class _Pickler(pickle.Pickler):
@@ -162,7 +193,7 @@ class Receiver:
     """The main process's side of one worker's slabs."""
 
     def __init__(self) -> None:
-        self._slabs: dict[int, Array] = {}
+        self._slabs: dict[int, _Slab] = {}
         self._released: deque[int] = deque()
 
     def take_released(self) -> list[int]:
@@ -172,7 +203,7 @@ class Receiver:
         file = io.BytesIO(message)
         new, dropped = pickle.load(file)
         for (number, size), descriptor in zip(new, descriptors, strict=True):
-            self._slabs[number] = _map(descriptor, size)
+            self._slabs[number] = _Slab(_map(descriptor, size), None)
         for number in dropped:
             del self._slabs[number]
         return _Unpickler(file, self._rebuild).load()
@@ -180,7 +211,9 @@ class Receiver:
     def _rebuild(self, place: Any, dtype: torch.dtype, layout: Any) -> torch.Tensor:
         if isinstance(place, tuple):
             number, size = place
-            lent = _lend(self._slabs[number], size, self._released.append, number)
+            lent = _lend(
+                self._slabs[number].map(size, writing=False), self._released.append, number
+            )
             return lent.view(dtype).as_strided(*layout)
         if not place:
             return torch.empty(*layout, dtype=dtype)

@@ -19,7 +19,7 @@ from ocl_data.transforms.slicing import Slicing
 from ocl_data.types import Array, Sample
 
 _SMALL_MEMBER = 1 << 16  # Read whole and then cut, beside a video whose frames have addresses.
-_METADATA_ROWS = 1024
+_METADATA_ROWS = 256
 
 
 def counted(space: Space, transform: Transform) -> Space | None:

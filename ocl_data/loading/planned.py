@@ -15,6 +15,7 @@ from ocl_data.loading.plan import Plan, Seat
 from ocl_data.loading.randomness import reseed
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
+from ocl_data.preprocessing import output
 from ocl_data.types import Array, Sample
 
 T = TypeVar("T")
@@ -102,14 +103,18 @@ def planned_batches(
     draw, seat = task.draw, task.seat
     items_at, total, first = plan.batches(draw, seat), plan.steps(seat), task.start + worker
     steps = itertools.count(first, workers) if total is None else range(first, total, workers)
-    sample_steps = [*split.steps, *split.after_bucket]
+    sample_steps, late = [*split.steps, *split.after_bucket], set[str]()
 
     def make(step: int, fetched: Fetched) -> Result:
         trace.lap("read")
-        collator = Collator(len(fetched), split.options.pad, allocate)
-        for sample in fetched.samples(sample_steps, trace, bool(sample_steps)):
-            collator.add(sample)
-            trace.lap("collate")
+        collator = Collator(len(fetched), split.options.pad, allocate, late)
+        token = output.offered.set(collator.offer)
+        try:
+            for sample in fetched.samples(sample_steps, trace, bool(sample_steps)):
+                collator.add(sample)
+                trace.lap("collate")
+        finally:
+            output.offered.reset(token)
         if not collator.samples:
             if not draw.training:
                 return Result(None, trace.take_bad())

@@ -14,7 +14,9 @@ from ocl_data.convert.executors import available_cores
 from ocl_data.loading.chain import Trace
 from ocl_data.loading.collate import map_leaves
 from ocl_data.loading.memory import Receiver, Sender
+from ocl_data.storage.libc import keep_freed_memory
 
+_WARM_UP = 4  # Batches in which memory is touched for the first time.
 _ADVICE = {
     "read": "Try a local disk or `cache_dir`, shuffle='window' on a slow disk, or fewer `fields`.",
     "decode": "Store the images resized with `ocl-data derive SHARDS resized resized_224`.",
@@ -48,8 +50,9 @@ def _stages(
     """Run in this process as one worker would, with the real way from a worker to the device."""
     sender, receiver, samples = Sender(), Receiver(), 0
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    early, warm_up = 0, dict[str, float]()
     trace.lap(None)
-    for batch in itertools.islice(loader, batches):
+    for number, batch in enumerate(itertools.islice(loader, batches + _WARM_UP)):
         samples += _size(batch)
         sender.release(receiver.take_released())
         message, descriptors = sender.pack(batch)  # A worker collates straight into its slabs.
@@ -63,7 +66,12 @@ def _stages(
             if device == "cuda":
                 torch.cuda.synchronize()
             trace.lap("device steps")
-    return samples
+        if number < _WARM_UP:  # Kept aside, in case the split has no more.
+            early, samples = early + samples, 0
+            warm_up.update(trace.seconds or {})
+    for stage in warm_up if samples and trace.seconds else ():
+        trace.seconds[stage] -= warm_up[stage]  # type: ignore[index]
+    return samples or early
 
 
 def profile(
@@ -79,6 +87,7 @@ def profile(
     threads = torch.get_num_threads(), cv2.getNumThreads()
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
+    keep_freed_memory()
     seconds = defaultdict[str, float](float)
     try:
         trace = Trace(seconds=seconds)

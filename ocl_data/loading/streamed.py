@@ -13,7 +13,7 @@ from ocl_data.loading.collate import Allocate, Collator, to_tensors
 from ocl_data.loading.parts import Part
 from ocl_data.loading.plan import Plan, lanes
 from ocl_data.loading.planned import Fetched, Result, Task, ahead, finish
-from ocl_data.loading.randomness import reseed
+from ocl_data.loading.randomness import isolated, reseed
 from ocl_data.loading.sources import TarSource
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
@@ -112,17 +112,19 @@ def _through(
     counting = [n + 1 for n, step in enumerate(steps) if isinstance(step.transform, Take | Skip)]
     shared, rounds = max(counting, default=0), itertools.count()
 
-    def dealt() -> Iterable[Sample]:
+    def dealt() -> Iterator[Sample]:
         turn = share.turn + (next(rounds) << 32)  # A `Repeat` comes back for more.
-        return (
-            source(Share(turn=turn), True) if shared else source(share._replace(turn=turn), False)
-        )
+        if not shared:
+            yield from source(share._replace(turn=turn), False)
+            return
+        whole = stream_steps(steps[:shared], Pipe(lambda: source(Share(turn=turn), True)), trace)
+        numbered = Pipe(isolated(draw.context("shared", turn), lambda: whole)).enumerate()
+        mine = numbered.shard(share.readers, share.reader).shuffle(split.options.buffer_size)
+        for number, sample in mine:
+            reseed(draw.key("dealt", number, turn))
+            yield sample
 
-    samples = Pipe(dealt)
-    if shared:
-        samples = stream_steps(steps[:shared], samples, trace).seeded(draw.key("shared"))
-        samples = samples.shard(share.readers, share.reader).shuffle(split.options.buffer_size)
-    return stream_steps(steps[shared:], samples, trace)
+    return stream_steps(steps[shared:], Pipe(dealt), trace)
 
 
 def samples_of(split: Split, draw: Draw, share: Share, trace: Trace) -> Pipe:
@@ -153,12 +155,13 @@ def filled(
     samples: Iterable[Sample], size: int, pad: bool, allocate: Allocate, rest: list[Sample]
 ) -> Iterator[Collator]:
     """Full batches. The samples that are left over go to `rest`."""
-    collator = Collator(size, pad, allocate)
+    late: set[str] = set()
+    collator = Collator(size, pad, allocate, late)
     for sample in samples:
         collator.add(sample)
         if len(collator.samples) == size:
             yield collator
-            collator = Collator(size, pad, allocate)
+            collator = Collator(size, pad, allocate, late)
     rest += collator.samples
 
 

@@ -36,13 +36,14 @@ from ocl_data.preprocessing.labels import (
     ConvertCocoStuff164kMasks,
     ConvertToCocoSuperclasses,
     MergeCocoThingsAndStuff,
+    PrepareInstanceMasks,
     VOCInstanceMasksToDenseMasks,
 )
 from ocl_data.preprocessing.masks import (
     AddEmptyMasks,
     AddSegmentationMaskFromInstanceMask,
-    CompressMask,
     CompressedMaskToTensor,
+    CompressMask,
     DenseMaskToTensor,
     InstanceMasksToDenseMasks,
     IntegerToOneHotMask,
@@ -97,6 +98,7 @@ __all__ = [
     "NormalizeVideo",
     "OrigCenterCrop",
     "PrepareImage",
+    "PrepareInstanceMasks",
     "PrepareMask",
     "RandomSample",
     "RenameFields",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ocl_data.errors import ConfigError
-from ocl_data.preprocessing import geometry
+from ocl_data.preprocessing import geometry, output
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample
 
@@ -42,7 +42,7 @@ class NormalizeImage:
             planes = image.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
             return planes.mul_(constants[1, :, None, None]).add_(constants[0, :, None, None])
         pixels = np.asarray(image)
-        out = np.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
+        out = output.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
         frames = pixels.reshape(-1, *pixels.shape[-3:]) if pixels.ndim > 3 else [pixels]
         for frame, target in zip(frames, out.reshape(-1, *out.shape[-3:]), strict=True):
             self.into(frame, target)

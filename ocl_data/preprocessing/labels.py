@@ -1,8 +1,12 @@
 """Steps that know the label conventions of COCO and Pascal VOC."""
 
-import numpy as np
+from typing import Literal
 
-from ocl_data.preprocessing.masks import split_dense
+import numpy as np
+import torch
+
+from ocl_data.preprocessing.geometry import Size
+from ocl_data.preprocessing.masks import PrepareMask, dense_categories, split_dense
 from ocl_data.types import Array, Sample
 
 _OTHER, _FIRST_STUFF, _VOID = 183, 92, 255
@@ -109,3 +113,42 @@ class VOCInstanceMasksToDenseMasks:
             self.classes_key: classes,
             self.ignore_mask_key: class_map == _VOID,
         }
+
+
+class PrepareInstanceMasks:
+    """Resizes a sample's K,H,W,1 `instance_mask`, and only then fills in and merges its classes.
+
+    It gives two uint8 tensors of class ids: `instance_mask` with a plane per object, and
+    `segmentation_mask` with one per class. They equal, bit for bit, those of
+    `InstanceMasksToDenseMasks`, `AddSegmentationMaskFromInstanceMask`, `AddEmptyMasks` and then
+    `PrepareMask`. `instance_category` is dropped.
+    """
+
+    def __init__(self, size: Size | None = None, crop: Literal["center"] | None = None) -> None:
+        self._resize = PrepareMask(size, "dense", crop)
+
+    def __call__(self, sample: Sample) -> Sample:
+        made = {name: value for name, value in sample.items() if name != "instance_category"}
+        if "instance_mask" not in sample:
+            empty = self._resize(np.zeros((1, *sample["image"].shape[:2], 1), np.uint8))
+            return made | {"instance_mask": empty, "segmentation_mask": empty.clone()}
+        planes, categories = sample["instance_mask"], dense_categories(sample["instance_category"])
+        objects = (self._resize(planes).numpy() != 0).view(np.uint8) * categories[:, None, None]
+        merged, classes = objects.max(axis=0, initial=0), []
+        for category in sorted(set(categories.tolist())):
+            plane = merged == category
+            # A class gets a plane if it shows at full size, even where resizing loses it.
+            if plane.any() or _shows(planes, categories, category):
+                classes.append(plane.view(np.uint8) * np.uint8(category))
+        stacked = torch.from_numpy(np.stack(classes or [merged]))
+        return made | {"instance_mask": torch.from_numpy(objects), "segmentation_mask": stacked}
+
+
+def _shows(planes: Array, categories: Array, category: int) -> bool:
+    """Whether some pixel of a class lies under no object of a higher one."""
+    higher = np.flatnonzero(categories > category)[:, None]
+    for number in np.flatnonzero(categories == category):
+        pixels = np.flatnonzero(planes[number] != 0)
+        if not planes.reshape(len(planes), -1)[higher, pixels].any(axis=0).all():
+            return True
+    return False

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import cv2
 import numpy as np
 import torch
 
@@ -23,16 +22,24 @@ def _without_channel(mask: Array) -> Array:
 
 def split_dense(dense: Array) -> Array:
     """1,H,W,1 to K,H,W,1: a plane per non-zero value, ascending. All zeros give one plane."""
-    if dense.dtype == np.uint8:  # A histogram takes a twentieth of the time of sorting.
-        counts = cv2.calcHist([dense[0]], [0], None, [256], [0, 256])
-        values = np.flatnonzero(counts).astype(np.uint8)
-    else:
-        values = np.unique(dense)
+    pixels = dense.reshape(-1)
+    run_ends = np.flatnonzero(pixels[1:] != pixels[:-1])  # Far fewer values to sort.
+    values = np.unique(pixels[np.append(run_ends, len(pixels) - 1)])
     values = values[values != 0].reshape(-1, 1, 1, 1)
     if not len(values):
         return np.zeros_like(dense)
     planes: Array = (dense == values).view(np.uint8) * values
     return planes
+
+
+def dense_categories(categories: Any) -> Array:
+    found = np.ravel(categories)
+    if ((found < 1) | (found > 255)).any():
+        raise ValueError(
+            f"A dense mask holds categories from 1 to 255, not {found.tolist()}. Renumber them in "
+            "an earlier step."
+        )
+    return found.astype(np.uint8)
 
 
 def one_hot(ids: Array, first: int, last: int, axis: int) -> Array:
@@ -247,14 +254,9 @@ class InstanceMasksToDenseMasks:
     def __call__(self, sample: Sample) -> Sample:
         if self.instance_mask_key not in sample:
             return sample
-        categories = np.asarray(sample[self.category_key]).reshape(-1, 1, 1, 1)
-        if ((categories < 1) | (categories > 255)).any():
-            raise ValueError(
-                f"A dense mask holds categories from 1 to 255, not {categories.ravel().tolist()}. "
-                "Renumber them in an earlier step."
-            )
+        categories = dense_categories(sample[self.category_key]).reshape(-1, 1, 1, 1)
         planes = sample[self.instance_mask_key].astype(np.uint8, copy=False)
-        return sample | {self.instance_mask_key: planes * categories.astype(np.uint8)}
+        return sample | {self.instance_mask_key: planes * categories}
 
 
 class AddSegmentationMaskFromInstanceMask:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ocl_data.errors import ConfigError, ConflictError, NotFoundError
+from ocl_data.errors import ConfigError, ConflictError, DataError, NotFoundError
 from ocl_data.shards import manifest, writer
 from ocl_data.shards.catalog import Table
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
@@ -71,6 +71,17 @@ class Change:
         self.version = f"v{table.manifest.version + 1}"
         self._token = uuid.uuid4().hex[:8]  # So that two writers never share a file.
         self._changed: dict[str, set[int]] = {}
+
+    def __enter__(self) -> "Change":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        """A file that vanished or changed is most likely another writer's doing."""
+        if (
+            isinstance(error, OSError | DataError)
+            and manifest.load(self.store, self.folder) != self.table.manifest
+        ):
+            raise manifest.conflict(self.folder) from error
 
     def _subfolder(self, layer: str) -> str:
         return f"columns/{layer}" if layer else "changes"

@@ -62,7 +62,6 @@ class Index:
 
     def __init__(self, content: Mapping[str, Array]) -> None:
         self.arrays = content
-        self.has_frames = len(content["frames"]) > 0
         self._path: str | None = None
         self._map: mmap.mmap | None = None
         self._layouts: dict[int, str] = {}
@@ -130,6 +129,18 @@ class Index:
         """Item `number` of a ragged array."""
         starts = self.arrays[f"{name}_starts"]
         return self.arrays[name][starts[number] : starts[number + 1]]
+
+    def bounds(self, name: str, numbers: Array) -> tuple[Array, Array]:
+        """Where some items of a ragged array start and stop."""
+        starts = self.arrays[f"{name}_starts"]
+        return starts[numbers], starts[numbers + 1]
+
+    def parts(self, name: str, numbers: Array) -> list[bytes]:
+        data, (starts, stops) = self.arrays[name].data, self.bounds(name, numbers)
+        return [bytes(data[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def texts(self, name: str, numbers: Array) -> list[str]:
+        return [part.decode("utf-8", "surrogateescape") for part in self.parts(name, numbers)]
 
     def text(self, name: str, number: int) -> str:
         return self.part(name, number).tobytes().decode("utf-8", "surrogateescape")

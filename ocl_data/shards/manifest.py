@@ -160,16 +160,16 @@ def commit(store: Store, folder: str, before: Manifest, change: str, **changed: 
     # A conversion starts the count again, so the version number alone proves nothing.
     with local.locked(folder) if urls.is_local(folder) else contextlib.nullcontext():
         if load(store, folder) != before:
-            raise _conflict(folder)
+            raise conflict(folder)
         if before.version == 1:
             store.create(urls.join(folder, version_path(1)), dump(before))
         if not store.create(urls.join(folder, version_path(after.version)), dump(after)):
-            raise _conflict(folder)
+            raise conflict(folder)
         store.write(urls.join(folder, NAME), dump(after))
     return parse(dump(after), folder)
 
 
-def _conflict(folder: str) -> ConflictError:
+def conflict(folder: str) -> ConflictError:
     return ConflictError(
         f"{urls.redact(folder)} was changed by another writer meanwhile, so this change was not "
         "made. Run it again."

@@ -25,7 +25,8 @@ class _Layer:
     name: str
     index: Index
     files: list[File]
-    wanted: list[Codec | None]  # By the index's name number.
+    wanted: dict[int, Codec]  # By the index's name number.
+    is_wanted: Array
 
 
 class _Read(NamedTuple):
@@ -34,7 +35,7 @@ class _Read(NamedTuple):
     name: str
     codec: Codec
     first: int  # Position of its first range.
-    checksums: list[int]
+    checksums: Sequence[int]
     frames_layout: str | None  # Set if the ranges are frames.
     cut: range | None  # Frames to keep after decoding, if they have no addresses.
     inline: bytes | None
@@ -60,9 +61,11 @@ class Reader:
     def _layers_of(self, table: Table) -> list[_Layer]:
         layers = []
         for name, index in table.indexes.items():
-            wanted = [self.selection.codecs.get(member) for member in index.names]
-            if any(wanted):
-                layers.append(_Layer(name, index, table.files[name], wanted))
+            chosen = self.selection.codecs
+            wanted = {n: chosen[member] for n, member in enumerate(index.names) if member in chosen}
+            if wanted:
+                is_wanted = np.isin(np.arange(len(index.names)), list(wanted))
+                layers.append(_Layer(name, index, table.files[name], wanted, is_wanted))
         return layers
 
     def fetch(
@@ -88,53 +91,62 @@ class Fetch:
         self._reader = reader
         self._places = reader.catalog.addresses(np.asarray(rows, np.int64))
         self._ranges: list[Range] = []
-        self._reads: list[list[_Read]] = []
+        self._reads: list[list[_Read]] = [[] for _ in self._places]
         self._stale: dict[int, str] = {}
-        self.keys: list[str] = []
-        tables = reader.catalog.tables
-        for (table, shard, row), chosen in zip(self._places, frames, strict=True):
-            reads: list[_Read] = []
+        self.keys = [""] * len(self._places)
+        places = np.array(self._places, np.int64).reshape(-1, 3)
+        for table in np.unique(places[:, 0]).tolist():
+            numbers = np.flatnonzero(places[:, 0] == table)
+            indexes = reader.catalog.tables[table].indexes
+            for number, key in zip(
+                numbers.tolist(), indexes[""].texts("keys", places[numbers, 2]), strict=True
+            ):
+                self.keys[number] = key
             for layer in reader.layers[table]:
-                if layer.name and layer.index.arrays["stale"][row]:
-                    self._stale[len(self.keys)] = layer.name
-                else:
-                    self._locate(layer, shard, row, chosen, frame_fields, reads)
-            self._reads.append(reads)
-            self.keys.append(tables[table].indexes[""].text("keys", row))
-        for table in {place[0] for place in self._places}:
-            for index in tables[table].indexes.values():
+                self._locate(layer, numbers, places[numbers, 2], frames, frame_fields)
+            for index in indexes.values():
                 index.release()
         self._bytes: Callable[[int], Bytes] = reader.ranges.submit(self._ranges)
 
     def _locate(
         self,
         layer: _Layer,
-        shard: int,
-        row: int,
-        chosen: range | None,
+        numbers: Array,
+        rows: Array,
+        frames: Sequence[range | None],
         frame_fields: Collection[str],
-        reads: list[_Read],
     ) -> None:
-        index, file, ranges = layer.index, layer.files[shard], self._ranges
-        start, stop = index.arrays["members_starts"][row : row + 2].tolist()
-        for at, entry in enumerate(index.arrays["members"][start:stop].tolist(), start):
-            offset, size, digest, number, layout = entry
-            if (codec := layer.wanted[number]) is None:
-                continue
-            name, first = index.names[number], len(ranges)
-            cut = chosen if codec.field in frame_fields else None
-            if self._reader.metadata and len(copy := index.part("inline", at)):
-                reads.append(_Read(name, codec, first, [], None, cut, copy.tobytes()))
-                continue
-            frames = index.part("frames", at).tolist() if index.has_frames else ()
-            if frames and (cut is not None or codecs.FRAME in name):
-                frames = frames if cut is None else frames[cut.start : cut.stop]
-                ranges += [(file, offset, size) for offset, size, _ in frames]
-                digests = [frame[2] for frame in frames]
-                reads.append(_Read(name, codec, first, digests, index.layout(layout), None, None))
+        """Note what to read of one layer. Python sees only the members that are wanted."""
+        index, ranges = layer.index, self._ranges
+        if layer.name:
+            stale = index.arrays["stale"][rows]
+            self._stale |= dict.fromkeys(numbers[stale].tolist(), layer.name)
+            numbers, rows = numbers[~stale], rows[~stale]
+        starts, stops = index.bounds("members", rows)
+        counts = stops - starts
+        positions = np.repeat(stops - np.cumsum(counts), counts) + np.arange(counts.sum())
+        wanted = layer.is_wanted[index.arrays["members"]["name"][positions]]
+        positions, owners = positions[wanted], np.repeat(numbers, counts)[wanted].tolist()
+        members = index.arrays["members"][positions].tolist()
+        spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
+        copies = index.parts("inline", positions) if self._reader.metadata else [b""] * len(owners)
+        for number, member, span, copy in zip(owners, members, spans, copies, strict=True):
+            offset, size, digest, named, layout = member
+            name, codec, first = index.names[named], layer.wanted[named], len(ranges)
+            file = layer.files[self._places[number][1]]
+            cut = frames[number] if codec.field in frame_fields else None
+            if copy:
+                read = _Read(name, codec, first, (), None, cut, copy)
+            elif span[0] < span[1] and (cut is not None or codecs.FRAME in name):
+                own = index.arrays["frames"][span[0] : span[1]]
+                chosen = (own if cut is None else own[cut.start : cut.stop]).tolist()
+                ranges += [(file, offset, size) for offset, size, _ in chosen]
+                digests = [frame[2] for frame in chosen]
+                read = _Read(name, codec, first, digests, index.layout(layout), None, None)
             else:
                 ranges.append((file, offset, size))
-                reads.append(_Read(name, codec, first, [digest], None, cut, None))
+                read = _Read(name, codec, first, (digest,), None, cut, None)
+            self._reads[number].append(read)
 
     def shard(self, number: int) -> str:
         table, shard, _ = self._places[number]

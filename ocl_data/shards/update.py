@@ -107,8 +107,9 @@ def update(
                 *writer.write_shard(store, table.folder, path, content, base.metadata_fields),
             )
 
-    change.replace("", shards(), len(base.shards) + len(more))
-    removed = len(seen) - len(given)
-    return change.commit(
-        f"update: {len(given) - len(added)} replaced, {len(added)} added, {removed} removed"
-    )
+    with change:
+        change.replace("", shards(), len(base.shards) + len(more))
+        removed = len(seen) - len(given)
+        return change.commit(
+            f"update: {len(given) - len(added)} replaced, {len(added)} added, {removed} removed"
+        )

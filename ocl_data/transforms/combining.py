@@ -52,8 +52,8 @@ class Mixup(Stream):
             for field, value in own[1].items():
                 if value.shape != other[field].shape:
                     raise ConfigError(
-                        f"{field!r} is {tuple(value.shape)} here and {tuple(other[field].shape)} in "
-                        f"{key!r}. Resize before Mixup."
+                        f"{field!r} is {tuple(value.shape)} here and {tuple(other[field].shape)} "
+                        f"in {key!r}. Resize before Mixup."
                     )
             mixed = {f: weight * value + (1 - weight) * other[f] for f, value in own[1].items()}
             earlier = [*earlier, own][-self.buffer_size :]

@@ -64,8 +64,9 @@ def test_one_override_sets_each_size():
     steps = compose(
         "dataset=coco", "recipe=dinosaur_coco", "dataset.image_size=448", "dataset.mask_size=320"
     )
-    found = steps.dataset.eval_transforms["03b_preprocessing"].transforms
-    assert [step.size for step in found.values()] == [448, 320, 320]
+    found = steps.dataset.eval_transforms
+    assert found["03b_preprocessing"].transforms.image.size == 448
+    assert found["03a_preprocessing"].transform.size == 320
 
 
 def test_resolvers(monkeypatch, tmp_path):

@@ -22,6 +22,19 @@ def test_nearest_exact_picks_the_pixels_that_torch_picks(height, width, rows, co
     assert torch.equal(P.ResizeNearestExact([rows, columns])(ramp), wanted)
 
 
+@given(st.integers(0, 6), st.integers(0, 10**6), st.sampled_from([0.002, 0.05, 0.9]))
+def test_instance_masks_may_be_resized_first_even_where_a_class_vanishes(count, seed, density):
+    rng = np.random.default_rng(seed)
+    sample = {
+        "instance_mask": (rng.random((count, 20, 31, 1)) < density).astype(np.uint8),
+        "instance_category": rng.integers(1, 5, count),
+    }
+    wanted = P.AddSegmentationMaskFromInstanceMask()(P.InstanceMasksToDenseMasks()(sample))
+    del wanted["instance_category"]
+    wanted = {name: P.PrepareMask(6, crop="center")(mask) for name, mask in wanted.items()}
+    assert_same(P.PrepareInstanceMasks(6, "center")(sample), wanted)
+
+
 def test_ids_become_planes_in_which_void_is_nowhere():
     planes = P.PrepareMask(kind="ids")(np.array([[[0], [2], [255]]], np.uint8))
     assert planes[:, 0].tolist() == [[1, 0, 0], [0, 0, 0], [0, 1, 0]]

@@ -7,23 +7,6 @@ eval_transforms:
     batch_transform: false
     fields: [image, instance_mask, instance_category]
     transform:
-      _target_: torchvision.transforms.Compose
-      transforms:
-        - _target_: ocl_data.preprocessing.InstanceMasksToDenseMasks
-        - _target_: ocl_data.preprocessing.AddSegmentationMaskFromInstanceMask
-        - _target_: ocl_data.preprocessing.AddEmptyMasks
-          mask_keys: [instance_mask, segmentation_mask]
-        - _target_: ocl_data.preprocessing.DropEntries
-          keys: [instance_category]
-  03b_preprocessing:
-    transforms:
-      instance_mask:
-        _target_: ocl_data.preprocessing.PrepareMask
-        kind: dense
-        size: ${dataset.mask_size}
-        crop: center
-      segmentation_mask:
-        _target_: ocl_data.preprocessing.PrepareMask
-        kind: dense
-        size: ${dataset.mask_size}
-        crop: center
+      _target_: ocl_data.preprocessing.PrepareInstanceMasks
+      size: ${dataset.mask_size}
+      crop: center

@@ -21,11 +21,3 @@ eval_transforms:
         - _target_: ocl_data.preprocessing.VOCInstanceMasksToDenseMasks
         - _target_: ocl_data.preprocessing.RenameFields
           mapping: {segmentation-instance: instance_mask}
-  03a_preprocessing:
-    transform:
-      transforms:
-        - _target_: ocl_data.preprocessing.AddSegmentationMaskFromInstanceMask
-        - _target_: ocl_data.preprocessing.AddEmptyMasks
-          mask_keys: [instance_mask, segmentation_mask]
-        - _target_: ocl_data.preprocessing.DropEntries
-          keys: [instance_category]

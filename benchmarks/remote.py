@@ -1,0 +1,80 @@
+"""COCO training from a loopback server that delays every request."""
+
+import asyncio
+import multiprocessing
+import shutil
+import socket
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from aiohttp import web
+
+from benchmarks.data import Dataset
+from benchmarks.loading import ours
+from benchmarks.measure import apart, race, table
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.view import open_catalog
+from ocl_data.storage.store import Store
+
+_DELAY = 0.03
+
+
+def _serve(listener: socket.socket, root: Path, sent: Any) -> None:
+    async def answer(request: web.Request) -> web.StreamResponse:
+        await asyncio.sleep(_DELAY)
+        if not (path := root / request.match_info["path"]).is_file():
+            raise web.HTTPNotFound
+        size = path.stat().st_size
+        start, stop, _ = request.http_range.indices(size)
+        with path.open("rb") as file:
+            file.seek(start)
+            body = file.read(stop - start)
+        sent.value += len(body)
+        headers = {"Content-Range": f"bytes {start}-{stop - 1}/{size}"}
+        return web.Response(body=body, status=206, headers=headers)
+
+    application = web.Application()
+    application.router.add_get("/{path:.*}", answer)
+    web.run_app(application, sock=listener, print=None, access_log=None)
+
+
+def run(dataset: Dataset, root: Path, rounds: int) -> dict[str, Any]:
+    context, cache = multiprocessing.get_context("fork"), root / "cache"
+    sent = context.Value("q", 0, lock=False)
+    with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/{dataset.ours.name}"
+        server = context.Process(
+            target=_serve, args=(listener, dataset.ours.parent, sent), daemon=True
+        )
+        server.start()
+    local = ("dataset=coco", "recipe=dinosaur_coco")
+    remote = (*local, f"dataset.train_shards={url}")
+    cached = (*remote, f"dataset.cache_dir={cache}")
+    try:
+        ours(dataset, *local)
+        apart(lambda: sum(1 for _ in ours(dataset, *remote)))
+        fetched = sent.value
+        apart(lambda: sum(1 for _ in ours(dataset, *cached)))
+        results: dict[str, Any] = race(
+            {
+                "local": lambda: ours(dataset, *local),
+                "30 ms, no cache": lambda: ours(dataset, *remote),
+                "30 ms, warm cache": lambda: ours(dataset, *cached),
+            },
+            rounds,
+        )
+    finally:
+        server.kill()
+        shutil.rmtree(cache, ignore_errors=True)
+    index = open_catalog(dataset.ours, Store(), Limits()).tables[0].indexes[""]
+    members = index.arrays["members"]
+    needed = int(np.sum(members["size"][members["name"] == index.names.index("image.jpg")]))
+    rates = ("per_second", "whole_epoch")
+    rows = [
+        [name, *(f"{r[k]:,.0f} ({r[k] / results['local'][k]:.0%})" for k in rates)]
+        for name, r in results.items()
+    ]
+    title = f"Remote (without a cache, bytes fetched over bytes needed: {fetched / needed:.3f})"
+    table(title, ["", "Sustained/s", "Whole epoch/s"], rows)
+    return results | {"fetched_over_needed": fetched / needed}

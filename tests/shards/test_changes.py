@@ -1,0 +1,450 @@
+import itertools
+import multiprocessing
+import os
+import re
+import shlex
+import shutil
+import uuid
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import CSVLogger
+
+import ocl_data
+from ocl_data import compact, derive, drop_column, open_shards, update
+from ocl_data import transforms as T
+from ocl_data.datasets import WebdatasetDataModule
+from ocl_data.errors import (
+    ConfigError,
+    ConflictError,
+    DataError,
+    MissingFieldError,
+    OclDataError,
+    TransformError,
+)
+from ocl_data.shards import manifest
+from ocl_data.storage.store import Store
+from tests.support.data import (
+    ROOT,
+    assert_same,
+    cli,
+    convert,
+    npy,
+    numbered,
+    snapshot,
+    stock_samples,
+    write_numbered,
+    write_videos,
+)
+from tests.support.training import QUIET, Model
+
+CALLS = []
+
+
+def first_try(sample):
+    return {"t1": sample["raw"] + 1, "t2": sample["raw"] * 2}
+
+
+def better(sample):
+    CALLS.append(sample["__key__"])
+    return {"t1": sample["raw"] + 10, "t2": sample["raw"] * 20}
+
+
+def third(sample):
+    return {"t3": -sample["t1"]}
+
+
+def double(sample):
+    return {"double": 2 * sample["x"]}
+
+
+def batches(url, **options):
+    return list(
+        WebdatasetDataModule(url, batch_size=4, num_workers=0, **options).train_dataloader()
+    )
+
+
+def test_the_whole_story(tmp_path):
+    (tmp_path / "in/raw").mkdir(parents=True)
+    for number in range(12):
+        (tmp_path / f"in/raw/{number:02d}.npy").write_bytes(npy(np.array([number])))
+    split, known = tmp_path / "split", {}
+
+    def new_tars():
+        """Nothing that was there has changed. Gives where new shards are, and their numbers."""
+        now = {path: digest for path, digest in snapshot(split).items() if path != manifest.NAME}
+        assert known.items() <= now.items()
+        new = sorted(
+            re.sub(r"shard-0*(\d+).*", r"\1", p)
+            for p in now.keys() - known.keys()
+            if p.endswith(".tar")
+        )
+        known.update(now)
+        return new
+
+    convert("folder", raw=tmp_path / "in", out=split, layout="paired", samples_per_shard=4)
+    assert new_tars() == ["0", "1", "2"]
+    derive(split, "pair", first_try, fields=["raw"], workers=2)
+    assert new_tars() == [f"columns/pair/{n}" for n in range(3)]
+    early, early_batches = open_shards(split).fingerprint, batches(split)
+    derive(split, "pair", better, fields=["raw"])
+    assert new_tars() == [f"columns/pair/{n}" for n in range(3)]
+    cli("derive", split, "third", f"{__name__}:third", "--fields", "t1", "--workers", 0)
+    assert new_tars() == [f"columns/third/{n}" for n in range(3)]
+
+    corrected = npy(np.array([500]))
+    update(split, [{"__key__": "05", "raw.npy": corrected}])
+    assert new_tars() == ["changes/1"]
+    assert open_shards(split).by_key("04")["t1"] == 14 and len(batches(split, fields=["raw"])) == 3
+    CALLS.clear()
+    for column, field in (("pair", "t1"), ("third", "t3")):
+        with pytest.raises(DataError, match=f"'05'.*{column}.*stale") as caught:
+            batches(split, fields=[field])
+        cli(*shlex.split(re.search(r"`ocl-data (.*?)`", str(caught.value))[1]), "--workers", 0)
+        assert new_tars() == [f"columns/{column}/1"]
+    assert CALLS == ["05"]
+
+    for batch in batches(split):
+        raw = torch.tensor([[500 if key == "05" else int(key)] for key in batch["__key__"]])
+        assert_same(
+            [batch[f] for f in ("raw", "t1", "t2", "t3")], [raw, raw + 10, raw * 20, -raw - 10]
+        )
+    assert (
+        "raw/05.npy (convert folder)" in cli("get", split, "05_3", "--out", tmp_path / "got").output
+    )
+    assert (tmp_path / "got/05.raw.npy").read_bytes() == corrected
+
+    assert_same(batches(split, train_fingerprint=early), early_batches)
+    assert (
+        stock_samples(split)[5]["raw.npy"] == 5 and len(cli("log", split).output.splitlines()) == 7
+    )
+    latest = open_shards(split).fingerprint
+    assert compact(split) > 0 and open_shards(split).fingerprint == latest
+    assert stock_samples(split)[5]["raw.npy"] == 500
+    assert [sample["t3.npy"] for sample in stock_samples(split / "columns/third")][4:6] == [
+        -14,
+        -510,
+    ]
+    assert len(list(split.rglob("*.tar"))) == 9 and "0 of 9" in cli("verify", split).output
+    with pytest.raises(DataError, match="compacted away"):
+        batches(split, train_fingerprint=early)
+    with pytest.raises(DataError, match="holds other data"):
+        batches(split, train_fingerprint="0" * 32)
+    assert open_shards(shutil.copytree(split, tmp_path / "copy")).fingerprint == latest
+
+
+def test_adding_removing_and_merging(tmp_path):
+    write_numbered(tmp_path, 12, 4)
+    derive(tmp_path, "c", double, fields=["x"])
+    update(
+        tmp_path,
+        [{"__key__": "9", "label": 7}, *numbered(5, 20)],
+        remove=["0", *"4567"],
+        merge=True,
+    )
+    left = [1, 2, 3, 8, 9, 10, 11, 20, 21, 22, 23, 24]
+    assert [sample["x"][0] for sample in open_shards(f"{tmp_path}/*.tar", fields=["x"])] == left
+    assert open_shards(tmp_path).by_key("9")["double"][0] == 18  # `label` is not among its inputs.
+    assert "(5 stale rows)" in cli("info", tmp_path).output
+    derive(tmp_path, "c", double, refresh=True)
+    assert [
+        int(s["__key__"]) for s in stock_samples(compact(tmp_path) and tmp_path / "columns/c")
+    ] == left
+    assert [sample["double"][0] for sample in open_shards(tmp_path)] == [2 * n for n in left]
+    drop_column(tmp_path, "c")
+    compact(tmp_path)
+    assert open_shards(tmp_path).fields == ["label", "x"] and not (tmp_path / "columns").exists()
+
+
+def test_only_the_needed_columns_are_read_and_frames_stay_addressable(tmp_path):
+    videos = write_videos(tmp_path)
+    derive(
+        tmp_path,
+        "grey",
+        lambda s: {"grey": s["video"][..., :1]},
+        fields=["video"],
+        frame_fields=["grey"],
+    )
+    derive(
+        tmp_path,
+        "sum",
+        lambda b: {"sum": b["label"] + b["batch_size"]},
+        fields=["label"],
+        batch_size=3,
+    )
+    assert [entry["sum"] for entry in open_shards(tmp_path).metadata("sum")] == [3, 4, 3, 2, 2, 3]
+    update(tmp_path, [videos[0] | {"__key__": "0000000", "label": 9}])
+    for path in tmp_path.glob("columns/sum/*.tar"):
+        path.unlink()
+    loader = WebdatasetDataModule(
+        tmp_path, train_transforms=[T.SampleSlices(2, ["video", "grey"])], batch_size=4
+    ).train_dataloader()
+    assert len(loader) == 3 and all(torch.equal(b["grey"], b["video"][..., :1]) for b in loader)
+    assert (
+        open_shards(tmp_path)
+        .where(lambda shape: shape[0] == 8, "video.shape")
+        .metadata("label")[0]["label"]
+        == 9
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda u: derive(u, "d", lambda s: {"x": 1}), ConfigError, "'x' is already in the split"),
+        (
+            lambda u: derive(u, "d", lambda s: 1 / 0),
+            TransformError,
+            r"sample '0' of .*shard-000000",
+        ),
+        (lambda u: derive(u, "d", double, fields=["labl"]), MissingFieldError, "'label'"),
+        (lambda u: derive(u, "d", {"a": T.Shuffle()}), ConfigError, "not one-to-one"),
+        (lambda u: derive(u, "../d", double), ConfigError, "letters"),
+        (lambda u: derive(u, "c", third, refresh=True), ConfigError, "was derived with"),
+        (
+            lambda u: derive(u, "c", lambda s: {"z": 1}, fields=["more"]),
+            ConfigError,
+            "from each other",
+        ),
+        (lambda u: drop_column(u, "c"), ConfigError, "'e' is derived from 'c'"),
+        (lambda u: update(u, remove=["77"]), MissingFieldError, "'77'"),
+        (lambda u: update(u, [open_shards(u)[0]]), ConfigError, "belongs to the column"),
+        (lambda u: update(u, numbered(1), remove=["0"]), DataError, "more than one"),
+        (lambda u: write_numbered(u, 3), ConfigError, "has columns or updates"),
+    ],
+)
+def test_a_refused_change_changes_nothing(tmp_path, change, error, message):
+    derive(write_numbered(tmp_path, 3), "c", double, fields=["x"])
+    before = derive(tmp_path, "e", lambda sample: {"more": 1}, fields=["double"])
+    with pytest.raises(error, match=message):
+        change(tmp_path)
+    assert open_shards(tmp_path).fingerprint == before and len(list(open_shards(tmp_path))) == 3
+
+
+@pytest.fixture(params=["local", pytest.param("minio", marks=pytest.mark.slow)])
+def fresh(request, tmp_path):
+    """Makes a new split with one column."""
+    root = (
+        tmp_path if request.param == "local" else request.getfixturevalue("minio") and "s3://bucket"
+    )
+
+    def make():
+        url = write_numbered(f"{root}/{uuid.uuid4().hex}", 6, 3)
+        derive(url, "c", double, fields=["x"])
+        return url
+
+    return make
+
+
+def content(url):
+    return repr(
+        [
+            {k: np.asarray(v).tolist() for k, v in s.items()}
+            for s in open_shards(url, fields=["x", "double"])
+        ]
+    )
+
+
+def killed_at(moment, change, url):
+    """SIGKILL just before or after the nth write to storage. False if the change got through."""
+
+    def run():
+        count = itertools.count()
+
+        def tick():
+            if next(count) == moment:
+                os.kill(os.getpid(), 9)
+
+        for name in ("publishing", "create", "copy", "remove"):
+            original = getattr(Store, name)
+            setattr(Store, name, lambda *args, call=original: tick() or call(*args))
+        change(url)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join(60)
+    assert process.exitcode in (0, -9)
+    return process.exitcode != 0
+
+
+def removed(url):
+    update(url, [{"__key__": "1", "label": 5}], remove=["4"], merge=True)
+
+
+CHANGES = {
+    "derive": (None, lambda url: derive(url, "c", lambda s: {"double": 3 * s["x"]}, fields=["x"])),
+    "update": (None, removed),
+    "compact": (removed, compact),
+    "write again": (
+        None,
+        lambda url: ocl_data.write_shards(
+            ({"x": n, "double": n} for n in range(4)), url, samples_per_shard=3, overwrite=True
+        ),
+    ),
+}
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_kill_at_each_stage_leaves_the_old_split_or_the_new(fresh, name):
+    prepare, change = CHANGES[name]
+
+    def start():
+        url = fresh()
+        return (prepare and prepare(url)) or url
+
+    url = start()
+    old = content(url)
+    change(url)
+    new = content(url)
+    for moment in itertools.count():
+        if not killed_at(moment, change, url := start()):
+            break
+        assert content(url) in (old, new)
+        if content(url) != new or name == "compact":
+            change(url)
+        assert content(url) == new
+        cli("verify", url)
+    assert moment >= 6
+
+
+def test_a_stopped_derive_goes_on_unless_its_function_changed(tmp_path):
+    class Scaled:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __call__(self, sample):
+            if sample["__key__"] == "7" and (tmp_path / "fail").exists():
+                raise RuntimeError
+            (tmp_path / f"called-{sample['__key__']}").touch()
+            return {"y": self.factor * sample["label"]}
+
+    for second, computed in ((2, 3), (5, 9)):
+        split = write_numbered(tmp_path / str(second), 9, 3)
+        (tmp_path / "fail").touch()
+        with pytest.raises(TransformError):
+            derive(split, "y", Scaled(2))
+        for path in (tmp_path / "fail", *tmp_path.glob("called-*")):
+            path.unlink()
+        derive(split, "y", Scaled(second))
+        assert len(list(tmp_path.glob("called-*"))) == computed
+        assert [sample["y"] for sample in open_shards(split)] == [0, second, 2 * second] * 3
+
+
+def test_a_change_during_a_derive(fresh):
+    def meanwhile(other):
+        return lambda sample: (sample["__key__"] == "0" and other() and None) or {"y": 1}
+
+    url = fresh()
+    derive(url, "y", meanwhile(lambda: derive(url, "z", lambda sample: {"z": 2})), fields=["x"])
+    assert open_shards(url).fields == ["double", "label", "x", "y", "z"]
+    for other in (removed, compact):
+        url = fresh()
+        with pytest.raises(ConflictError, match="Run it again"):
+            derive(url, "y", meanwhile(lambda: other(url)), fields=["x"])  # noqa: B023
+        assert "y" not in open_shards(url).fields and content(url)
+
+
+def test_racing_writers_lose_no_acknowledged_update(fresh):
+    def write(number):
+        for _ in range(50):
+            try:
+                update(url, [{"__key__": str(number), "label": 100 + number}], merge=True)
+                return
+            except ConflictError:
+                continue
+
+    url = fresh()
+    writers = [
+        multiprocessing.get_context("fork").Process(target=write, args=(n,)) for n in range(4)
+    ]
+    for action in ("start", "join"):
+        for writer in writers:
+            getattr(writer, action)(*([100] if action == "join" else []))
+    assert [sample["label"] for sample in open_shards(url)] == [100, 101, 102, 103, 1, 2]
+
+
+def test_a_reader_gets_the_data_that_it_started_with_or_an_error(fresh):
+    url = fresh()
+    early, late = open_shards(url, fields=["label"]), open_shards(url, fields=["label"])
+    removed(url)
+    assert [sample["label"] for sample in early] == [0, 1, 2] * 2
+    compact(url)
+    with pytest.raises(OclDataError, match="open it again"):
+        list(late)
+
+
+def test_the_fingerprint_reaches_the_checkpoint_and_the_logger(tmp_path):
+    fingerprint = derive(write_numbered(tmp_path / "s", 8), "c", double)
+    trainer = pl.Trainer(
+        max_steps=1, **QUIET | {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
+    )
+    trainer.fit(
+        Model(), WebdatasetDataModule(tmp_path / "s", tmp_path / "s", batch_size=4, num_workers=0)
+    )
+    assert f"train_fingerprint: {fingerprint}" in next(tmp_path.rglob("hparams.yaml")).read_text()
+    saved = torch.load(next(tmp_path.rglob("*.ckpt")), weights_only=True)
+    assert saved["WebdatasetDataModule"]["fingerprint"] == fingerprint
+
+
+@pytest.mark.slow
+def test_derive_on_dask(tmp_path):
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        there = derive(
+            write_numbered(tmp_path / "a", 30),
+            "c",
+            lambda s, rng: {"r": rng.random()},
+            scheduler=cluster.scheduler_address,
+        )
+    assert there == derive(
+        write_numbered(tmp_path / "b", 30), "c", lambda s, rng: {"r": rng.random()}
+    )
+
+
+def test_format_version_1_still_opens():
+    """Written by the first release. Never write it again: add a fixture for a new version."""
+    folder = ROOT / "tests/fixtures/format-1"
+    shards = open_shards(folder)
+    assert (
+        shards.fingerprint == "bd7d10a16a20ce32e79230beca21489d"
+        and "0 of 4" in cli("verify", folder).output
+    )
+    assert [sample["text"] for sample in shards] == ["a", "corrected", "c"]
+    assert [sample["length"] for sample in shards] == [1, 9, 1]
+    assert_same(shards.by_key("2")["video"], np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3) + 2)
+    assert shards[0]["clip"].shape == (2, 2, 2, 3) and shards.metadata("text")[2]["text"] == "c"
+    assert open_shards(folder, fingerprint="1ae783db34a142715460b86d04f26528")[1]["text"] == "b"
+    made = WebdatasetDataModule(
+        folder,
+        batch_size=1,
+        num_workers=0,
+        train_transforms=[T.SampleSlices(-1, ["video", "clip"])],
+    )
+    made.load_state_dict(
+        {
+            "version": 1,
+            "seed": 0,
+            "epoch": 0,
+            "step": 2,
+            "first_step": 0,
+            "earlier": [],
+            "fingerprint": "bd7d10a16a20ce32e79230beca21489d",
+            "order": "6 samples, global order, planned",
+            "world": 1,
+            "batch": 1,
+            "workers": None,
+            "length": 6,
+            "closed": False,
+        }
+    )
+    assert [batch["__key__"][0] for batch in made.train_dataloader()] == [
+        "2_1",
+        "2_0",
+        "0_1",
+        "0_0",
+    ]
