@@ -184,7 +184,7 @@ def derive(
             chain, text = _load_chain(spelled)
             given = chain.pop("transforms")
     values = fields, batch_size, frame_fields, metadata_fields, aligned_with
-    settings = chain | {
+    settings: dict[str, Any] = chain | {
         key: value for key, value in zip(_SETTINGS, values, strict=True) if value is not None
     }
     identity = xxhash.xxh3_64_hexdigest(text.encode()) if text else _import_name(given)

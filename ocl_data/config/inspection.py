@@ -47,7 +47,7 @@ def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
             "planned": loader.planned,
             "streamed_because": split.cause,
             "samples": split.space.size if loader.planned and not split.space.endless else None,
-            "batches": len(loader) if hasattr(loader, "__len__") else None,  # type: ignore[arg-type]
+            "batches": len(loader) if hasattr(loader, "__len__") else None,
             "batch": {field: spec._asdict() for field, spec in specs.items()},
         }
     if len(absent) == len(found):
@@ -80,8 +80,8 @@ def _hints(steps: Sequence[Any]) -> Hints:
             elif isinstance(function, P.AddBBoxFromInstanceMasks):
                 hints.box_formats[function.target_box_key] = "cxcywh"
             elif isinstance(function, P.RenameFields):
-                known: dict[str, Any]
-                for known in (hints.statistics, hints.box_formats):
+                tables: list[dict[str, Any]] = [hints.statistics, hints.box_formats]
+                for known in tables:
                     known.update({t: known[s] for s, t in function.mapping.items() if s in known})
     return hints
 

@@ -67,7 +67,7 @@ def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
     elif value.min() < 0 or value.max() > 1:
         value = (value - value.min()) / (np.ptp(value) or 1)
     pixels = (255 * np.nan_to_num(value).clip(0, 1)).round().astype(np.uint8)
-    return pixels.repeat(3 // pixels.shape[-1], axis=-1)
+    return np.asarray(pixels.repeat(3 // pixels.shape[-1], axis=-1))
 
 
 def _mask_ids(name: str, mask: Array, image: Array) -> Array | None:
@@ -163,5 +163,5 @@ def first_of(batch: Any) -> Any:
         return {name: first_of(value) for name, value in batch.items() if name != "batch_size"}
     if isinstance(batch, list) and batch and hasattr(batch[0], "shape"):  # A transposed list.
         return [first_of(column).tolist() for column in batch]
-    indexable = isinstance(batch, list) or getattr(batch, "ndim", 0)
+    indexable = isinstance(batch, list) or bool(getattr(batch, "shape", ()))
     return batch[0] if indexable and len(batch) else batch

@@ -111,7 +111,7 @@ from tests.loading.test_memory import module
 batches = iter(module().val_dataloader())
 batch = next(batches)
 workers = psutil.Process().children()
-assert not [m for p in (psutil.Process(), *workers) for m in p.memory_maps() if "/dev/shm" in m.path]
+assert "/dev/shm" not in str([p.memory_maps() for p in (psutil.Process(), *workers)])
 print(*(worker.pid for worker in workers), flush=True)
 os.kill(os.getpid(), 9)
 """
