@@ -118,6 +118,14 @@ def _import_name(function: Any) -> str | None:
     return None if "<" in name or name.startswith("__main__") else name
 
 
+def _source_digest(function: Any) -> str | None:
+    """None for a lambda, whose source is a whole line of other code, and where there is none."""
+    with contextlib.suppress(TypeError, OSError, AttributeError):
+        if function.__name__ != "<lambda>":
+            return xxhash.xxh3_64_hexdigest(inspect.getsource(function).encode())
+    return None
+
+
 def _signature(compute: _Compute, code: Sequence[Any]) -> str:
     """Pickle names an importable function without its code, so its source file counts too."""
     digest = xxhash.xxh3_128()
@@ -187,12 +195,13 @@ def derive(
     settings: dict[str, Any] = chain | {
         key: value for key, value in zip(_SETTINGS, values, strict=True) if value is not None
     }
-    identity = xxhash.xxh3_64_hexdigest(text.encode()) if text else _import_name(given)
+    identity = xxhash.xxh3_64_hexdigest(text.encode()) if text else _source_digest(given)
     if refresh:
         old = recorded(store, folder, name)
         if identity and old.get("identity") not in (None, identity):
             raise ConfigError(
-                f"The column {name!r} was derived with {old['transform']}, as it was then. Refresh "
+                f"The column {name!r} was derived with {old['transform'] or 'a function'}, as "
+                "it was then. Refresh "
                 "it with the same, or derive it whole."
             )
         settings = {key: old.get(key) for key in _SETTINGS} | {

@@ -30,7 +30,7 @@ class Annotation(msgspec.Struct, gc=False):
     image_id: Id
     id: Id | None = None
     category_id: int | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     area: float | None = None
     bbox: tuple[float, ...] | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"null")  # Parsed by the worker that draws it.

@@ -110,6 +110,8 @@ def prepare(
     for source in sources:
         if not source.folder and out is None:
             raise ConfigError(f"`convert {name}` writes straight into one folder: give --out.")
+        if raw and not urls.is_local(urls.normalise(raw)) and not source.raw_may_be_url:
+            raise ConfigError("--raw is a local folder. To fetch from your own copy, use --mirror.")
         root = Path(urls.normalise(raw or Path("data", source.raw_folder)))
         if not source.folder and raw and _overlap(raw, str(out)):
             raise ConfigError("--out lies among the files of --raw. Choose a folder outside.")

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import tarfile
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -92,6 +93,13 @@ class Files:
         path, packed = _tidy(path), self._packed()
         if ".." in path.split("/") or path.startswith("/"):
             raise DataError(f"{path!r} points outside {self.root}. Make it relative to that.")
+        if not path.isascii():  # macOS spells an accent as a letter of its own.
+            spellings = (
+                path,
+                unicodedata.normalize("NFC", path),
+                unicodedata.normalize("NFD", path),
+            )
+            path = next(filter(self.exists, spellings), path)
         if not self.exists(path):
             raise NotFoundError(
                 f"{self.where(path)} is missing. Restore it, or remove it from the list or the "

@@ -6,6 +6,7 @@ wait under `.unfinished/`, so that the old one stays whole until one write of th
 
 import contextlib
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +72,7 @@ class Output:
     ) -> None:
         self.store, self.folder, self.source = store, folder, source
         self._files = store.sizes(folder)
+        self._claim = f"A conversion is under way: {uuid.uuid4().hex}\n".encode()
         self._work = f"{UNFINISHED}/{work}"
         self.old = self._published(overwrite)
         self._same = self.old is not None and self.old.source.get("signature") == work
@@ -118,7 +120,7 @@ class Output:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Mark the folder as being written. On a local disk, a second writer is refused."""
-        self.store.write(urls.join(self.folder, _MARKER), b"A conversion is under way.\n")
+        self.store.write(urls.join(self.folder, _MARKER), self._claim)
         if not urls.is_local(self.folder):
             yield
             return
@@ -128,6 +130,14 @@ class Output:
                     f"Another process is writing {self.folder}. Wait for it, or stop it."
                 )
             yield
+
+    def _check_claim(self) -> None:
+        """Object storage has no locks, so there the writer that began first gives way."""
+        marker = urls.join(self.folder, _MARKER)
+        if not urls.is_local(marker) and self.store.read_optional(marker) != self._claim:
+            raise ConflictError(
+                f"Another process has begun to write {urls.redact(self.folder)}, so this one stops."
+            )
 
     def discard_other_work(self) -> None:
         """Receipts for other input would vouch for shards that are about to be overwritten."""
@@ -160,11 +170,13 @@ class Output:
         samples: Callable[[], Iterable[Encoded]],
         metadata_fields: tuple[str, ...] | None,
     ) -> ShardTask:
+        self._check_claim()
         path, receipt = self._prefix + shard_name(number), self._receipt(number)
         return ShardTask(self.store, self.folder, path, receipt, metadata_fields, samples)
 
     def publish(self, count: int, **described: Any) -> Manifest:
         """Index the first `count` shards and make them the split."""
+        self._check_claim()
         shards: list[Shard] = []
 
         def pieces() -> Iterator[tuple[Index, int, int]]:
@@ -181,6 +193,7 @@ class Output:
 
         base = writer.write_layer(self.store, self.folder, "", shards, pieces(), **described)
         made = Manifest(base, self.source, change=self.source.get("command", "write_shards"))
+        self._check_claim()
         self._forget_versions()
         self.store.write(urls.join(self.folder, manifest.NAME), manifest.dump(made))
         return self._tidy(made)
@@ -193,18 +206,17 @@ class Output:
 
     def _tidy(self, made: Manifest) -> Manifest:
         """Move waiting shards to their final names and delete what no manifest names."""
-        old = self.old.base.shards if self.old else []
-        present = {(s.path, s.checksum) for s in old if self._files.get(s.path) == s.size}
         shards = []
         for number, shard in enumerate(made.base.shards):
             name = shard_name(number)
-            if shard.path != name and (name, shard.checksum) not in present:
+            if shard.path != name:
                 self.store.copy(urls.join(self.folder, shard.path), urls.join(self.folder, name))
             shards.append(msgspec.structs.replace(shard, path=name))
         if shards != made.base.shards:
             base = msgspec.structs.replace(made.base, shards=shards)
             made = msgspec.structs.replace(made, base=base)
             self.store.write(urls.join(self.folder, manifest.NAME), manifest.dump(made))
+        self._check_claim()
         leftovers = set(filter(_OURS.fullmatch, self.store.sizes(self.folder))) - made.paths()
         self.store.remove(self.folder, sorted(leftovers, key=_MARKER.__eq__))
         return made

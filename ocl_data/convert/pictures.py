@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.shards import images
+from ocl_data.shards import arrays, images
 from ocl_data.shards.codecs import codec_of
 from ocl_data.types import Array
 
@@ -31,7 +31,13 @@ def image_entry(field: str, name: str, data: bytes, where: str) -> tuple[str, by
         with images.open_image(data) as image:
             if image.format in ("JPEG", "PNG"):
                 return f"{field}.{'png' if image.format == 'PNG' else 'jpg'}", data
-            plain = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+            if getattr(image, "n_frames", 1) > 1:
+                raise ValueError("it holds several frames; save them singly, or as a .npy video")
+            if image.mode.startswith(("I", "F")):  # More than a PNG's colours can hold.
+                return f"{field}.npy.gz", arrays.compress(
+                    arrays.encode_npy(np.array(image)[..., None])
+                )
+            plain = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
             return f"{field}.png", images.encode_image(
                 image if plain else image.convert("RGB"), "png"
             )

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ocl_data.convert.files import Files, unpack
-from ocl_data.errors import DataError, NotFoundError
+from ocl_data.errors import DataError, NotFoundError, StorageError
 from ocl_data.storage import download, urls
 from ocl_data.storage.store import Store
 
@@ -107,15 +107,16 @@ class Raw:
             self._checked.add(path)
 
     def _size(self, file: Download) -> int | None:
-        """None for an optional file that a mirror of an excerpt does not have."""
+        """None for an optional file that the server does not have."""
         if file.size is not None and not self.partial:
             return file.size
         try:
             return self.store.stat(self.url(file.url))[0] or 0
-        except NotFoundError:
-            if file.optional and self.partial:
-                return None
-            raise
+        except (NotFoundError, StorageError) as error:
+            if not file.optional:
+                raise
+            log.warning("Going without the optional %s: %s", file.name, error)
+            return None
 
     def _problem(self, file: Download, path: Path) -> str | None:
         found = None if self.partial else download.mismatch(path, file.size, file.checksum)

@@ -28,6 +28,7 @@ class Source:
         splits: All of its splits. The one split of a user's own data is called "".
         on_request: Splits that are converted only when named in `--splits`.
         revision: Raise it when the output changes, so that old shards are not taken for current.
+        raw_may_be_url: It reads `raw.given` itself, so `--raw` need not be a local folder.
         example: The options that `--help` shows in its example.
     """
 
@@ -37,6 +38,7 @@ class Source:
     splits: ClassVar[tuple[str, ...]] = ("train", "val", "test")
     on_request: ClassVar[tuple[str, ...]] = ()
     revision: ClassVar[int] = 1
+    raw_may_be_url: ClassVar[bool] = False
     example: ClassVar[str] = "--out outputs --workers 8"
 
     @property

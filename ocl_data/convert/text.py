@@ -28,6 +28,8 @@ def read_list(data: bytes, where: str) -> list[str]:
     """One name a line. Blank lines, and spaces or quotes round a name, do not count."""
     lines = decode_text(data, where).replace("\ufeff", "").replace("\x1a", "").splitlines()
     found = [name for line in lines if (name := line.strip().strip("\"'"))]
+    if not found:
+        raise DataError(f"{where} lists nothing. Restore it, or choose other --splits.")
     seen: set[str] = set()
     for name in found:
         if name in seen:

@@ -10,6 +10,7 @@ from ocl_data.datasets.base import DataModule
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, to_tensors
+from ocl_data.transforms.context import Context, within
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Array
 
@@ -106,8 +107,8 @@ class DummyDataModule(DataModule):
         pipe = pipe.batch(self.batch_size if training else self.eval_batch_size)
         pipe = pipe.map(collate_with_autopadding)
         pipe = stream_steps([s for s in steps if s.transform.is_batch_transform], pipe, trace)
-        seed = int(np.random.randint(1 << 31))
-        return _Batches(list(pipe.map(to_tensors).seeded(seed, epoch=0, shuffle=False)))
+        context = Context(int(np.random.randint(1 << 31)), 0, training, shuffle=False)
+        return _Batches(list(within(context, lambda: pipe.map(to_tensors))))
 
     def train_dataloader(self) -> _Batches:
         return self._loader(self.train_size, True)

@@ -1,6 +1,7 @@
 """`WebdatasetDataModule`: wires splits, chains and loaders into Lightning."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -16,7 +17,7 @@ from ocl_data.datasets.device import device_steps, run_on_device
 from ocl_data.errors import ConfigError, require_positive, suggest
 from ocl_data.loading import ranks, spec, streamed
 from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
-from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size
+from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
 from ocl_data.loading.lightning import TrainerProgress, is_fitting, warn_of_rounding
 from ocl_data.loading.loader import Loader, Running, make_loader
 from ocl_data.loading.plan import Seat
@@ -167,7 +168,7 @@ class WebdatasetDataModule(DataModule):
         self._running = Running(0, prefetch_factor, persistent_workers, multiprocessing_context)
         self._pin_memory = pin_memory
         self._place = None if rank is None or world_size is None else (rank, world_size)
-        self._given_seed, self._agreed = seed, False
+        self._given_seed, self._agreed, self._compared = seed, False, False
         self._progress = TrainerProgress(0, allow_data_change)
         self._splits: dict[str, Split] = {}
         self._loaders: dict[str, Loader] = {}
@@ -239,7 +240,7 @@ class WebdatasetDataModule(DataModule):
     def _agree(self) -> None:
         """All ranks take rank 0's seed."""
         if not self._agreed:
-            self._progress.seed, self._agreed = ranks.gather(self.seed)[0], True
+            self._progress.seed, self._agreed = ranks.gather(self.seed)[0], ranks.connected()
 
     def setup(self, stage: str | None = None) -> None:
         self._agree()
@@ -274,10 +275,8 @@ class WebdatasetDataModule(DataModule):
         running = dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin)
         progress = self._progress if training else Progress(seed)
         loader = make_loader(split, seat, running, progress, getattr(self, f"{name}_size"))
-        if declared := self._specs[training]:
-            loader._check_first = lambda batch: spec.check(
-                self._on_device(batch, training), declared, name
-            )
+        if self._specs[training]:
+            loader._check_first = functools.partial(self._check_spec, name)
         for logger in trainer.loggers if first and trainer else ():
             logger.log_hyperparams({f"{name}_fingerprint": split.fingerprint})
         if first and trainer and not training and seat.rank == 0:
@@ -285,11 +284,19 @@ class WebdatasetDataModule(DataModule):
         self._loaders[name] = loader
         return loader
 
+    def _check_spec(self, name: str, batch: Any) -> None:
+        """On a copy, since device steps may work in place."""
+        device = self.trainer.strategy.root_device if self.trainer else None
+        copy = map_leaves(
+            batch, lambda v: v.to(device, copy=True) if isinstance(v, torch.Tensor) else v
+        )
+        spec.check(self._on_device(copy, name == "train"), self._specs[name == "train"], name)
+
     def train_dataloader(self) -> Loader:
         """This rank's training batches. All training loaders of a DataModule share one position."""
         self._agree()
-        if "train" not in self._splits:
-            found = ranks.gather(self._open("train").fingerprint)
+        if ranks.connected() and not self._compared:
+            found, self._compared = ranks.gather(self._open("train").fingerprint), True
             if len(set(found)) > 1 and self._place is None:
                 raise ConfigError(
                     f"The ranks see different training data, with the fingerprints {found}. Give "
@@ -366,6 +373,9 @@ class WebdatasetDataModule(DataModule):
         return self._progress.state_dict() | {"seed": self.seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        trainer = self.trainer
+        if trainer is not None and trainer.state.status == "running" and not is_fitting(trainer):
+            return  # Evaluating a checkpoint says nothing of where a later `fit` begins.
         self._progress.load_state_dict(state_dict)
         if "train" in self._loaders:
             self._loaders["train"].load_state_dict(state_dict)
@@ -373,8 +383,7 @@ class WebdatasetDataModule(DataModule):
     def _on_device(self, batch: Any, training: bool) -> Any:
         if not self._device_steps:
             return batch
-        position = self._progress.now()
-        epoch, step = (position.epoch, position.step) if training else (0, 0)
+        epoch, step = (self._progress.running, self._progress.now().step) if training else (0, 0)
         return run_on_device(self._device_steps, batch, Draw(self.seed, epoch, training), step)
 
     def apply_device_transforms(self, batch: Any, *, training: bool = True) -> Any:

@@ -137,7 +137,7 @@ class Loader:
 
     def _pass(self) -> Batches:
         options, position = self._split.options, self._progress.start()
-        epoch = position.epoch if options.training else 0
+        epoch = self._progress.running = position.epoch if options.training else 0
         draw = Draw(self._progress.seed, epoch, options.training, options.shuffle)
         seat = self._seat._replace(earlier=position.earlier)
         task = Task(draw, seat, position.step - position.first_step, position.first_step)
@@ -334,6 +334,10 @@ def make_loader(
             )
     else:
         length = None
+        if not options.training and split.endless:
+            raise ConfigError(
+                f"The {options.name} split repeats for ever. Give `Repeat` its `times`."
+            )
         if options.training and seat.world > 1 and not ranks.connected():
             raise ConfigError(
                 "Ranks of a streamed split agree on its end through torch.distributed, which is "

@@ -54,10 +54,12 @@ class Part:
 
         With `framewise`, changes that treat every frame on its own do not count.
         """
-        if self._slicer and field in ("__key__", *self._slicer.transform.fields):
-            return None
-        for _, transform in reversed(self._before_slicer + self.steps):
-            if (mapping := renames(transform)) is not None:
+        slicer = [self._slicer] if self._slicer else []
+        for _, transform in reversed([*self._before_slicer, *slicer, *self.steps]):
+            if isinstance(transform, Slicing):
+                if field in ("__key__", *transform.fields, *getattr(transform, "mirror", ())):
+                    return None
+            elif (mapping := renames(transform)) is not None:
                 sources = [source for source, target in mapping.items() if target == field]
                 if not sources and field in mapping:
                     return None

@@ -1,5 +1,6 @@
 """How far training has come, as a few plain values that are the same on every rank."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Progress:
         self.layout: Layout | None = None
         self.loaded = False  # The position is one to go on from, not one that a pass left behind.
         self.resumed = False
+        self.running = 0  # The epoch of the latest pass, also once its last batch is taken.
         self._allow_data_change = allow_data_change
 
     def now(self) -> Position:
@@ -100,6 +102,15 @@ class Progress:
     ) -> Position:
         epoch, step, first_step, earlier = self.position
         at = f"The checkpoint is from step {step} of epoch {epoch}"
+        bucketed = re.compile(r" in \d+ bucketed")
+        same_samples = bucketed.sub("", old.order) == bucketed.sub("", new.order)
+        if old.fingerprint == new.fingerprint and same_samples and old.order != new.order:
+            warnings.warn(
+                f"{at} ({old.order}), and this run has other buckets ({new.order}), so that epoch "
+                "begins again. Give `Bucket` a `batch_size` of its own to resume on other ranks.",
+                stacklevel=2,
+            )
+            return Position(epoch)
         if (old.fingerprint, old.order) != (new.fingerprint, new.order):
             change = (
                 f"{at} on the data {old.fingerprint} ({old.order}), and this run has "

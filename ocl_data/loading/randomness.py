@@ -59,7 +59,7 @@ def reseed(seed: int) -> None:
     np.random.seed(seed >> 32)  # Other bits than torch's, which runs the same algorithm.
     torch.default_generator.manual_seed(seed)
     if (active := context.active()) is not None:
-        active.seed, active.draws = seed, 0
+        active.seed, active.draws = seed, {}
 
 
 def _swap(state: tuple[Any, ...] | None) -> tuple[Any, ...]:

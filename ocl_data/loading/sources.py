@@ -1,7 +1,6 @@
 """Where a split's samples come from: indexed shards, a sequence, or tars without an index."""
 
 import itertools
-import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,6 @@ from ocl_data.transforms.base import require_sample
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Array, Sample
 
-log = logging.getLogger(__name__)
 Load = Callable[[int, Trace], Sample]
 
 
@@ -45,15 +43,8 @@ class ShardSource:
     def __init__(self, catalog: Catalog, fields: Collection[str] | None, reading: Reading) -> None:
         self.catalog, self.fingerprint = catalog, catalog.fingerprint
         self.reader = Reader(catalog, fields, RangeReader(reading.store), reading.limits)
-        files = (layer.files for layers in self.reader.layers for layer in layers)
-        remote = sum(file.size for some in files for file in some if not urls.is_local(file.url))
-        if reading.scattered and reading.store.caches_shards and remote > reading.store.cache_size:
-            self.reader.ranges.evict = False  # Or every sample would fetch a whole shard.
-            log.warning(
-                "The shards (%.1f GB) do not fit the cache (%.1f GB), so the rest are read by "
-                "range. Raise `cache_size`, or set shuffle='window'.",
-                *(remote / 1e9, reading.store.cache_size / 1e9),
-            )
+        if reading.scattered:
+            self.reader.expect_random_access()
 
     def __len__(self) -> int:
         return len(self.catalog)

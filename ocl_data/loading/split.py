@@ -18,6 +18,7 @@ from ocl_data.loading.sources import Reading, ShardSource, TarSource, open_sourc
 from ocl_data.shards import manifest
 from ocl_data.transforms.base import behaves_as
 from ocl_data.transforms.bucketing import Bucket
+from ocl_data.transforms.counting import Repeat, Take
 from ocl_data.types import Array
 
 log = logging.getLogger(__name__)
@@ -173,6 +174,15 @@ class Split:
         shards = source.catalog.shard_of(self.space.all()["row"])
         starts = np.flatnonzero(np.diff(shards, prepend=-1, append=-1))
         return Window(starts, self.options.window)
+
+    @property
+    def endless(self) -> bool:
+        endless = self.space.endless
+        for _, step in self.rest:
+            endless = not isinstance(step, Take) and (
+                endless or (isinstance(step, Repeat) and step.times is None)
+            )
+        return endless
 
     def plan(self, seat: Seat) -> Plan:
         """For a streamed split, the plan orders the items that enter the stream."""

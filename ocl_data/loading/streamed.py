@@ -33,6 +33,7 @@ class Share(NamedTuple):
     workers: int = 1
     block: int = 32
     turn: int = 0
+    stretch: tuple[int, int, int] | None = None  # From a to b of c, in place of an even share.
 
     @property
     def reader(self) -> int:
@@ -51,6 +52,9 @@ def _dealt(plan: Plan, draw: Draw, share: Share, in_order: bool) -> Iterator[Arr
     """A rank gets a stretch of the epoch's order, and its workers take turns with blocks of it."""
     space = plan.space
     start, stop = lanes(space.size, share.world)[share.rank : share.rank + 2].tolist()
+    if share.stretch is not None:
+        start, stop = (bound * space.size // share.stretch[2] for bound in share.stretch[:2])
+        share = share._replace(worker=0, workers=1)
     block = max(min(share.block, -(-(stop - start) // share.workers)), 1)
     order = plan.order(draw._replace(shuffle=draw.shuffle and not in_order), share.world)
     firsts = range(start, stop, block)[share.worker :: share.workers]
@@ -79,13 +83,14 @@ def _source(split: Split, part: Part | None, draw: Draw, trace: Trace) -> _Sourc
 
 
 def _mixed(split: Split, quotas: Sequence[int], draw: Draw, trace: Trace) -> _Source:
-    def endless(part: Part, share: Share) -> Iterator[Sample]:
+    def endless(part: Part, share: Share, stretch: tuple[int, int, int]) -> Iterator[Sample]:
         """A part's samples, going on to the shares of other readers when this one's run out."""
         source, empty = _source(split, part, draw, trace), 0
         for turn in itertools.count():
             worker, rank = divmod((share.reader + turn) % share.readers, share.world)
             moved = share._replace(rank=rank, worker=worker, turn=share.turn + turn)
-            empty += 1
+            moved = moved._replace(block=1, stretch=None if turn else stretch)
+            empty += bool(turn)
             for sample in _through(source, part.rest, moved, split, draw, trace):
                 empty = 0
                 yield sample
@@ -93,8 +98,15 @@ def _mixed(split: Split, quotas: Sequence[int], draw: Draw, trace: Trace) -> _So
                 raise ConfigError(f"Part {split.parts.index(part)} of the mix yields no samples.")
 
     def samples(share: Share, in_order: bool) -> Iterator[Sample]:
-        streams, parts = [endless(part, share) for part in split.parts], spaces.schedule(quotas)[0]
+        parts = spaces.schedule(quotas)[0]
         start, stop = lanes(len(parts), share.readers)[share.reader : share.reader + 2]
+        before, after = (
+            np.bincount(parts[:end], minlength=len(quotas)).tolist() for end in (start, stop)
+        )
+        stretches = zip(before, after, quotas, strict=True)  # So readers get as much as they need.
+        streams = [
+            endless(part, share, own) for part, own in zip(split.parts, stretches, strict=True)
+        ]
         mine = Pipe(parts[start:stop].tolist()).shuffle(1 if in_order else len(parts))
         return (next(streams[number]) for number in mine)
 
@@ -117,8 +129,9 @@ def _through(
         if not shared:
             yield from source(share._replace(turn=turn), False)
             return
-        whole = stream_steps(steps[:shared], Pipe(lambda: source(Share(turn=turn), True)), trace)
-        numbered = Pipe(isolated(draw.context("shared", turn), lambda: whole)).enumerate()
+        again = Pipe(lambda: source(Share(turn=share.turn + (next(rounds) << 32)), True))
+        whole, alike = stream_steps(steps[:shared], again, trace), draw._replace(shuffle=False)
+        numbered = Pipe(isolated(alike.context("shared", turn), lambda: whole)).enumerate()
         mine = numbered.shard(share.readers, share.reader).shuffle(split.options.buffer_size)
         for number, sample in mine:
             reseed(draw.key("dealt", number, turn))

@@ -62,10 +62,23 @@ def open_for_change(store: Store, folder: str, *, compacting: bool = False) -> T
     return Table(store, folder, found)
 
 
+def _refuse_repeats_within_shards(table: Table) -> None:
+    """Rows are matched by key within their shard. Only another program's tars can repeat one."""
+    index = table.indexes[""]
+    hashes, rows = index.arrays["lookup_hashes"], index.arrays["lookup_rows"]
+    shards = table.starts.searchsorted(rows, "right")
+    for row in rows[1:][(hashes[1:] == hashes[:-1]) & (shards[1:] == shards[:-1])][:1]:
+        raise DataError(
+            f"{urls.redact(table.folder)} has the key {index.text('keys', row)!r} twice in one "
+            "shard. Repack it with `ocl-data convert webdataset`, which makes keys distinct."
+        )
+
+
 class Change:
     """The next version of a split, while its files are written. Nothing shows until `commit`."""
 
     def __init__(self, store: Store, table: Table) -> None:
+        _refuse_repeats_within_shards(table)
         self.store, self.table, self.folder = store, table, table.folder
         self.layers = dict(table.manifest.layers)
         self.version = f"v{table.manifest.version + 1}"

@@ -96,6 +96,14 @@ class Finder:
             self._names[folder] = {name: number for number, name in enumerate(found.names)}
         return self._names[folder]
 
+    def _is_foreign(self, folder: str) -> bool:
+        found = self.manifests.get(folder)
+        return found is not None and "indexed" in found.source
+
+    def _may_have_more(self, folder: str) -> bool:
+        """Another program may have added tars since its folder was indexed."""
+        return self._is_foreign(folder) and not urls.is_http(folder)
+
     def find(self, location: Location) -> Iterator[_Listed | str]:
         for url in expand(location):
             if _is_pattern(url) and not os.path.exists(url):
@@ -109,7 +117,8 @@ class Finder:
         folder, matches = urls.parent(pattern), []
         if not _is_pattern(folder) and (names := self._names_in(folder, optional=True)):
             matches = [urls.join(folder, n) for n in fnmatch.filter(names, urls.name(pattern))]
-        matches = matches or self._store.glob(pattern)
+        if not matches or self._may_have_more(folder):
+            matches = sorted({*matches, *self._store.glob(pattern)})
         if not matches:
             raise _no_shards(folder, f"has nothing that matches {urls.name(pattern)}.")
         for url in matches:
@@ -122,7 +131,7 @@ class Finder:
             return _Listed(folder, names[name])
         if urls.is_local(url) and not os.path.isdir(folder):
             raise _no_shards(folder, f"does not exist, so neither does {name}.")
-        if names is not None and not os.path.isfile(url):
+        if names is not None and not (os.path.isfile(url) or self._is_foreign(folder)):
             raise NotFoundError(
                 f"{urls.redact(url)} is not among the {len(names)} shards of its split. Name "
                 f"the folder, {urls.redact(folder)}, instead of a range of shards."
@@ -132,7 +141,8 @@ class Finder:
     def _in_folder(self, folder: str) -> Iterator[_Listed | str]:
         if (names := self._names_in(folder, optional=False)) is not None:
             yield from (_Listed(folder, number) for number in names.values())
-            return
+            if not self._may_have_more(folder):
+                return
         if urls.is_http(folder):
             raise _no_shards(
                 folder, f"has no {manifest.NAME}. Name its tars with a brace pattern instead."
@@ -142,10 +152,10 @@ class Finder:
         else:
             paths = sorted({path.partition("/")[0] for path in self._store.sizes(folder)})
         found = [p for p in paths if p.lower().endswith(tars.SUFFIXES) and not p.startswith(".")]
-        if not found:
+        if not found and names is None:
             inside = f" It holds {paths[:8]}; is one of those the split?" if paths else ""
             raise _no_shards(folder, f"holds no shards.{inside}")
-        yield from (urls.join(folder, path) for path in found)
+        yield from (urls.join(folder, path) for path in found if path not in (names or ()))
 
 
 def _can_scan(store: Store, url: str) -> bool:

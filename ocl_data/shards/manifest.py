@@ -58,7 +58,8 @@ class Manifest(msgspec.Struct, frozen=True):
     def names(self) -> list[str]:
         """What each base shard is called in the split's folder, wherever its live version is."""
         given = self.source.get("indexed", [])  # The names that another program chose.
-        return [*given, *map(shard_name, range(len(given), len(self.base.shards)))]
+        ours = map(shard_name, range(len(given), len(self.base.shards)))
+        return [*given, *(f"added-{name}" if given else name for name in ours)]
 
     @property
     def samples(self) -> int:

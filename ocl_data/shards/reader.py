@@ -1,5 +1,6 @@
 """Reads chosen fields and frames of indexed samples, verifying every byte that it decodes."""
 
+import logging
 import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from ocl_data.storage import urls
 from ocl_data.storage.cache import File
 from ocl_data.storage.ranges import Bytes, Range, RangeReader
 from ocl_data.types import Array, Sample
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,22 @@ class Reader:
                 is_wanted = np.isin(np.arange(len(index.names)), list(wanted))
                 layers.append(_Layer(name, index, table.files[name], wanted, is_wanted))
         return layers
+
+    def expect_random_access(self) -> None:
+        """If the cache is too small, stop evicting, or every sample would fetch a whole shard."""
+        store, files = (
+            self.ranges.store,
+            (f for ls in self.layers for layer in ls for f in layer.files),
+        )
+        if not store.caches_shards:
+            return
+        if (size := sum(f.size for f in files if not urls.is_local(f.url))) > store.cache_size:
+            self.ranges.evict = False
+            log.warning(
+                "The shards (%.1f GB) do not fit the cache (%.1f GB), so the rest are read by "
+                "range. Raise its size or, in training, set shuffle='window'.",
+                *(size / 1e9, store.cache_size / 1e9),
+            )
 
     def fetch(
         self,

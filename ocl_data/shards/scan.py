@@ -118,6 +118,10 @@ def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limi
             f"{urls.redact(folder)} already has an index that records more than a scan would "
             "find. Check it with `ocl-data verify`."
         )
+    if old is not None:  # A folder has one index, so what it covered stays covered.
+        present = store.sizes(folder)
+        earlier = (urls.join(folder, name) for name in old.names if name in present)
+        files = list(dict.fromkeys([*earlier, *files]))
     made = Manifest(_index(store, files, limits, folder), _source(files), change="indexed")
     store.write(urls.join(folder, manifest.NAME), manifest.dump(made))
     if old is not None and old.base.index != made.base.index:

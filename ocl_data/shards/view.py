@@ -171,4 +171,6 @@ def open_shards(
     """
     store, bounds = Store(storage_options, cache_dir), Limits.of(limits, allow_pickle)
     catalog = open_catalog(url, store, bounds, fingerprint)
-    return Shards(checked_reader(catalog, fields, RangeReader(store), bounds))
+    reader = checked_reader(catalog, fields, RangeReader(store), bounds)
+    reader.expect_random_access()
+    return Shards(reader)

@@ -7,7 +7,7 @@ import asyncio
 import atexit
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 from urllib.request import getproxies
@@ -20,6 +20,7 @@ from ocl_data.storage import retry
 
 T = TypeVar("T")
 _CONNECTIONS = 64
+_CHUNKS_AHEAD = 32
 _REQUEST_OPTIONS = ("headers", "auth", "params", "ssl", "proxy", "cookies")
 
 
@@ -32,6 +33,29 @@ class Chunk(NamedTuple):
 def submit(work: Coroutine[Any, Any, T]) -> "Future[T]":
     """Run a coroutine on fsspec's I/O thread, which is made anew after a fork."""
     return asyncio.run_coroutine_threadsafe(work, fsspec.asyn.get_loop())
+
+
+def iterate(chunks: AsyncGenerator[Chunk, None]) -> Generator[Chunk, None, None]:
+    """Takes chunks as they arrive, since aiohttp drops those that it holds when a line breaks."""
+    arrived: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue(_CHUNKS_AHEAD)
+
+    async def pump() -> None:
+        try:
+            async with contextlib.aclosing(chunks):
+                async for chunk in chunks:
+                    await arrived.put(chunk)
+            await arrived.put(None)
+        except Exception as error:
+            await arrived.put(error)
+
+    pumping = submit(pump())
+    try:
+        while (item := submit(arrived.get()).result()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        pumping.cancel()
 
 
 class Client:

@@ -55,7 +55,10 @@ class Attempts:
         """
         if isinstance(error, OclDataError):
             raise error
-        where, status = urls.redact(self.url), getattr(error, "status", None)
+        where = urls.redact(self.url)
+        status = getattr(error, "status", None) or getattr(error, "code", None)
+        if str(error).startswith("Forbidden"):  # gcsfs's plain OSError.
+            status = 403
         cause = urls.redact(f"{type(error).__name__}: {error}".removeprefix("StatusError: "))
         if isinstance(error, FileNotFoundError | NotADirectoryError) or status in (404, 410):
             raise NotFoundError(f"{where} does not exist ({cause}). Check the path.") from None

@@ -125,16 +125,8 @@ class Store:
         if urls.is_http(url):
             from ocl_data.storage import http
 
-            stream = self.client(url).chunks(url, start)
-
-            async def step() -> Any:
-                return await anext(stream, None)
-
-            try:
-                while (chunk := http.submit(step()).result()) is not None:
-                    yield chunk.data, (chunk.total, chunk.stamp)
-            finally:
-                http.submit(stream.aclose())
+            with closing(http.iterate(self.client(url).chunks(url, start))) as chunks:
+                yield from ((chunk.data, (chunk.total, chunk.stamp)) for chunk in chunks)
             return
         stamp = self.stat(url)
         with open(url, "rb") if urls.is_local(url) else self.client(url).open(url, "rb") as file:
@@ -236,7 +228,11 @@ class Store:
                     return
                 if url.partition("://")[0] not in _EXTRAS:
                     self._fs(url).makedirs(urls.parent(url), exist_ok=True)
-                self._fs(url).pipe_file(url, data, mode="create")
+                try:
+                    self._fs(url).pipe_file(url, data, mode="create")
+                except OSError:  # Servers word a failed precondition in many ways.
+                    if not self._fs(url).exists(url):
+                        raise
 
         retrying(url, attempt)
         return self.read(url) == data  # A retried request may have met its own first try.

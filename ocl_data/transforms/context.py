@@ -4,7 +4,7 @@ import contextvars
 import inspect
 import random
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,11 +24,12 @@ class Context:
     epoch: int | None = None  # None outside a loader.
     training: bool = True
     shuffle: bool = True
-    draws: int = 0
+    draws: dict[int, int] = field(default_factory=dict)
 
-    def next_seed(self) -> int:
-        self.draws += 1
-        return derive_seed(self.seed, self.draws)
+    def next_seed(self, lane: int = 0) -> int:
+        """Draws in one lane do not move those in another."""
+        self.draws[lane] = self.draws.get(lane, 0) + 1
+        return derive_seed(self.seed, lane, self.draws[lane])
 
 
 _active: contextvars.ContextVar[Context | None] = contextvars.ContextVar("context", default=None)

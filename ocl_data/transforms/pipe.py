@@ -45,6 +45,9 @@ class Pipe:
             self._make = lambda: (source[number] for number in range(len(source)))
         else:
             self._make = source
+        # Pipes that are made from one Pipe see it in one order, whatever they go on to do.
+        self._parent = source if isinstance(source, Pipe) else None
+        self._depth: int = self._parent._depth if self._parent else 0
         self._seed: int | None = None
         self._position = self._resume_at = 0
 
@@ -91,7 +94,7 @@ class Pipe:
 
     def _own_seed(self) -> int:
         if self._seed is None:
-            self._seed = random.getrandbits(63)
+            self._seed = self._parent._own_seed() if self._parent else random.getrandbits(63)
         return self._seed
 
     def _run(self) -> Iterator[Any]:
@@ -121,6 +124,7 @@ class Pipe:
 
     def _then(self, make: Callable[[], Iterable[Any]], others: Iterable[Any] = ()) -> "Pipe":
         pipe = Pipe(make)
+        pipe._parent, pipe._depth = self, self._depth + 1
         pipe._resumable = all(getattr(p, "_resumable", True) for p in (self, *others))
         return pipe
 
@@ -134,7 +138,7 @@ class Pipe:
                 seed=context.derive_seed(seed, (outer.epoch if epoch is None else epoch) or 0),
                 epoch=outer.epoch if epoch is None else epoch,
                 shuffle=shuffle and outer.shuffle,
-                draws=0,
+                draws={},
             )
             return context.within(own, self._make)
 
@@ -203,7 +207,7 @@ class Pipe:
     def shuffle(self, buffer_size: int = 10_000, *, seed: int | None = None) -> "Pipe":
         """Shuffle within a moving buffer, unless shuffling is turned off."""
         require_positive(buffer_size=buffer_size)
-        return self._then(lambda: streams.shuffled(self, buffer_size, seed))
+        return self._then(lambda: streams.shuffled(self, buffer_size, seed, self._depth + 1))
 
     def sort(
         self,

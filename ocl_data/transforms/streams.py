@@ -12,15 +12,15 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-def shuffled(items: Iterable[T], buffer_size: int, seed: int | None) -> Iterator[T]:
+def shuffled(items: Iterable[T], buffer_size: int, seed: int | None, lane: int) -> Iterator[T]:
     context = current()
     if not context.shuffle or buffer_size == 1:
         yield from items
         return
     if seed is None:
-        seed = context.next_seed()
+        seed = context.next_seed(lane)
     elif context.epoch is not None:  # Inside a loader, a seed of its own only adds to the split's.
-        seed = derive_seed(seed, context.next_seed())
+        seed = derive_seed(seed, context.next_seed(lane))
     rng, buffer = random.Random(seed), list[T]()
     for item in items:
         if len(buffer) < buffer_size:

@@ -57,13 +57,20 @@ def test_an_untidy_export(tmp_path, encoding):
     }
     ids = [0, 300, "a.b", 7]
     images = [
-        {"id": n, "file_name": name.replace("/", "\\"), "height": 12.0, "width": 16}
+        {
+            "id": n,
+            "file_name": name.replace("/", "\\").replace("ä", "a\u0308"),
+            "height": 12.0,
+            "width": 16,
+        }
         for n, name in zip(ids, files, strict=True)
     ]
     annotations = [
         {"image_id": 0, "category_id": 0, "segmentation": s} for s, _ in SEGMENTATIONS.values()
     ]
-    annotations.append({"image_id": "300", "category_id": 1203, "bbox": [1, 2, 3, 4], "iscrowd": 1})
+    annotations.append(
+        {"image_id": "300", "category_id": 1203, "bbox": [1, 2, 3, 4], "iscrowd": 1.0}
+    )
     export(tmp_path, images, annotations, files | {".DS_Store": b"", "._old.bmp": b""}, encoding)
     samples = list(open_shards(tmp_path / "out"))
     assert [sample["__key__"] for sample in samples] == ["0", "300", "a%2Eb", "7"]
@@ -133,6 +140,14 @@ def test_files_paired_by_stem(tmp_path, caplog):
     (tmp_path / "raw/mask/a.1.png").unlink()
     assert "has no partner for the field 'mask'" in convert("folder", False, **options)
     assert "--out lies among" in convert("folder", False, **options | {"out": tmp_path / "raw/out"})
+
+
+def test_a_float_tiff_keeps_its_values_and_a_url_is_no_raw_folder(tmp_path):
+    (tmp_path / "raw/depth").mkdir(parents=True)
+    Image.fromarray(np.float32([[0.25, 999]])).save(tmp_path / "raw/depth/a.tif")
+    convert("folder", raw=tmp_path / "raw", out=tmp_path / "out")
+    assert open_shards(tmp_path / "out")[0]["depth"].tolist() == [[[0.25], [999]]]
+    assert "--mirror" in convert("movi_c", False, raw="memory://copy")
 
 
 def test_class_folders_with_seeded_ratios(tmp_path):

@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from ocl_data import open_shards
-from ocl_data.errors import NotFoundError
-from tests.support.data import convert, flags, snapshot
+from ocl_data import open_shards, write_shards
+from ocl_data.errors import ConflictError, NotFoundError
+from tests.support.data import convert, flags, numbered, snapshot, write_numbered
 
 SMALL = {"samples": 48, "samples_per_shard": 10, "size": 32}
 
@@ -43,6 +43,24 @@ def test_a_second_run_only_repairs(tmp_path):
     convert("shapes", out=tmp_path, **SMALL)
     assert snapshot(tmp_path) == whole
     assert before.items() < times(tmp_path).items()
+
+
+def test_overwrite_repairs_a_flipped_bit(tmp_path):
+    convert("shapes", out=tmp_path, **SMALL)
+    whole, shard = snapshot(tmp_path), tmp_path / "shapes/val/shard-000000.tar"
+    shard.write_bytes(shard.read_bytes()[::-1])
+    convert("shapes", out=tmp_path, overwrite=True, **SMALL)
+    assert snapshot(tmp_path) == whole
+
+
+def test_on_object_storage_the_earlier_writer_gives_way():
+    def interrupted():
+        yield from numbered(3)
+        write_numbered("memory://race/split", 5)
+
+    with pytest.raises(ConflictError, match="has begun to write"):
+        write_shards(interrupted(), "memory://race/split", samples_per_shard=3)
+    assert len(list(open_shards("memory://race/split"))) == 5
 
 
 @pytest.mark.parametrize("change", [{"samples": 20}, {"seed": 1}, {"samples_per_shard": 30}])

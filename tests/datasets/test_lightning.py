@@ -119,6 +119,24 @@ def test_another_batch_size_warns_finishes_the_epoch_and_validates(
     assert any("global batch size of 2" in str(w.message) for w in caught) == bool(rest)
 
 
+def test_validating_a_checkpoint_does_not_move_a_later_fit(data, tmp_path):
+    fit(module(data, seed=5), saving=ModelCheckpoint(tmp_path, "{step}"), max_steps=6)
+    made = module(data)
+    pl.Trainer(**QUIET).validate(Model(), made, tmp_path / "step=6.ckpt", verbose=False)
+    assert fit(made, max_epochs=1).steps == plain(module(data), 1)
+
+
+def test_device_steps_know_their_epoch_and_a_spec_does_not_run_them_twice(data):
+    def stamp(batch, epoch):
+        return batch | {"noise": batch["noise"].mul_(-1).sign() * (epoch + 1)}
+
+    spec = {"noise": {"dtype": "float32", "shape": [2]}}
+    made = module(data, device_transforms=[T.Map(stamp, [], True)], train_spec=spec)
+    assert [noise[0] for _, noise in fit(made, max_epochs=2, limit_val_batches=0).steps] == [
+        -1
+    ] * 4 + [-2] * 4
+
+
 def test_a_look_at_the_data_does_not_move_training(data):
     class Peeking(Model):
         def on_train_batch_end(self, *args):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.data import write_numbered
 from tests.support.ranks import launch, noted
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_equal_steps_exact_validation_and_a_resume_after_a_kill(data, tmp_path, 
         return {"folder": tmp_path / name, "data": settings, "family": family, **options}
 
     seven = run("seven", 7, stages=["validate", "test", "predict"])
-    launch(world, [run("whole"), seven, run("killed", kill_at=5)], killed=True)
+    launch(world, [run("whole", look_first=True), seven, run("killed", kill_at=5)], killed=True)
     launch(world, [run("resumed", ckpt=tmp_path / "killed/step=5.ckpt", seed=99)])
     whole, steps = noted(tmp_path / "whole", "step"), 101 // (4 * world)
     assert list(map(len, whole)) == [2 * steps] * world

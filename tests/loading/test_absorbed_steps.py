@@ -44,6 +44,7 @@ def test_nine_of_24_frames_read_under_half_of_the_video_and_nothing_else(tmp_pat
 
 
 ONE_HOT = T.SimpleTransform({"segmentations": P.IntegerToOneHotMask(False, max_instances=5)}, False)
+RENAME = T.Map(P.RenameFields({"video": "image"}), ["video"], False)
 BOTH = ["video", "segmentations"]
 
 
@@ -57,13 +58,17 @@ BOTH = ["video", "segmentations"]
         ([T.Map(dict, ["label"], False), T.SplitConsecutive(3, ["video"])], False),
         ([T.SimpleTransform({"video": np.flip}, False), T.SampleSlices(2, ["video"])], False),
         ([T.SampleSlices(3, BOTH, dim=1)], False),
+        (
+            [T.SampleSlices(-1, ["video"]), RENAME, T.Filter(lambda v: v.flat[0] > 99, ["image"])],
+            False,
+        ),
         ([T.SplitConsecutive(4, BOTH), T.SampleSlices(2, BOTH)], False),
         ([T.SampleSlices(2, ["video"]), T.Filter(lambda key: key[-1] < "4", ["__key__"])], False),
     ],
 )
 def test_the_plan_gives_what_the_plain_chain_gives(tmp_path, steps, planned):
     write_videos(tmp_path)
-    fields = {field for step in steps for field in step.fields} - {"__key__"}
+    fields = {field for step in steps for field in step.fields} - {"__key__", "image"}
     wanted = T.Pipe(open_shards(tmp_path, fields=fields))
     for step in steps:
         wanted = step(wanted)

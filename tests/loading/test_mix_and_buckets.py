@@ -82,6 +82,32 @@ def test_repeating_for_ever_stays_planned(data):
     assert_resumes(lambda workers: module(data, [T.Repeat()], 5, workers))
 
 
+def test_streamed_counting_keeps_the_stored_order_and_augments_repeats_anew(data):
+    steps = [T.Shuffle(), T.Map(jitter, [], False), T.Take(4), T.Repeat(), T.Take(12)]
+    batches = list(module(data, steps).train_dataloader())
+    assert Counter(keys(batches)) == dict.fromkeys("0123", 3)
+    assert len(torch.cat([batch["noise"] for batch in batches]).unique()) == 12
+    with pytest.raises(ConfigError, match="for ever"):
+        module(data, steps[:-1]).val_dataloader()
+
+
+def test_a_streamed_mix_of_whole_parts_has_every_sample_once(data, tmp_path):
+    write_shards(numbered(45, 100), tmp_path)
+    parts = {
+        "a": {"shards": data, "weight": 2, "transforms": [T.Stream(iter)]},
+        "b": {"shards": tmp_path, "weight": 3},
+    }
+    seen = keys(itertools.chain(*ranks(2, "val", Mix(parts, 75), None, 8, 2)))
+    assert len(set(seen)) == len(seen) == 75
+
+
+def test_other_buckets_begin_the_epoch_again(ragged):
+    loader = module(ragged, [T.Bucket("x")], 4).train_dataloader()
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="other buckets"):
+        module(ragged, [T.Bucket("x")], 8).train_dataloader().load_state_dict(loader.state_dict())
+
+
 def test_a_map_style_dataset_stands_in_for_shards(data):
     class Squares(torch.utils.data.Dataset):
         def __len__(self):

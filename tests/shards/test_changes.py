@@ -31,6 +31,8 @@ from tests.support.data import (
     assert_same,
     cli,
     convert,
+    foreign_numbered,
+    make_tar,
     npy,
     numbered,
     snapshot,
@@ -230,9 +232,10 @@ def fresh(request, tmp_path):
         tmp_path if request.param == "local" else request.getfixturevalue("minio") and "s3://bucket"
     )
 
-    def make():
+    def make(column=True):
         url = write_numbered(f"{root}/{uuid.uuid4().hex}", 6, 3)
-        derive(url, "c", double, fields=["x"])
+        if column:
+            derive(url, "c", double, fields=["x"])
         return url
 
     return make
@@ -308,6 +311,31 @@ def test_a_kill_at_each_stage_leaves_the_old_split_or_the_new(fresh, name):
         assert content(url) == new
         cli("verify", url)
     assert moment >= 6
+
+
+def test_a_first_change_that_was_killed_does_not_block_the_next(fresh):
+    url, store = fresh(column=False), Store()
+    store.write(f"{url}/{manifest.version_path(1)}", store.read(f"{url}/{manifest.NAME}"))
+    assert not store.create(f"{url}/{manifest.version_path(1)}", b"other")
+    removed(url)
+    assert len(open_shards(url)) == 5
+
+
+def test_changes_to_another_programs_tars_spare_the_originals(tmp_path):
+    for number in (1, 2):
+        foreign_numbered(tmp_path / f"shard-00000{number}.tar", [number])
+        cli("index", tmp_path / f"shard-00000{number}.tar")
+    foreign_numbered(tmp_path / "later.tar", [3])
+    before = {name: digest for name, digest in snapshot(tmp_path).items() if name.endswith(".tar")}
+    update(tmp_path, numbered(1, 9))
+    compact(tmp_path)
+    assert before.items() <= snapshot(tmp_path).items()
+    for location in (tmp_path, tmp_path / "*.tar"):
+        assert sorted(sample["__key__"] for sample in open_shards(location)) == list("1239")
+    make_tar(tmp_path / "twice/a.tar", {"cat/1.cls": b"0", "dog/1.cls": b"1"})
+    cli("index", tmp_path / "twice")
+    with pytest.raises(DataError, match="twice in one shard"):
+        derive(tmp_path / "twice", "c", double)
 
 
 def test_a_stopped_derive_goes_on_unless_its_function_changed(tmp_path):

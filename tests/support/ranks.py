@@ -32,7 +32,7 @@ def launch(world, runs, strategy="ddp_find_unused_parameters_true", killed=False
             command, stdout=file, stderr=file, env=os.environ | environment, start_new_session=True
         )
     try:
-        process.wait(220)
+        process.wait(400)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -114,6 +114,8 @@ def main(runs):
             eval_transforms=chain(run.get("eval_chain", "planned")),
             **data,
         )
+        if run.get("look_first") and os.environ.get("LOCAL_RANK", "0") == "0":
+            len(module.train_dataloader())  # On one rank, before there are others.
         model = MODELS[family](str(folder), run.get("kill_at"))
         saving = pl.callbacks.ModelCheckpoint(
             folder, "{step}", save_top_k=-1, every_n_train_steps=1

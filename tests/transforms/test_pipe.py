@@ -124,6 +124,11 @@ def test_lines_at_any_url_go_to_shards(tmp_path, serve, saved):
     ]
 
 
+def test_pipes_made_from_one_shuffled_pipe_see_one_order():
+    whole = Pipe(range(100)).shuffle()
+    assert sorted([*whole.take(30).shuffle(), *whole.skip(30)]) == list(range(100))
+
+
 def test_other_sources(tmp_path, monkeypatch):
     for name in "ba":
         write_shards(Pipe(np.eye(2)).named(name), tmp_path / name)

@@ -37,7 +37,7 @@ def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
 class Repack(OwnSource):
     """Any WebDataset tars, named by --raw, as indexed shards whose frames can be read singly."""
 
-    name = "webdataset"
+    name, raw_may_be_url = "webdataset", True
     example = "--raw 'old/movi-{000000..000304}.tar' --out outputs/mine/train"
 
     fields: str | None = option(None, "Keep only these.")
