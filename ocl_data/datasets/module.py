@@ -168,7 +168,8 @@ class WebdatasetDataModule(DataModule):
         self._running = Running(0, prefetch_factor, persistent_workers, multiprocessing_context)
         self._pin_memory = pin_memory
         self._place = None if rank is None or world_size is None else (rank, world_size)
-        self._given_seed, self._agreed, self._compared = seed, False, False
+        self._given_seed = seed
+        self._seed_fixed = self._agreed = self._compared = False
         self._progress = TrainerProgress(0, allow_data_change)
         self._splits: dict[str, Split] = {}
         self._loaders: dict[str, Loader] = {}
@@ -187,7 +188,7 @@ class WebdatasetDataModule(DataModule):
     @property
     def seed(self) -> int:
         """The seed in use."""
-        if not (self._agreed or self._progress.resumed):
+        if not (self._seed_fixed or self._progress.resumed):
             default = os.environ.get("PL_GLOBAL_SEED", 0)
             self._progress.seed = int(default if self._given_seed is None else self._given_seed)
         return self._progress.seed
@@ -241,6 +242,7 @@ class WebdatasetDataModule(DataModule):
         """All ranks take rank 0's seed."""
         if not self._agreed:
             self._progress.seed, self._agreed = ranks.gather(self.seed)[0], ranks.connected()
+            self._seed_fixed = True
 
     def setup(self, stage: str | None = None) -> None:
         self._agree()

@@ -89,7 +89,8 @@ class Cache:
             if verify and digest.hexdigest() != file.checksum:
                 return None  # Reading by range then names the damaged samples and serves the rest.
             descriptor = os.open(partial, os.O_RDONLY)
-            partial.replace(path)
+            with local.locked(self._folder / "locks" / "space"):  # Or a count could miss it.
+                partial.replace(path)
             return descriptor
         finally:
             partial.unlink(missing_ok=True)
