@@ -32,10 +32,8 @@ def once(folder: Path, build: Callable[[Path], None]) -> Path:
 
 def _repeat_json(coco: Path, folder: Path, kind: str, count: int) -> list[dict[str, Any]]:
     """Write `count` images of val2017 over and over under new ids, and return their entries."""
-    file, by_image = (
-        json.loads((coco / f"annotations/{kind}_val2017.json").read_bytes()),
-        defaultdict(list),
-    )
+    file = json.loads((coco / f"annotations/{kind}_val2017.json").read_bytes())
+    by_image = defaultdict(list)
     for entry in file["annotations"]:
         by_image[entry["image_id"]].append(entry)
     originals = sorted(file["images"], key=lambda image: image["id"])[:100]

@@ -1,4 +1,4 @@
-"""What `ocl-data list`, `info`, `preview` and `profile` find out about shards and configs."""
+"""What `ocl-data info`, `preview` and `profile` find out about shards and configs."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -67,10 +67,8 @@ class _ColumnShard:
             read_stored(ranges, file, [w[n] for w in wanted])
             for n, (file, _) in enumerate(self.inputs)
         )
-        url, reader = (
-            self.inputs[0][0].url,
-            StreamReader(fields, self.store, self.derivation.limits),
-        )
+        url = self.inputs[0][0].url
+        reader = StreamReader(fields, self.store, self.derivation.limits)
         decoded = (
             reader.decode(
                 url,
@@ -139,11 +137,9 @@ def derive_column(
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise ConfigError(f"A column's name is made of letters, digits, _ and -, unlike {name!r}.")
     table = open_for_change(store, folder)
-    change, found, reads = (
-        Change(store, table),
-        table.manifest,
-        _layers_read(table, name, derivation.fields),
-    )
+    change = Change(store, table)
+    found = table.manifest
+    reads = _layers_read(table, name, derivation.fields)
     numbers = list(range(len(found.base.shards)))
     if refresh:
         stale = table.indexes[name].arrays["stale"]

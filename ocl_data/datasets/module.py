@@ -19,13 +19,14 @@ from ocl_data.loading import ranks, spec, streamed
 from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
 from ocl_data.loading.lightning import TrainerProgress, is_fitting, warn_of_rounding
-from ocl_data.loading.loader import Loader, Running, make_loader
+from ocl_data.loading.loader import Loader, make_loader
 from ocl_data.loading.plan import Seat
 from ocl_data.loading.progress import Progress
 from ocl_data.loading.randomness import isolated
 from ocl_data.loading.sources import Reading
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split, SplitOptions
+from ocl_data.loading.supply import Running
 from ocl_data.shards.limits import Limits
 from ocl_data.storage.store import Store
 from ocl_data.transforms.pipe import Pipe, require_count

@@ -14,7 +14,7 @@ from ocl_data.loading.chain import Trace
 from ocl_data.loading.randomness import permute, reseed
 from ocl_data.loading.spaces import Draw
 from ocl_data.shards import locations
-from ocl_data.shards.catalog import Catalog, field_of, missing_field
+from ocl_data.shards.catalog import Catalog
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import NoShardsError, Unindexed
 from ocl_data.shards.reader import Reader
@@ -50,9 +50,7 @@ class ShardSource:
         return len(self.catalog)
 
     def require(self, fields: Collection[str]) -> None:
-        for field in set(fields) & set(self.reader.selection.unmatched) if len(self) else ():
-            where = urls.redact(urls.parent(self.catalog.files[0].url))
-            raise missing_field(field, sorted(set(map(field_of, self.catalog.names))), where)
+        self.reader.require(fields)
 
     def fetch(
         self, rows: Array, frames: Sequence[range] | None = None, fields: Collection[str] = ()

@@ -127,11 +127,9 @@ class Split:
         at = next((n for n, s in enumerate(self.rest) if behaves_as(s.transform, Bucket)), None)
         if at is None:
             return
-        self.rest, self.bucket, self.after_bucket = (
-            self.rest[:at],
-            self.rest[at],
-            self.rest[at + 1 :],
-        )
+        self.bucket = self.rest[at]
+        self.after_bucket = self.rest[at + 1 :]
+        self.rest = self.rest[:at]
         for step in self.after_bucket:
             if not step.transform.one_to_one:
                 raise ConfigError(

@@ -61,10 +61,8 @@ def pick(planes: Array, rows: Array, columns: Array) -> Array:
     if lines.dtype != np.uint8 or not lines.size:
         return lines.take(columns, axis=-1)
     # Most lines of a mask are empty, and NumPy copies whole rows far faster than single bytes.
-    flat, picked = (
-        lines.reshape(-1, lines.shape[-1]),
-        np.zeros((*lines.shape[:-1], len(columns)), np.uint8),
-    )
+    flat = lines.reshape(-1, lines.shape[-1])
+    picked = np.zeros((*lines.shape[:-1], len(columns)), np.uint8)
     if len(used := np.flatnonzero(flat.max(axis=1))):
         turned = cv2.transpose(flat.take(used, axis=0)).take(columns, axis=0)
         picked.reshape(-1, len(columns))[used] = cv2.transpose(turned)

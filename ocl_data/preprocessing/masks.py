@@ -145,10 +145,8 @@ class ResizeNearestExact:
                 mask.reshape(1, -1, height, width), size, mode="nearest-exact"
             )
             return resized.reshape(*mask.shape[:-2], *size)
-        rows, columns = (
-            geometry.nearest_exact(height, size[0]),
-            geometry.nearest_exact(width, size[1]),
-        )
+        rows = geometry.nearest_exact(height, size[0])
+        columns = geometry.nearest_exact(width, size[1])
         if mask.is_cpu and mask.dtype != torch.bfloat16 and not mask.requires_grad:
             return torch.from_numpy(geometry.pick(mask.numpy(), rows, columns))
         return mask[..., torch.from_numpy(rows), :][..., torch.from_numpy(columns)]
@@ -193,10 +191,8 @@ class PrepareMask:
             height, width = planes.shape[-2:]
             size = geometry.resized((height, width), self.size)
             kept = geometry.centred(size, self.size) if self.crop else (slice(None), slice(None))
-            rows, columns = (
-                geometry.nearest_exact(height, size[0]),
-                geometry.nearest_exact(width, size[1]),
-            )
+            rows = geometry.nearest_exact(height, size[0])
+            columns = geometry.nearest_exact(width, size[1])
             planes = geometry.pick(planes, rows[kept[0]], columns[kept[1]])
         if self.kind == "dense":
             return torch.from_numpy(

@@ -18,6 +18,7 @@ from ocl_data.shards.limits import Limits
 from ocl_data.storage.ranges import Bytes
 from ocl_data.types import Array
 
+VIDEO_RANK = 4  # An array with this many axes or more counts as a video, unless one is told.
 _MAX_HEADER = 10_012  # NumPy's own bound, and the bytes before it.
 _FIXED_DATE = (1980, 1, 1, 0, 0, 0)
 

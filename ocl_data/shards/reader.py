@@ -10,7 +10,7 @@ import numpy as np
 
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.shards import codecs
-from ocl_data.shards.catalog import Catalog, Table
+from ocl_data.shards.catalog import Catalog, Table, field_of, missing_field
 from ocl_data.shards.codecs import Codec
 from ocl_data.shards.index import Index, checksum
 from ocl_data.shards.limits import Limits
@@ -73,10 +73,8 @@ class Reader:
 
     def expect_random_access(self) -> None:
         """If the cache is too small, stop evicting, or every sample would fetch a whole shard."""
-        store, files = (
-            self.ranges.store,
-            (f for ls in self.layers for layer in ls for f in layer.files),
-        )
+        store = self.ranges.store
+        files = (f for ls in self.layers for layer in ls for f in layer.files)
         if not store.caches_shards:
             return
         if (size := sum(f.size for f in files if not urls.is_local(f.url))) > store.cache_size:
@@ -86,6 +84,13 @@ class Reader:
                 "range. Raise its size or, in training, set shuffle='window'.",
                 *(size / 1e9, store.cache_size / 1e9),
             )
+
+    def require(self, fields: Collection[str]) -> None:
+        """Refuse those of the reader's fields that no sample has."""
+        absent = [field for field in self.selection.unmatched if field in fields]
+        if absent and len(self.catalog):
+            where = urls.redact(urls.parent(self.catalog.files[0].url))
+            raise missing_field(absent[0], sorted(set(map(field_of, self.catalog.names))), where)
 
     def fetch(
         self,

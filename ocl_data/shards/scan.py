@@ -19,7 +19,6 @@ from ocl_data.storage import local, urls
 from ocl_data.storage.store import Store
 
 log = logging.getLogger(__name__)
-_VIDEO_RANK = 4
 
 
 def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:
@@ -35,7 +34,11 @@ def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:
     elif layout and codec.kind == "npy" and not codec.zipped:
         header = arrays.read_header(data)
         plain = not (header.fortran or header.dtype.hasobject or header.dtype.names)
-        if plain and len(header.shape) >= _VIDEO_RANK and header.size < header.total == len(data):
+        if (
+            plain
+            and len(header.shape) >= arrays.VIDEO_RANK
+            and header.size < header.total == len(data)
+        ):
             sizes = [(len(data) - header.size) // header.shape[0]] * header.shape[0]
     return Blob(name, data, layout, sizes)
 

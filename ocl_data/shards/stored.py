@@ -75,10 +75,8 @@ def trace(catalog: Catalog, key: str, ranges: RangeReader) -> Iterator[Traced]:
             for blob in sample.blobs
             for name, data in files_of(blob).items()
         }
-        stale, command = (
-            [name for name in rows if rows[name].stale],
-            table.manifest.source.get("command", ""),
-        )
+        stale = [name for name in rows if rows[name].stale]
+        command = table.manifest.source.get("command", "")
         yield Traced(
             rows[""].key, table.files[""][shard].url, rows[""].origin, command, files, stale
         )

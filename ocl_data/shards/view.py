@@ -9,7 +9,7 @@ import numpy as np
 from ocl_data.errors import ConfigError, MissingFieldError
 from ocl_data.preview.shown import Shown
 from ocl_data.shards import locations, manifest
-from ocl_data.shards.catalog import Catalog, field_of, missing_field
+from ocl_data.shards.catalog import Catalog, field_of
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.reader import Reader
 from ocl_data.storage import urls
@@ -38,9 +38,7 @@ def checked_reader(
     """A reader of fields that must exist."""
     wanted = None if fields is None else names(fields)
     reader = Reader(catalog, wanted, ranges, limits, metadata=metadata)
-    for field in reader.selection.unmatched if len(catalog) else ():
-        where = urls.redact(urls.parent(catalog.files[0].url))
-        raise missing_field(field, sorted(set(map(field_of, catalog.names))), where)
+    reader.require(wanted or ())
     return reader
 
 

@@ -104,10 +104,8 @@ def test_an_untidy_export(tmp_path, encoding):
     ],
 )
 def test_what_cannot_be_converted_is_named(tmp_path, image, annotation, message):
-    images, annotations = (
-        [{"id": 1, "file_name": "a.jpg"} | image],
-        [{"image_id": 1, "category_id": 1} | annotation],
-    )
+    images = [{"id": 1, "file_name": "a.jpg"} | image]
+    annotations = [{"image_id": 1, "category_id": 1} | annotation]
     assert message in export(tmp_path, images, annotations, {"a.jpg": picture()}, ok=False)
 
 

@@ -167,10 +167,8 @@ def test_all_stages_under_both_packages_without_warnings_or_leftovers(data, fami
     trainer = importlib.import_module(family).Trainer(
         max_steps=2, enable_checkpointing=False, **QUIET
     )
-    made, model = (
-        WebdatasetDataModule(data, data, data, 2, persistent_workers=True),
-        MODELS[family](),
-    )
+    made = WebdatasetDataModule(data, data, data, 2, persistent_workers=True)
+    model = MODELS[family]()
     before = psutil.Process().children()
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

@@ -10,8 +10,8 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError
-from ocl_data.loading import loader as loader_module
 from ocl_data.loading import memory
+from ocl_data.loading.pinning import pinned
 from tests.support.data import assert_same, python
 from tests.support.training import QUIET, Model
 
@@ -128,7 +128,7 @@ def test_pinning_copies_out_of_the_recycled_memory_on_its_own_thread(monkeypatch
 
     wanted = list(module().val_dataloader())
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    assert_same(list(loader_module._pinned(iter(module().val_dataloader()))), wanted)
+    assert_same(list(pinned(iter(module().val_dataloader()))), wanted)
     assert threads == {"ocl_data-pin_0"}
 
 

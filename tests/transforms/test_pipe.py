@@ -173,10 +173,8 @@ def test_clear_errors(make, message):
 
 def test_mixup_blends_with_an_earlier_sample():
     for sample in T.Mixup(["n"], alpha=1, buffer_size=3)(samples(Pipe(range(20)))):
-        own, other, weight = (
-            int(sample["__key__"]),
-            int(sample["mixup_key"]),
-            sample["mixup_weight"],
-        )
+        own = int(sample["__key__"])
+        other = int(sample["mixup_key"])
+        weight = sample["mixup_weight"]
         assert own - 3 <= other < own or own == other == 0
         assert sample["n"] == pytest.approx(weight * own + (1 - weight) * other, abs=1e-4)

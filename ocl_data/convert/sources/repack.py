@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ocl_data.convert.source import Job, OwnSource, Raw, option
 from ocl_data.errors import ConfigError
 from ocl_data.shards import codecs, manifest, scan, tars
+from ocl_data.shards.arrays import VIDEO_RANK
 from ocl_data.shards.encoding import Encoded, stored_blob
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
@@ -16,14 +17,13 @@ from ocl_data.shards.selection import Selection
 from ocl_data.storage import urls
 
 log = logging.getLogger(__name__)
-_VIDEO_RANK = 4
 
 
 def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
     blobs = []
     for blob in sample.blobs:
         codec, shape = codecs.codec_of(blob.name), codecs.parse_layout(blob.layout)[1]
-        framed = len(shape) >= _VIDEO_RANK if videos is None else codec.field in videos
+        framed = len(shape) >= VIDEO_RANK if videos is None else codec.field in videos
         if framed and codec.kind == "npy" and not blob.layout.startswith("|O"):
             try:
                 blob = stored_blob(blob.name, blob.data, framed=True)
@@ -76,10 +76,8 @@ class Repack(OwnSource):
                 )
         videos = self.frame_fields.split(",") if self.frame_fields else None
         inputs = [(urls.name(url), *raw.store.stat(url)) for url in files]
-        records, make = (
-            functools.partial(self._records, raw, files),
-            functools.partial(_repack, videos),
-        )
+        records = functools.partial(self._records, raw, files)
+        make = functools.partial(_repack, videos)
         # Videos make for large samples, so the first one sets how many go into a shard.
         size = sum(
             len(blob.data) for first in [next(records(), None)] if first for blob in first.blobs

@@ -159,10 +159,8 @@ class _Voc(Source):
 
     def _make(self, voc: Files, split: str, record: tuple[str, Files | None]) -> Sample:
         image_id, sbd = record
-        path, notes = (
-            f"{self.root}/JPEGImages/{image_id}.jpg",
-            f"{self.root}/Annotations/{image_id}.xml",
-        )
+        path = f"{self.root}/JPEGImages/{image_id}.jpg"
+        notes = f"{self.root}/Annotations/{image_id}.xml"
         name, image = pictures.image_entry("image", path, voc.read(path), voc.where(path))
         labelled = split != "test" or self.root.endswith("2007")
         root = read_xml(voc.read(notes), voc.where(notes)) if labelled else None

@@ -97,10 +97,8 @@ class Ytvis2021(Source):
                     f"{where} has a track of the unlisted video {track.video_id}. Remove it."
                 )
             tracks[track.video_id].append(track)
-        left, total = (
-            [(video, tracks[video.id]) for video in found.videos],
-            sum(self.counts.values()),
-        )
+        left = [(video, tracks[video.id]) for video in found.videos]
+        total = sum(self.counts.values())
         raw.expect(len(left), total, where)
         sizes = {split: count * len(left) // total for split, count in self.counts.items()}
         sizes["val"] = max(sizes["val"], len(left) > 1)  # An excerpt is divided in proportion.

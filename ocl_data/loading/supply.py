@@ -1,0 +1,131 @@
+"""A rank's batches as its workers make them, and the count of the samples that they skip."""
+
+import contextlib
+import logging
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ocl_data.loading import streamed
+from ocl_data.loading.chain import Trace
+from ocl_data.loading.collate import Allocate, Collator, private
+from ocl_data.loading.memory import Slabs
+from ocl_data.loading.plan import Plan, Seat
+from ocl_data.loading.planned import Result, Task, planned_batches
+from ocl_data.loading.randomness import isolated
+from ocl_data.loading.split import Split
+from ocl_data.loading.workers import Pool
+from ocl_data.transforms.streams import batched
+from ocl_data.types import Sample
+
+log = logging.getLogger(__name__)
+Batches = Generator[Any, None, None]
+
+
+@dataclass(frozen=True)
+class Running:
+    """How a loader uses the machine. None of it changes the batches of a planned epoch."""
+
+    num_workers: int = 0
+    prefetch_factor: int = 2
+    persistent_workers: bool = False
+    start_method: str | None = None
+    pin_memory: bool = False
+
+
+@dataclass
+class Work:
+    """What each worker runs."""
+
+    split: Split
+    plan: Plan
+    trace: Trace | None = None  # Given only for profiling.
+
+    def __call__(self, task: Task, worker: int, workers: int, allocate: Allocate) -> Batches:
+        split, trace = self.split, self.trace or Trace(self.split.options.reading.skip_bad)
+
+        def results() -> Iterator[Result]:
+            if split.cause is None:
+                return planned_batches(split, self.plan, task, worker, workers, allocate, trace)
+            return streamed.streamed_batches(split, task, worker, workers, allocate, trace)
+
+        try:
+            yield from isolated(task.draw.context(task.seat.rank, worker, task.turn), results)
+        finally:
+            split.close()
+
+
+class Supply:
+    """Runs tasks in this process or in workers, which it keeps if they are persistent."""
+
+    def __init__(self, work: Work, running: Running) -> None:
+        self._work, self._split, self._running = work, work.split, running
+        self._idle: list[Pool] = []
+        self.skipped = self._seen = 0
+
+    def begin_pass(self) -> None:
+        self.skipped = self._seen = 0
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _results(self, task: Task) -> Generator[Result, None, None]:
+        running = self._running
+        if not running.num_workers:
+            yield from self._work(task, 0, 1, Slabs().allocate)
+            return
+        pool = self._idle.pop() if self._idle else None
+        pool = pool or Pool(
+            self._work, running.num_workers, running.start_method, running.prefetch_factor
+        )
+        sound = True
+        try:
+            yield from pool.run(task)
+        except (Exception, KeyboardInterrupt):
+            sound = False
+            raise
+        finally:
+            if sound and running.persistent_workers and not self._idle:
+                self._idle.append(pool)
+            else:
+                pool.close()
+
+    def _note(self, bad: list[str], seat: Seat) -> None:
+        expected = -(-self._split.space.size // seat.world)
+        self._seen += len(bad)
+        for problem in bad:
+            self.skipped += 1
+            log.warning("Skipped bad sample %d of this pass: %s", self.skipped, problem)
+        if bad:
+            total = max(expected, self._seen) if expected else max(self._seen, self.skipped + 1)
+            self._split.options.check_errors(self.skipped, total, bad[-1])
+
+    def planned(self, task: Task) -> Batches:
+        with contextlib.closing(self._results(task)) as results:
+            for result in results:
+                self._note(result.bad, task.seat)
+                if result.batch is not None:
+                    self._seen += task.seat.batch - len(result.bad)
+                    yield result.batch
+
+    def turn(self, task: Task) -> Batches:
+        """Once through this rank's share. What its workers leave over is batched together."""
+        split, size, rest = self._split, task.seat.batch, list[Sample]()
+        with contextlib.closing(self._results(task)) as results:
+            for result in results:
+                self._seen += len(result.rest) + (0 if result.batch is None else size)
+                self._note(result.bad, task.seat)
+                rest += result.rest
+                if result.batch is not None:
+                    yield result.batch
+
+        def collators() -> Iterator[Collator]:
+            for group in batched(rest, size, drop_last=task.draw.training):
+                yield from streamed.filled(group, len(group), split.options.pad, private, [])
+
+        seed, trace = task.draw.key("rest", task.seat.rank, task.turn), Trace()
+        yield from isolated(
+            task.draw.context(seed),
+            lambda: streamed.batches_of(split, collators(), task.draw, seed, trace),
+        )
