@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,8 +25,6 @@ _PER_SHARD = 1000
 
 def build(folder: Path, count: int) -> None:
     """One real shard, linked `count` times, and an index with a key of its own in every row."""
-    if (folder / manifest.shard_name(count - 1)).exists():
-        return
     store, samples = Store(), ({"x": np.full(8, n), "label": n} for n in range(_PER_SHARD))
     ocl_data.write_shards(samples, folder, samples_per_shard=_PER_SHARD, metadata_fields=())
     one = manifest.load(store, str(folder))
@@ -78,11 +77,13 @@ def run(root: Path, scale: float) -> dict[str, Any]:
         (10, 0, 1),
         (int(10_000 * scale), int(700 * scale), int(1024 * scale)),
     ):
-        folder = root / f"scale/{shards}"
+        folder = root / "scale"
+        shutil.rmtree(folder, ignore_errors=True)
         apart(lambda: build(folder, shards))
         for shuffle in ("global", "window"):
             name = f"{shards * _PER_SHARD:,} samples, rank {rank} of {world:,}, {shuffle}"
             results[name] = apart(lambda: _measure(folder, rank, world, shuffle))
+    shutil.rmtree(folder)  # To a backup or a copy, its links would be 30 GB.
     table(
         "Scale",
         ["", "Set-up to first batch, s", "Resume to first batch, s", "A worker's private MB"],

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError, DataError, NotFoundError, TransformError
 from ocl_data.preprocessing.fields import RenameFields
+from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
+from ocl_data.preprocessing.masks import PrepareMask
 from ocl_data.storage import urls
 from ocl_data.transforms.base import OneToOne, Transform, behaves_as
-from ocl_data.transforms.basic import Map
+from ocl_data.transforms.basic import Map, SimpleTransform
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
 
@@ -52,6 +54,19 @@ def renames(transform: Transform) -> Mapping[str, str] | None:
         function = getattr(transform, "transform", None)
         return function.mapping if type(function) is RenameFields else None
     return None
+
+
+def may_draw(transform: Transform) -> bool:
+    """False for the few steps that are known to use no random generator, and need no seeding."""
+    if type(transform) is SimpleTransform:
+        return not all(map(_is_fixed, transform.transforms.values()))
+    return not (type(transform) is Map and _is_fixed(transform.transform))
+
+
+def _is_fixed(function: object) -> bool:
+    if type(function) is PrepareImage:
+        return not function.flip and function.crop in (None, "center")
+    return type(function) in (RenameFields, NormalizeImage, PrepareMask)
 
 
 def declared_fields(steps: Iterable[Step]) -> list[str]:

@@ -33,6 +33,23 @@ def _as_array(value: Any) -> Array | None:
     return value if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else None
 
 
+def _is_row(value: Any, whole: torch.Tensor, row: int) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and (value.shape, value.dtype) == (whole.shape[1:], whole.dtype)
+        and value.data_ptr() == whole.data_ptr() + row * value.nbytes
+        and value.is_contiguous()
+    )
+
+
+def _copied(value: Any, row: Array) -> bool:
+    array = _as_array(value)
+    if array is None or (array.shape, array.dtype) != (row.shape, row.dtype):
+        return False
+    row[...] = array
+    return True
+
+
 class Collator:
     """Takes up to `capacity` samples, copying large arrays while they are in the CPU's cache.
 
@@ -46,7 +63,7 @@ class Collator:
         self._late = set() if late is None else late
         self.samples: list[Sample] = []
         self._early: dict[str, tuple[torch.Tensor, Array]] = {}
-        self._lent: dict[str, Array] = {}
+        self._lent: set[str] = set()
 
     def offer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | None:
         """The next sample's row of the one field that has this layout, for a step to fill."""
@@ -55,8 +72,9 @@ class Collator:
         ]
         if len(fitting) != 1 or fitting[0] in self._lent:
             return None
+        self._lent.add(fitting[0])
         row: Array = self._early[fitting[0]][1][len(self.samples)]
-        return self._lent.setdefault(fitting[0], row)
+        return row
 
     def add(self, sample: Sample) -> None:
         row = len(self.samples)
@@ -70,25 +88,16 @@ class Collator:
                     self._early[name] = whole, whole.numpy()
         if self._early:
             sample = dict(sample)
-            for name, (_, target) in list(self._early.items()):
-                if self._place(
-                    _as_array(sample.get(name)), target[row], self._lent.pop(name, None)
-                ):
-                    sample[name] = target[row]
+            for name, (whole, target) in list(self._early.items()):
+                value, place = sample.get(name), target[row]
+                # A lent row is never written over: some other value may be a view of it.
+                if _is_row(value, whole, row) if name in self._lent else _copied(value, place):
+                    sample[name] = place
                 else:
                     del self._early[name]
                     self._late.add(name)
+            self._lent.clear()
         self.samples.append(sample)
-
-    @staticmethod
-    def _place(array: Array | None, row: Array, lent: Array | None) -> bool:
-        if array is None or (array.shape, array.dtype) != (row.shape, row.dtype):
-            return False
-        if lent is None:
-            row[...] = array
-            return True
-        # A lent row is never written over: some other value may be a view of it.
-        return array.ctypes.data == lent.ctypes.data and array.flags.c_contiguous
 
     def finish(self) -> Sample:
         if not self.samples:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, OclDataError, suggest
 from ocl_data.loading import spaces
-from ocl_data.loading.chain import Step, Trace, apply_steps, renames
+from ocl_data.loading.chain import Step, Trace, apply_steps, may_draw, renames
 from ocl_data.loading.randomness import isolated
 from ocl_data.loading.sources import Load, ShardSource, Source, TarSource
 from ocl_data.loading.spaces import Draw, Space
@@ -201,7 +201,8 @@ class Part:
     @property
     def draws_randomly(self) -> bool:
         """Whether loading an item runs code that might use the global generators."""
-        return bool(self.steps or self._before_slicer) or not isinstance(self.source, ShardSource)
+        steps = (*self._before_slicer, *self.steps)
+        return not isinstance(self.source, ShardSource) or any(may_draw(s.transform) for s in steps)
 
 
 def _balanced(space: Space, balance: Balance, classes: Sequence[object]) -> Space:

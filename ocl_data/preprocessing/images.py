@@ -43,9 +43,11 @@ class NormalizeImage:
             return planes.mul_(constants[1, :, None, None]).add_(constants[0, :, None, None])
         pixels = np.asarray(image)
         out = output.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
-        frames = pixels.reshape(-1, *pixels.shape[-3:]) if pixels.ndim > 3 else [pixels]
-        for frame, target in zip(frames, out.reshape(-1, *out.shape[-3:]), strict=True):
-            self.into(frame, target)
+        if pixels.ndim == 3:
+            self.into(pixels, out)
+        else:
+            for frame in np.ndindex(pixels.shape[:-3]):
+                self.into(pixels[frame], out[frame])
         return torch.from_numpy(out)
 
     def into(self, frame: Array, target: Array) -> None:

@@ -61,7 +61,7 @@ class Slicing(Transform):
         return Pipe(input_pipe).flatmap(self._pieces).shuffle(max(self.shuffle_buffer_size, 1))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1 << 14)  # All of a MOVi split, whose frames come in any order.
 def _choice(seed: int, length: int, count: int, epoch: int | None) -> list[int]:
     if epoch is None:
         return random.Random(seed).sample(range(length), count)

@@ -14,7 +14,9 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from ocl_data import preprocessing as P
 from ocl_data import transforms as T
+from ocl_data import write_shards
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError, NotFoundError, OclDataError, TransformError
 from ocl_data.shards.reader import Fetch
@@ -93,6 +95,29 @@ def test_planned_batches_do_not_depend_on_workers(data, running):
         assert_same(list(loaders[1]), list(loaders[0]))
         assert_same(next(iter(loaders[1])), next(iter(loaders[0])))  # An epoch that is left early.
     loaders[1].close()
+
+
+class Noisy(P.PrepareImage):
+    def __call__(self, image):
+        return super().__call__(image) + torch.rand(1)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        P.PrepareImage(8, crop="center"),
+        P.PrepareImage(8, flip=True),
+        P.PrepareImage(8, crop="random"),
+        P.PrepareImage(8, crop="random_resized"),
+        Noisy(8),
+    ],
+)
+def test_seeding_is_left_out_only_where_nothing_draws(tmp_path, step):
+    images = np.random.default_rng(0).integers(0, 256, (16, 9, 30, 3), np.uint8)
+    write_shards(({"image": image} for image in images), tmp_path)
+    alone = {"a": T.SimpleTransform({"image": step}, False)}
+    seeded = alone | {"b": T.Map(dict, [], False)}
+    assert_same(*(list(module(tmp_path, steps).train_dataloader()) for steps in (alone, seeded)))
 
 
 def test_augmentation_follows_the_sample_and_the_epoch_but_not_the_rank(data):
