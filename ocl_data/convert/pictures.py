@@ -34,9 +34,7 @@ def image_entry(field: str, name: str, data: bytes, where: str) -> tuple[str, by
             if getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it holds several frames; save them singly, or as a .npy video")
             if image.mode.startswith(("I", "F")):  # More than a PNG's colours can hold.
-                return f"{field}.npy.gz", arrays.compress(
-                    arrays.encode_npy(np.array(image)[..., None])
-                )
+                return f"{field}.npy.gz", arrays.encode_npy(np.array(image)[..., None], zipped=True)
             plain = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
             return f"{field}.png", images.encode_image(
                 image if plain else image.convert("RGB"), "png"

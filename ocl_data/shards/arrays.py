@@ -191,8 +191,12 @@ def _raw(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def encode_npy(array: Array) -> bytes:
-    return _header_bytes(array.dtype, array.shape) + _raw(array)
+def encode_npy(array: Array, *, zipped: bool = False) -> bytes:
+    header, data = _header_bytes(array.dtype, array.shape), _raw(array)
+    if not zipped:
+        return header + data
+    packer = isal_zlib.compressobj(1, wbits=31)  # Joining them first costs as much as packing.
+    return b"".join((packer.compress(header), packer.compress(data), packer.flush()))
 
 
 def encode_frames(array: Array) -> list[bytes]:

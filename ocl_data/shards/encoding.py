@@ -127,9 +127,8 @@ def _array(name: str, array: Any, framed: bool, zipped: bool) -> Blob:
     if framed and zipped:
         members = arrays.encode_frames(array)
         return Blob(name, b"".join(members), layout, [len(member) for member in members[1:]])
-    data = arrays.encode_npy(array)
     sizes = [array[0].nbytes] * len(array) if framed and len(array) else ()
-    return Blob(name, arrays.compress(data) if zipped else data, layout, sizes)
+    return Blob(name, arrays.encode_npy(array, zipped=zipped), layout, sizes)
 
 
 def stored_blob(name: str, data: bytes, framed: bool = False) -> Blob:
