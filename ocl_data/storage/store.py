@@ -66,6 +66,11 @@ class Store:
             config["signature_version"] = "s3v4"
             options["config_kwargs"] = config | dict(self.options.get("config_kwargs", {}))
         try:
+            if _EXTRAS.get(protocol) == "gcs":
+                # fsspec's default for gs:// also speaks gRPC, which hangs in a forked worker.
+                from gcsfs.core import GCSFileSystem
+
+                return GCSFileSystem(**options)
             return fsspec.url_to_fs(url, **options)[0]
         except ImportError as error:
             if protocol in _EXTRAS:
