@@ -62,7 +62,7 @@ def run(dataset: Dataset, root: Path, rounds: int) -> dict[str, Any]:
                 "30 ms, no cache": lambda: ours(dataset, *remote),
                 "30 ms, warm cache": lambda: ours(dataset, *cached),
             },
-            rounds,
+            3 * rounds,  # These rates differ by less than a single epoch varies.
         )
     finally:
         server.kill()

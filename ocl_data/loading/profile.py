@@ -23,7 +23,10 @@ _ADVICE = {
     "collate": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
     "transfer": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
 }
-_STEP_ADVICE = "Use PrepareImage and PrepareMask there, or store its result with `ocl-data derive`."
+_STEP_ADVICE = (
+    "If it resizes floats, use PrepareImage and PrepareMask; else store its result with "
+    "`ocl-data derive`."
+)
 
 
 class Profile(NamedTuple):
