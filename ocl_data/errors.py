@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -79,7 +80,7 @@ def import_extra(module: str, extra: str) -> Any:
 
 
 def require_positive(**values: float | None) -> None:
-    """Refuse arguments that are zero or less. None passes."""
+    """Refuse arguments that are zero or less, or not finite. None passes."""
     for name, value in values.items():
-        if value is not None and (isinstance(value, str) or not value > 0):
-            raise ConfigError(f"`{name}` must be a number above zero, but it is {value!r}.")
+        if value is not None and (isinstance(value, str) or not 0 < value < math.inf):
+            raise ConfigError(f"`{name}` must be a number above zero and finite, not {value!r}.")

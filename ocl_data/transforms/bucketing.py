@@ -49,7 +49,13 @@ class Bucket(Transform):
         self.n_buckets, self.buffer_size = n_buckets, buffer_size
 
     def measure(self, shape: Sequence[int]) -> float:
-        return shape[self.dim] if self.by == "length" else shape[self.dim + 1] / shape[self.dim]
+        try:
+            return shape[self.dim] if self.by == "length" else shape[self.dim + 1] / shape[self.dim]
+        except IndexError:
+            raise ConfigError(
+                f"{self.fields[0]!r} has the shape {tuple(shape)}, too few axes for Bucket's "
+                f"by={self.by!r} and dim={self.dim}. Choose another field or `dim`."
+            ) from None
 
     def check(self, size: float, key: object) -> float:
         if self.budget is not None and size > self.budget:

@@ -36,6 +36,8 @@ class Mixup(Stream):
         self, fields: Sequence[str], alpha: float = 0.2, buffer_size: int = 64, p: float = 1.0
     ) -> None:
         require_positive(alpha=alpha, buffer_size=buffer_size)
+        if not 0 <= p <= 1:
+            raise ConfigError(f"`p` is a chance from 0 to 1, but it is {p!r}.")
         super().__init__(self._blend, fields)
         self.alpha, self.buffer_size, self.p = alpha, buffer_size, p
 
@@ -76,7 +78,8 @@ class ConcatSequences(Stream):
         group: list[Sample] = []
         total = 0
         for sample in samples:
-            length = len(get_field(sample, self.fields[0]))
+            value = get_field(sample, self.fields[0])
+            length, space = len(value), int(isinstance(value, str))
             if length > self.max_length:
                 raise ConfigError(
                     f"{self.fields[0]!r} has {length} entries, more than max_length "
@@ -86,7 +89,7 @@ class ConcatSequences(Stream):
                 yield self._join(group)
                 group, total = [], 0
             group.append(sample)
-            total += length
+            total += length + space
         if group:
             yield self._join(group)
 

@@ -3,6 +3,7 @@
 import contextvars
 import inspect
 import random
+import weakref
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -25,6 +26,10 @@ class Context:
     training: bool = True
     shuffle: bool = True
     draws: dict[int, int] = field(default_factory=dict)
+    round: int = 0  # Tells the rounds of enclosing repeats apart. 0 in the first of all.
+    orders: weakref.WeakKeyDictionary[object, int] = field(  # The seed of each shuffle so far.
+        default_factory=weakref.WeakKeyDictionary
+    )
 
     def next_seed(self, lane: int = 0) -> int:
         """Draws in one lane do not move those in another."""

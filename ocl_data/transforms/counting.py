@@ -91,6 +91,7 @@ class Balance(Transform):
         self, field: str, weights: Mapping[Any, float] | None = None, size: int | None = None
     ) -> None:
         require_positive(size=size, **{f"weights[{k!r}]": w for k, w in (weights or {}).items()})
+        require_count(size=size)
         self.fields = (field,)
         self.weights = None if weights is None else dict(weights)
         self.size = size

@@ -1,11 +1,11 @@
 """`Pipe`: a lazy stream that can be iterated again, saved and resumed."""
 
 import builtins
-import dataclasses
 import itertools
 import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any, Literal
 
 from ocl_data.errors import ConfigError, DataError, NotFoundError, require_positive
@@ -27,7 +27,8 @@ class Pipe:
     """A lazy stream. Every operation returns a new Pipe and leaves this one as it is.
 
     Inside a loader, the split's seed and shuffle switch govern every Pipe, also one that is made
-    while iterating. Outside, a Pipe draws a seed once and repeats its order on every pass.
+    while iterating. Outside, a Pipe draws a seed once and repeats its order on every pass. Used
+    twice in one expression, it has one order, except for what a `map` or `flatmap` draws itself.
 
     Args:
         source: An iterable, such as a range, a sequence or an array, or a function that returns
@@ -133,14 +134,10 @@ class Pipe:
 
         def make() -> Iterable[Any]:
             outer = context.current()
-            own = dataclasses.replace(
-                outer,
-                seed=context.derive_seed(seed, (outer.epoch if epoch is None else epoch) or 0),
-                epoch=outer.epoch if epoch is None else epoch,
-                shuffle=shuffle and outer.shuffle,
-                draws={},
-            )
-            return context.within(own, self._make)
+            now = outer.epoch if epoch is None else epoch
+            own = context.derive_seed(seed, now or 0, outer.round)
+            inside = Context(own, now, outer.training, shuffle and outer.shuffle, round=outer.round)
+            return context.within(inside, self._make)
 
         return self._then(make)
 
@@ -196,7 +193,7 @@ class Pipe:
     def repeat(self, times: int | None = None) -> "Pipe":
         """The whole stream `times` times, or for ever. Shuffles before it differ in each round."""
         require_count(times=times)
-        return self._then(lambda: streams.repeated(self, times))
+        return self._then(lambda: streams.repeated(self, times, self._depth))
 
     def shard(self, count: int, index: int) -> "Pipe":
         """Every `count`-th item, beginning with item `index`."""
@@ -207,7 +204,8 @@ class Pipe:
     def shuffle(self, buffer_size: int = 10_000, *, seed: int | None = None) -> "Pipe":
         """Shuffle within a moving buffer, unless shuffling is turned off."""
         require_positive(buffer_size=buffer_size)
-        return self._then(lambda: streams.shuffled(self, buffer_size, seed, self._depth + 1))
+        order = streams.Order(seed, self._depth + 1)
+        return self._then(lambda: streams.shuffled(self, buffer_size, order))
 
     def sort(
         self,
@@ -269,5 +267,5 @@ class Pipe:
 
 def require_count(**values: int | None) -> None:
     for name, value in values.items():
-        if value is not None and not (isinstance(value, int) and value >= 0):
+        if value is not None and not (isinstance(value, Integral) and value >= 0):
             raise ConfigError(f"`{name}` must be a whole number from 0 up, but it is {value!r}.")

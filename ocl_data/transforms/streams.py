@@ -3,25 +3,38 @@
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ocl_data.errors import DataError
-from ocl_data.transforms.context import current, derive_seed
+from ocl_data.transforms.context import Context, current, derive_seed
 
 T = TypeVar("T")
 _END: Any = object()
 
 
-def shuffled(items: Iterable[T], buffer_size: int, seed: int | None, lane: int) -> Iterator[T]:
+@dataclass(eq=False)
+class Order:
+    """One shuffle's seed, which stays the same however often a pass comes by."""
+
+    given: int | None
+    lane: int
+
+    def seed(self, context: Context) -> int:
+        seed = self.given
+        if seed is None or context.epoch is not None:  # In a loader, it only adds to the split's.
+            if self not in context.orders:
+                context.orders[self] = context.next_seed(self.lane)
+            seed = derive_seed(str(seed), context.orders[self])
+        return derive_seed(seed, context.round)
+
+
+def shuffled(items: Iterable[T], buffer_size: int, order: Order) -> Iterator[T]:
     context = current()
     if not context.shuffle or buffer_size == 1:
         yield from items
         return
-    if seed is None:
-        seed = context.next_seed(lane)
-    elif context.epoch is not None:  # Inside a loader, a seed of its own only adds to the split's.
-        seed = derive_seed(seed, context.next_seed(lane))
-    rng, buffer = random.Random(seed), list[T]()
+    rng, buffer = random.Random(order.seed(context)), list[T]()
     for item in items:
         if len(buffer) < buffer_size:
             buffer.append(item)
@@ -41,10 +54,23 @@ def batched(items: Iterable[T], size: int, drop_last: bool = False) -> Iterator[
             yield batch
 
 
-def repeated(items: Iterable[T], times: int | None) -> Iterator[T]:
-    for _ in itertools.count() if times is None else range(times):
+def _in_round(items: Iterable[T], lane: int, number: int) -> Iterator[T]:
+    context, iterator = current(), itertools.chain(items)  # Which starts `items` only when asked.
+    while True:
+        outer, context.round = context.round, derive_seed(context.round, lane, number)
+        try:
+            item = next(iterator, _END)
+        finally:
+            context.round = outer
+        if item is _END:
+            return
+        yield item
+
+
+def repeated(items: Iterable[T], times: int | None, lane: int) -> Iterator[T]:
+    for number in itertools.count() if times is None else range(times):
         empty = True
-        for item in items:
+        for item in _in_round(items, lane, number) if number else items:
             empty = False
             yield item
         if empty:

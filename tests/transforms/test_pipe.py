@@ -129,6 +129,37 @@ def test_pipes_made_from_one_shuffled_pipe_see_one_order():
     assert sorted([*whole.take(30).shuffle(), *whole.skip(30)]) == list(range(100))
 
 
+@given(st.integers(0, 999))
+def test_a_pipe_that_is_used_twice_has_one_order_and_two_shuffles_have_two(seed):
+    plain = Pipe(range(30))
+    whole, twice = plain.shuffle(), plain.shuffle().repeat(2)
+    for parts in (
+        whole.take(9).concat(whole.skip(9)),
+        whole.shard(2, 0).interleave(whole.shard(2, 1)),
+    ):
+        assert sorted(parts.seeded(seed)) == list(plain)
+    for pipe in (whole, twice):
+        assert all(a == -b for a, b in pipe.zip(pipe.map(lambda n: -n)).seeded(seed))
+    assert any(a != b for a, b in whole.zip(plain.shuffle()).seeded(seed))
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        Pipe(range(30)).shuffle().seeded(1),
+        Pipe(range(30)).shuffle(seed=1),
+        Pipe(range(30)).shuffle(),
+    ],
+)
+def test_every_round_has_an_order_of_its_own(shuffled):
+    assert len(set(shuffled.repeat(2).repeat(2).batch(30).map(tuple))) == 4
+
+
+def test_joined_texts_count_their_spaces():
+    texts = Pipe(["abc", "de", "fg"]).named("a")
+    assert [sample["a"] for sample in T.ConcatSequences(["a"], 5)(texts)] == ["abc", "de fg"]
+
+
 def test_other_sources(tmp_path, monkeypatch):
     for name in "ba":
         write_shards(Pipe(np.eye(2)).named(name), tmp_path / name)
