@@ -1,5 +1,6 @@
 # @package dataset
 # dinosaur_coco, from the column that `ocl-data derive SHARDS resized resized_224` stores.
+# Another image_size would resample that copy: derive a column of that size instead.
 defaults:
   - dinosaur_coco
   - _self_

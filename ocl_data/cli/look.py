@@ -144,21 +144,22 @@ def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
     "--out", type=Path, default="preview.html", show_default=True, help="A .html or .png."
 )
 @click.option("--count", type=click.IntRange(1), default=8, show_default=True, help="Samples.")
-@click.option("--fields", metavar="A,B", help="For shards: show only these.")
+@click.option("--fields", metavar="A,B", help="Show only these.")
 def preview(
     target: tuple[str, ...], split: str | None, out: Path, count: int, fields: str | None
 ) -> None:
     """Show stored samples, or what a config gives the model (by default, in validation)."""
     from ocl_data.preview import cards, pages
 
+    chosen = fields.split(",") if fields else None
     if _are_overrides(target):
         from ocl_data.config.inspection import config_cards
 
-        shown = config_cards(target, split, count)
+        shown = config_cards(target, split, count, chosen)
     else:
         from ocl_data.transforms import Pipe
 
-        samples = Pipe.from_shards(target, fields.split(",") if fields else None)
+        samples = Pipe.from_shards(target, chosen)
         shown = list(map(cards.card, itertools.islice(samples, count)))
     pages.save(shown, out, urls.redact(" ".join(target)))
     click.echo(f"{len(shown)} sample(s) are in {out}")

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from ocl_data.datasets import WebdatasetDataModule
 
 
+_NO_DATASET = "Name a dataset, as in dataset=shapes. `ocl-data list` shows them all."
+
+
 def shipped(group: str) -> dict[str, str]:
     """The names of the shipped dataset or recipe configs, each with its first comment."""
     found = {}
@@ -36,6 +39,8 @@ def compose(*overrides: str) -> DictConfig:
     context: Any = contextlib.nullcontext()
     if not GlobalHydra.instance().is_initialized():
         context = hydra.initialize_config_dir(str(CONFIGS), version_base="1.3")
+    if "dataset=null" in overrides:
+        raise ConfigError(_NO_DATASET)
     with context:
         try:
             return hydra.compose("ocl_data", [o for o in overrides if o != "recipe=null"])
@@ -53,7 +58,12 @@ def compose(*overrides: str) -> DictConfig:
 
 def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
     if "You must specify 'dataset'" in message:
-        return "Name a dataset, as in dataset=shapes. `ocl-data list` shows them all."
+        return _NO_DATASET
+    for override in overrides:
+        if match := re.match(r"(\+*[\w.]+?)\.(\d+[^\d.=][\w.]*)=(.*)", override):
+            names = match[2].split(".")
+            nested = "".join(f"{{{name}:" for name in names) + match[3] + "}" * len(names)
+            return f"Hydra takes no dotted name with a leading digit. Write '{match[1]}={nested}'."
     if not (match := re.search(r"Could not override '([^']+)'", message)):
         return message
     groups = [override for override in overrides if re.match(r"(dataset|recipe)=", override)]
@@ -61,6 +71,8 @@ def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
     known = ["dataset", "recipe"]
     if holder and any(group.startswith("dataset") for group in groups):
         known = list(OmegaConf.select(hydra.compose("ocl_data", groups), holder) or ())
+    if not holder and name in hydra.compose("ocl_data", ["dataset=base"]).dataset:
+        return f"There is no setting {name!r}. Did you mean 'dataset.{name}'?"
     return (
         f"There is no setting {match[1]!r}.{suggest(name, known)} To add it, write +{match[1]}=..."
     )

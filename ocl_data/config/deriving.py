@@ -12,10 +12,12 @@ from typing import Any
 import cloudpickle
 import torch
 import xxhash
+import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_plugins.ocl_data_configs import CONFIGS
 from ocl_data.config.compose import instantiate, shipped
+from ocl_data.config.identity import identity_of
 from ocl_data.convert.derive import Derivation, derive_column, recorded
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
@@ -33,6 +35,10 @@ from ocl_data.transforms.streams import batched
 from ocl_data.types import Sample, Url, names
 
 _SETTINGS = ("fields", "batch_size", "frame_fields", "metadata_fields", "aligned_with")
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(v, torch.Tensor) and v.ndim for v in value)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,17 @@ class _Compute:
         batch = map_leaves(batch, lambda v: v.to(self.device) if isinstance(v, torch.Tensor) else v)
         with torch.no_grad():
             added = self._added(batch, apply_steps(steps, batch, trace))
+        transposed = any(map(_is_tensor_list, batch.values()))
         for name, values in added.items():
+            if (
+                transposed
+                and _is_tensor_list(values)
+                and {len(v) for v in values} == {len(samples)}
+            ):
+                raise ConfigError(
+                    f"The list {name!r} may hold a tensor per sample or, as the batch's own lists "
+                    "do, per position. Stack it into one tensor with the samples first."
+                )
             if not hasattr(values, "__len__") or len(values) != len(samples):
                 raise ConfigError(
                     f"{name!r} must have one entry for each of the batch's {len(samples)} samples."
@@ -91,7 +107,10 @@ def _load_chain(name: str) -> tuple[dict[str, Any], str]:
             + suggest(name, shipped("derive"))
         )
     text = decode_text(path.read_bytes(), str(path))
-    config = OmegaConf.create(text)
+    try:
+        config = OmegaConf.create(text)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML. Correct it: {error}") from None
     if not isinstance(config, DictConfig):
         raise ConfigError(f"{path} must map names to steps, at its top or under `transforms`.")
     built: dict[str, Any] = instantiate(
@@ -118,12 +137,12 @@ def _import_name(function: Any) -> str | None:
     return None if "<" in name or name.startswith("__main__") else name
 
 
-def _source_digest(function: Any) -> str | None:
-    """None for a lambda, whose source is a whole line of other code, and where there is none."""
-    with contextlib.suppress(TypeError, OSError, AttributeError):
-        if function.__name__ != "<lambda>":
-            return xxhash.xxh3_64_hexdigest(inspect.getsource(function).encode())
-    return None
+def _check_device(device: str | None) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).splitlines()[0]
+        raise ConfigError(f"Cannot use the device {device!r} ({cause}). Try 'cpu'.") from None
 
 
 def _signature(compute: _Compute, code: Sequence[Any]) -> str:
@@ -191,25 +210,27 @@ def derive(
         else:
             chain, text = _load_chain(spelled)
             given = chain.pop("transforms")
+    if not (callable(given) or isinstance(given, Mapping | list | tuple)):
+        raise ConfigError(f"{transform!r} is a {type(given).__name__}. Name a function or a chain.")
     values = fields, batch_size, frame_fields, metadata_fields, aligned_with
     settings: dict[str, Any] = chain | {
         key: value for key, value in zip(_SETTINGS, values, strict=True) if value is not None
     }
-    identity = xxhash.xxh3_64_hexdigest(text.encode()) if text else _source_digest(given)
+    identity = xxhash.xxh3_64_hexdigest(text.encode()) if text else identity_of(given)
     if refresh:
         old = recorded(store, folder, name)
-        if identity and old.get("identity") not in (None, identity):
+        if old.get("identity") != identity:
             raise ConfigError(
                 f"The column {name!r} was derived with {old['transform'] or 'a function'}, as "
-                "it was then. Refresh "
-                "it with the same, or derive it whole."
+                "it was then. Refresh it with the same, or derive it whole."
             )
         settings = {key: old.get(key) for key in _SETTINGS} | {
             "batch_size": batch_size or old.get("batch_size")
         }
-        spelled, identity = old.get("transform"), old.get("identity")
+        spelled = old.get("transform")
     size = settings.get("batch_size")
     require_positive(batch_size=size)
+    _check_device(device)
     is_chain = isinstance(given, Transform) or not callable(given)
     steps = named_steps(
         [given]

@@ -12,8 +12,9 @@ from ocl_data.datasets.module import SPLITS, WebdatasetDataModule
 from ocl_data.errors import ConfigError, NotFoundError
 from ocl_data.loading.profile import Profile, profile
 from ocl_data.loading.sources import ShardSource
-from ocl_data.preview.cards import Card, Hints, card, first_of
+from ocl_data.preview.cards import Card, Hints, card, samples_of
 from ocl_data.shards.summary import summarise
+from ocl_data.transforms.base import get_field
 
 
 def _module(overrides: Sequence[str]) -> WebdatasetDataModule:
@@ -36,7 +37,9 @@ def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
         try:
             split = module._open(name)
             loader, specs = module._side_loader(name), module.element_spec(name)
-        except (NotFoundError, ConfigError) as error:
+            if module._specs[name == "train"]:
+                module._check_spec(name, next(iter(loader)))
+        except NotFoundError as error:
             absent.append(error)
             found[name] = {"error": str(error)}
             continue
@@ -86,17 +89,18 @@ def _hints(steps: Sequence[Any]) -> Hints:
     return hints
 
 
-def config_cards(overrides: Sequence[str], name: str | None, count: int) -> list[Card]:
-    """Batches of one, so that no padding hides a sample, after all chains."""
+def config_cards(
+    overrides: Sequence[str], name: str | None, count: int, fields: Sequence[str] | None = None
+) -> list[Card]:
+    """After all chains, in batches of one where possible, so that no padding hides a sample."""
     module = _module(overrides)
     name = _split(module, name, ("val", "train", "test"))
-    training = name == "train"
-    steps = module.train_transforms if training else module.eval_transforms
-    hints = _hints([*steps, *(step.transform for step in module._device_steps)])
-    batches = itertools.islice(module._side_loader(name, 1), count)
-    return [
-        card(first_of(module.apply_device_transforms(b, training=training)), hints) for b in batches
-    ]
+    hints = _hints([step.transform for step in (*module._open(name).chain, *module._device_steps)])
+    batches = (module._on_device(b, name == "train") for b in module._side_loader(name, 1))
+    samples = itertools.islice(itertools.chain.from_iterable(map(samples_of, batches)), count)
+    if fields:
+        return [card({f: get_field(s, f) for f in ("__key__", *fields)}, hints) for s in samples]
+    return [card(sample, hints) for sample in samples]
 
 
 def config_profile(overrides: Sequence[str], name: str | None, batches: int) -> Profile:

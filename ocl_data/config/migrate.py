@@ -129,12 +129,13 @@ class _Editor:
             comma = re.compile(r"\s*,\s*|").match(self.text, stop)
             yield _Edit(start, comma.end() if comma else stop, "", "decord")
             return
-        start, stop = start - entry[0].start_mark.column, self._line_end(stop)
-        kept = re.findall(r"(?<=\s)#[^\r\n]*", self.text[start:stop]) + ["{}"] * (
-            len(node.value) == 1
-        )
-        lines = "".join(f"{self._newline}{' ' * entry[0].start_mark.column}{line}" for line in kept)
-        yield _Edit(start - len(self._newline), stop, lines, "decord")
+        column, stop = entry[0].start_mark.column, self._line_end(stop)
+        kept = re.findall(r"(?<=\s)#[^\r\n]*", self.text[start:stop])
+        kept += ["{}"] if len(node.value) == 1 else []
+        lines = "".join(f"{self._newline}{' ' * column}{line}" for line in kept)
+        dash = self.text[start - column : start].rstrip()  # If the entry begins a list's item.
+        first = start - column + (len(dash) or -len(self._newline))
+        yield _Edit(first, stop, lines, "decord")
 
     def defaults(self, root: Node) -> Iterator[_Edit]:
         listed = _entry(root, "defaults")

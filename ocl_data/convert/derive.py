@@ -155,6 +155,8 @@ def derive_column(
         for stored in other.fields
         if layer != name
     }
+    if (image := derivation.record.get("aligned_with")) and image not in taken:
+        raise missing_field(image, list(taken), urls.redact(table.folder))
     metadata = None if derivation.metadata_fields is None else tuple(derivation.metadata_fields)
 
     def tasks(advance: Callable[[int], None]) -> Iterator[ShardTask]:

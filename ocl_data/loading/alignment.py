@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Step, renames
+from ocl_data.shards.catalog import field_of
+from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.reader import Reader
 from ocl_data.transforms.basic import DuplicateFields, Filter, Map, SimpleTransform
 from ocl_data.transforms.bucketing import Bucket
 from ocl_data.transforms.counting import Balance
-from ocl_data.transforms.slicing import PickOrientation
+from ocl_data.transforms.slicing import Slicing
 
 
 def check_alignment(reader: Reader, steps: Sequence[Step]) -> None:
@@ -16,8 +18,22 @@ def check_alignment(reader: Reader, steps: Sequence[Step]) -> None:
     read = {codec.field for codec in reader.selection.codecs.values()}
     for table in reader.catalog.tables:
         for name, column in table.manifest.columns.items():
-            if (image := column.derived.get("aligned_with")) and read & set(column.fields):
-                _check(name, image, read & {image, *column.fields}, steps)
+            if image := column.derived.get("aligned_with"):
+                features = _with_offspring(set(column.fields), table.manifest)
+                if read & features:
+                    tied = features | _with_offspring({image}, table.manifest)
+                    _check(name, image, read & tied, steps)
+
+
+def _with_offspring(fields: set[str], manifest: Manifest) -> set[str]:
+    """With the arrays of two or more axes that were derived from them, such as resized copies."""
+    found = set(fields)
+    for column in manifest.columns.values():
+        inputs = column.derived.get("fields") or manifest.base.fields
+        if fields & set(map(field_of, inputs)):
+            shapes = {name: entry.get("shape", ()) for name, entry in column.fields.items()}
+            found |= {name for name, shape in shapes.items() if shape is None or len(shape) > 1}
+    return found if found == fields else _with_offspring(found, manifest)
 
 
 def _harmless(function: object) -> bool:
@@ -33,8 +49,8 @@ def _check(column: str, image: str, tied: set[str], steps: Sequence[Step]) -> No
             tied, moved = kept | {mapping[field] for field in tied if field in mapping}, set()
         elif isinstance(transform, DuplicateFields):
             tied, moved = tied | {t for s, t in transform.mapping.items() if s in tied}, set()
-        elif isinstance(transform, PickOrientation):
-            covered = {*transform.fields, *transform.mirror}
+        elif isinstance(transform, Slicing):
+            covered = {*transform.fields, *getattr(transform, "mirror", ())}
             moved = tied & covered if tied - covered else set()
         elif isinstance(transform, SimpleTransform):
             functions = transform.transforms
@@ -44,9 +60,10 @@ def _check(column: str, image: str, tied: set[str], steps: Sequence[Step]) -> No
         ):
             moved = set()
         if moved and len(tied) > 1:
+            others = sorted(tied - moved) or "each other"
             raise ConfigError(
                 f"The column {column!r} was computed for {image!r} as it is stored, and the {step} "
-                f"may flip or crop {sorted(moved)} apart from {sorted(tied - moved)}. Flip them "
+                f"may flip or crop {sorted(moved)} apart from {others}. Flip them "
                 "together with `PickOrientation`, or do without the column. If the step leaves "
                 "pixels in place, give its function the attribute keeps_geometry = True."
             )

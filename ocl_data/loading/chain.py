@@ -13,7 +13,10 @@ from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
 from ocl_data.preprocessing.masks import PrepareMask
 from ocl_data.storage import urls
 from ocl_data.transforms.base import OneToOne, Transform, behaves_as
-from ocl_data.transforms.basic import Map, SimpleTransform
+from ocl_data.transforms.basic import Filter, Map, SimpleTransform
+from ocl_data.transforms.bucketing import Bucket
+from ocl_data.transforms.combining import ConcatSequences, Mixup
+from ocl_data.transforms.counting import Repeat, Skip, Take
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
 
@@ -69,6 +72,16 @@ def _is_fixed(function: object) -> bool:
     return type(function) in (RenameFields, NormalizeImage, PrepareMask)
 
 
+def runs_users_code(transform: Transform) -> bool:
+    """Whether it might, for each sample, call a function that is not of this package."""
+    functions: list[object] = [transform]
+    if isinstance(transform, SimpleTransform):
+        functions += transform.transforms.values()
+    elif isinstance(transform, Map):
+        functions.append(transform.transform)
+    return not all(type(function).__module__.startswith("ocl_data.") for function in functions)
+
+
 def declared_fields(steps: Iterable[Step]) -> list[str]:
     """The stored fields that steps ask for. What a rename overwrites need not be read."""
     declared: dict[str, None] = {}
@@ -79,6 +92,21 @@ def declared_fields(steps: Iterable[Step]) -> list[str]:
         mapping = renames(transform) or {}
         replaced |= set(mapping.values()) - set(mapping)
     return list(declared)
+
+
+def needed_fields(steps: Iterable[Step]) -> list[str]:
+    """Fields that must be stored: a step fails without them, and no earlier one can make them."""
+    needed: list[str] = []
+    made: set[str] = set()
+    for _, transform in steps:
+        keeps_fields = type(transform) in (SimpleTransform, Filter, Bucket, Take, Skip, Repeat)
+        if keeps_fields or type(transform) in (Mixup, ConcatSequences):
+            needed += [f for f in transform.fields if f not in (*made, "batch_size")]
+        if (mapping := renames(transform)) is not None:
+            made |= set(mapping.values())
+        elif not keeps_fields:
+            break
+    return needed
 
 
 @dataclass

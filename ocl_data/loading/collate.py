@@ -120,6 +120,8 @@ class Collator:
         if any(value is _ABSENT for value in values):
             values = self._fill(values, path)
         first = values[0]
+        if first is not None and any(value is None for value in values):
+            first = None
         if isinstance(first, str | bytes):
             return values
         if isinstance(first, np.ndarray) and first.dtype.kind in "US":

@@ -138,11 +138,11 @@ def make_loader(
     if split.cause is None:
         plan.check(seat, options.name)
         length = plan.steps(seat)
-    elif options.training and size is not None and split.bucket is None:
-        length = size // (seat.world * seat.batch)
+    elif options.training and size is not None and (batch := split.batch_size(seat.batch)):
+        length = size // (seat.world * batch)
         if not length:
             raise ConfigError(
-                f"train_size is {size}, fewer than one batch of {seat.batch} on each of "
+                f"train_size is {size}, fewer than one batch of {batch} on each of "
                 f"{seat.world} rank(s). Lower `batch_size`."
             )
     else:
@@ -154,7 +154,7 @@ def make_loader(
         if options.training and seat.world > 1 and not ranks.connected():
             raise ConfigError(
                 "Ranks of a streamed split agree on its end through torch.distributed, which is "
-                "not initialised. Initialise it, or give `train_size`."
+                "not initialised. Initialise it, or give `train_size` and a fixed batch size."
             )
     kind = Loader if length is None else SizedLoader
     return kind(Work(split, plan, trace), seat, running, progress, length)

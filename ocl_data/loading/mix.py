@@ -6,6 +6,7 @@ from typing import Any
 
 from ocl_data.errors import ConfigError, require_positive, suggest
 from ocl_data.loading.chain import Steps
+from ocl_data.transforms.pipe import require_count
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,19 @@ class Mix:
     """
 
     def __init__(self, parts: Mapping[str, Mapping[str, Any]], size: int) -> None:
+        if not isinstance(parts, Mapping):
+            raise ConfigError("The `parts` of a mix map a name to each part, and are not a list.")
+        require_count(size=size)
         self.size = size
         self.parts: dict[str, Ingredient] = {}
         known = list(Ingredient.__dataclass_fields__)
         for name, part in parts.items():
             if part is None:
                 continue
-            if "shards" not in part:
-                raise ConfigError(f"The part {name!r} of the mix needs `shards`.")
+            if not isinstance(part, Mapping) or "shards" not in part:
+                raise ConfigError(f"The part {name!r} of the mix must be a dict with `shards`.")
+            if isinstance(part["shards"], Mix):
+                raise ConfigError(f"The part {name!r} is itself a mix. List its parts in this one.")
             for entry in set(part) - set(known):
                 raise ConfigError(
                     f"The part {name!r} of the mix takes {known}, not {entry!r}."

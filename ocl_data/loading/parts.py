@@ -41,6 +41,8 @@ class Part:
         self.steps: list[Step] = []
         self.rest = list(steps)
         self.space: Space = spaces.Rows(0 if isinstance(source, TarSource) else len(source), number)
+        if isinstance(source, ShardSource) and source.rows is not None:
+            self.space = spaces.Subset(self.space, source.rows)
         self._slicer: Step | None = None
         self._before_slicer: list[Step] = []
         self._sliced_fields: list[str] = []

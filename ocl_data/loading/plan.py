@@ -200,7 +200,7 @@ class BucketPlan(Plan):
             marks = np.linspace(0, 1, bucket.n_buckets + 1)[1:]
             edges = np.quantile(sizes, marks, method="higher")
             bounds = edges[edges.searchsorted(sizes)]
-        batch = bucket.batch_size or seat.batch
+        batch = self._batch = bucket.batch_size or seat.batch
         self._bounds: Array = bounds
         self._used = len(sizes) - (len(sizes) % batch if training and not bucket.budget else 0)
         cuts = (
@@ -210,6 +210,9 @@ class BucketPlan(Plan):
 
     def _units(self, seat: Seat) -> tuple[int, int]:
         return len(self._cuts) - 1, 1
+
+    def check(self, seat: Seat, name: str) -> None:
+        super().check(seat._replace(batch=self._batch), name)
 
     def describe(self) -> str:
         return f"{self.space.size} samples in {len(self._cuts) - 1} bucketed batches"

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ocl_data.errors import DataError, OclDataError
-from ocl_data.loading.chain import Step, Trace, apply_steps
+from ocl_data.loading.chain import Step, Trace, apply_steps, runs_users_code
 from ocl_data.loading.collate import Allocate, Collator, to_tensors
 from ocl_data.loading.parts import Part
 from ocl_data.loading.plan import Plan, Seat
 from ocl_data.loading.randomness import reseed
+from ocl_data.loading.sources import ShardSource
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
 from ocl_data.preprocessing import output
@@ -104,11 +105,15 @@ def planned_batches(
     items_at, total, first = plan.batches(draw, seat), plan.steps(seat), task.start + worker
     steps = itertools.count(first, workers) if total is None else range(first, total, workers)
     sample_steps, late = [*split.steps, *split.after_bucket], set[str]()
+    # A user's function might keep a result, which must then not be a part of the batch.
+    lends = all(isinstance(part.source, ShardSource) for part in split.parts) and not any(
+        runs_users_code(step) for _, step in split.chain if not step.is_batch_transform
+    )
 
     def make(step: int, fetched: Fetched) -> Result:
         trace.lap("read")
         collator = Collator(len(fetched), split.options.pad, allocate, late)
-        token = output.offered.set(collator.offer)
+        token = output.offered.set(collator.offer if lends else None)
         try:
             for sample in fetched.samples(sample_steps, trace, bool(sample_steps)):
                 collator.add(sample)

@@ -1,5 +1,7 @@
 """Where a split's samples come from: indexed shards, a sequence, or tars without an index."""
 
+import copy
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,6 +21,7 @@ from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import NoShardsError, Unindexed
 from ocl_data.shards.reader import Reader
 from ocl_data.shards.stream import Members, StreamReader
+from ocl_data.shards.view import Shards
 from ocl_data.storage import urls
 from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
@@ -40,6 +43,8 @@ class Reading:
 
 
 class ShardSource:
+    rows: Array | None = None  # If the split is only some of the catalog's.
+
     def __init__(self, catalog: Catalog, fields: Collection[str] | None, reading: Reading) -> None:
         self.catalog, self.fingerprint = catalog, catalog.fingerprint
         self.reader = Reader(catalog, fields, RangeReader(reading.store), reading.limits)
@@ -102,6 +107,8 @@ class SequenceSource:
                 raise
             except Exception as error:
                 raise OclDataError(f"Item {row} of {self._name} failed: {error!r}") from error
+            if isinstance(self._samples, list | tuple):  # A step may work in place.
+                found = copy.deepcopy(found)
             sample = {"__key__": str(row)} | require_sample(found, f"Item {row} of {self._name}")
             trace.saw(str(sample["__key__"]), self._name)
             trace.lap("read")
@@ -169,6 +176,15 @@ def _is_location(data: Any) -> bool:
     return listed and all(isinstance(entry, str | os.PathLike) for entry in data)
 
 
+def _of_view(view: Shards, fields: Collection[str] | None, reading: Reading) -> ShardSource:
+    """What `open_shards` gave keeps its own storage, limits, fields and rows."""
+    own = view._reader
+    reading = dataclasses.replace(reading, store=own.ranges.store, limits=own.limits)
+    source = ShardSource(own.catalog, [*(own.fields or ()), *(fields or ())] or None, reading)
+    source.rows, source.fingerprint = view._subset, view.fingerprint
+    return source
+
+
 def open_source(
     data: Any, fields: Collection[str] | None, reading: Reading, fingerprint: str | None
 ) -> Source:
@@ -180,7 +196,7 @@ def open_source(
                 f"A split is a path, a list of paths, a Mix or a sequence of samples, not a "
                 f"{type(data).__name__}. Write other iterables to shards with `write_shards`."
             )
-        source = SequenceSource(data)
+        source = _of_view(data, fields, reading) if type(data) is Shards else SequenceSource(data)
         if fingerprint not in (None, source.fingerprint):
             raise ConfigError(
                 f"The samples given do not have the pinned fingerprint {fingerprint}."

@@ -10,7 +10,7 @@ import numpy as np
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.loading import spaces
 from ocl_data.loading.alignment import check_alignment
-from ocl_data.loading.chain import Step, Trace, declared_fields, named_steps
+from ocl_data.loading.chain import Step, Trace, declared_fields, named_steps, needed_fields
 from ocl_data.loading.mix import Ingredient, Mix
 from ocl_data.loading.parts import Part, counted
 from ocl_data.loading.plan import BucketPlan, Plan, Seat, Window
@@ -59,6 +59,7 @@ class Split:
         self.batch_steps = [step for step in steps if step.transform.is_batch_transform]
         sample_steps = [step for step in steps if not step.transform.is_batch_transform]
         self.steps: list[Step] = []
+        self.chain = list(steps)  # All steps, with those of a mix's parts first.
         self.quotas: list[int] | None = None  # For a mix that has to be streamed part by part.
         trace = Trace(options.reading.skip_bad)
         if isinstance(data, Mix):
@@ -68,6 +69,7 @@ class Split:
             self.parts = [self._open_part(only, sample_steps, [], 0, trace)]
             self.space, self.fingerprint = self.parts[0].space, self.parts[0].source.fingerprint
             self.rest, self.parts[0].rest = self.parts[0].rest, []
+        self._require_somewhere(options.fields)
         for problem in trace.bad:
             log.warning("Left out of the %s split: %s", options.name, problem)
             total = sum(len(p.source) for p in self.parts if not isinstance(p.source, TarSource))
@@ -84,9 +86,15 @@ class Split:
         fields = [*declared_fields(steps), *given.fields, *options.fields]
         source = open_source(given.shards, fields or None, options.reading, given.fingerprint)
         if isinstance(source, ShardSource):
-            source.require([*given.fields, *(options.fields if not shared else ())])
+            source.require([*given.fields, *needed_fields(steps)])
             check_alignment(source.reader, steps)
         return Part(source, own, number, trace)
+
+    def _require_somewhere(self, fields: Sequence[str]) -> None:
+        sources = [part.source for part in self.parts if isinstance(part.source, ShardSource)]
+        if len(sources) == len(self.parts):
+            lacking = [set(source.reader.selection.unmatched) for source in sources]
+            sources[0].require(set(fields).intersection(*lacking))
 
     def _open_mix(self, mix: Mix, steps: list[Step], trace: Trace) -> None:
         self.parts = []
@@ -95,6 +103,7 @@ class Split:
             for step in own:
                 if step.transform.is_batch_transform or isinstance(step.transform, Bucket):
                     raise ConfigError(f"The {step} concerns batches. Move it to the split's steps.")
+            self.chain[:0] = own
             part = self._open_part(given, own, steps, number, trace)
             if not (part.space.size or isinstance(part.source, TarSource)):
                 raise ConfigError(f"The part {name!r} of the mix has no samples. Remove it.")
@@ -106,6 +115,11 @@ class Split:
                 "is pinned. To read earlier versions, pin each part's `fingerprint`."
             )
         quotas = spaces.quotas([given.weight for given in mix.parts.values()], mix.size)
+        for name in (name for name, quota in zip(mix.parts, quotas, strict=True) if not quota):
+            raise ConfigError(
+                f"The part {name!r} of the mix gets none of the {mix.size} samples. Raise its "
+                "weight or the size, or set the part to null."
+            )
         self.space = spaces.Drawn([part.space for part in self.parts], quotas)
         self.rest = list(steps)
         if any(part.rest or isinstance(part.source, TarSource) for part in self.parts):
@@ -141,10 +155,7 @@ class Split:
             return
         assert isinstance(part.source, ShardSource)
         rows = self.space.all()["row"]
-        try:
-            self._sizes = np.array(list(map(bucket.measure, shapes.distinct)))[shapes.of_row[rows]]
-        except IndexError:
-            raise ConfigError(f"The {self.bucket} has a `dim` that its field lacks.") from None
+        self._sizes = np.array(list(map(bucket.measure, shapes.distinct)))[shapes.of_row[rows]]
         if len(rows):
             bucket.check(self._sizes.max(), *part.source.catalog.keys(rows[[self._sizes.argmax()]]))
 
@@ -181,6 +192,13 @@ class Split:
                 endless or (isinstance(step, Repeat) and step.times is None)
             )
         return endless
+
+    def batch_size(self, usual: int) -> int | None:
+        """None if a budget decides."""
+        bucket = self.bucket and self.bucket.transform
+        if not isinstance(bucket, Bucket):
+            return usual
+        return None if bucket.budget else bucket.batch_size or usual
 
     def plan(self, seat: Seat) -> Plan:
         """For a streamed split, the plan orders the items that enter the stream."""

@@ -57,10 +57,15 @@ def _dealt(plan: Plan, draw: Draw, share: Share, in_order: bool) -> Iterator[Arr
         share = share._replace(worker=0, workers=1)
     block = max(min(share.block, -(-(stop - start) // share.workers)), 1)
     order = plan.order(draw._replace(shuffle=draw.shuffle and not in_order), share.world)
+    # Without a shuffle, successive epochs go on through the stretch of a mix's part.
+    moves_on = share.stretch is not None and not (draw.shuffle or space.endless)
+    passed = draw.epoch * (share.stretch[1] - share.stretch[0]) if share.stretch else 0
     firsts = range(start, stop, block)[share.worker :: share.workers]
     for offset in itertools.count(0, space.size) if space.endless and firsts else [0]:
         for first in firsts:
             positions = offset + np.arange(first, min(first + block, stop))
+            if moves_on:
+                positions = start + (positions - start + passed) % (stop - start)
             yield spaces.mark_round(space.take(order(positions), draw), share.turn)
 
 
@@ -114,19 +119,26 @@ def _mixed(split: Split, quotas: Sequence[int], draw: Draw, trace: Trace) -> _So
 
 
 def _through(
-    source: _Source, steps: Sequence[Step], share: Share, split: Split, draw: Draw, trace: Trace
+    source: _Source,
+    steps: Sequence[Step],
+    share: Share,
+    split: Split,
+    draw: Draw,
+    trace: Trace,
+    whole_source: bool = False,
 ) -> Pipe:
     """A reader's samples after `steps`.
 
     To count over the whole split, every reader runs all of it up to the last `Take` or `Skip`,
-    alike and in stored order, and the samples are dealt out only then.
+    alike and in stored order, and the samples are dealt out only then. With `whole_source`, the
+    source is run in that way even where no step counts.
     """
     counting = [n + 1 for n, step in enumerate(steps) if isinstance(step.transform, Take | Skip)]
     shared, rounds = max(counting, default=0), itertools.count()
 
     def dealt() -> Iterator[Sample]:
         turn = share.turn + (next(rounds) << 32)  # A `Repeat` comes back for more.
-        if not shared:
+        if not (shared or whole_source):
             yield from source(share._replace(turn=turn), False)
             return
         again = Pipe(lambda: source(Share(turn=share.turn + (next(rounds) << 32)), True))
@@ -146,7 +158,9 @@ def samples_of(split: Split, draw: Draw, share: Share, trace: Trace) -> Pipe:
         source = _source(split, None, draw, trace)
     else:
         source = _mixed(split, split.quotas, draw, trace)
-    samples = _through(source, split.rest, share, split, draw, trace)
+    # A reader's share of a part may run out before its share of the quota, and it would repeat.
+    exact = split.quotas is not None and not draw.training
+    samples = _through(source, split.rest, share, split, draw, trace, exact)
     last = f"The {split.rest[-1]}" if split.rest else "A step"
     return samples.map(lambda sample: require_sample(sample, last))
 

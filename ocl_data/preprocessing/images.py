@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import torch
 
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, require_positive
 from ocl_data.preprocessing import geometry, output
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample
@@ -26,7 +26,11 @@ class NormalizeImage:
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
     ) -> None:
-        means, deviations = np.broadcast_arrays(np.ravel(mean or 0.0), np.ravel(std or 1.0))
+        self.mean, self.std = mean, std
+        means, deviations = np.broadcast_arrays(
+            np.ravel(0.0 if mean is None else mean), np.ravel(1.0 if std is None else std)
+        )
+        require_positive(std=float(deviations.min()))
         self._scales: list[float] = (1 / (255 * deviations)).tolist()
         self._shifts: list[float] = (-means / deviations).tolist()
 

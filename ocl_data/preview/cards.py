@@ -17,7 +17,7 @@ from ocl_data.types import Array
 
 HEIGHT = 192
 _MAX_FRAMES = 48
-_NO_IMAGE = re.compile(r"mask|segment|flow|depth|box|feature")
+_NO_IMAGE = re.compile(r"mask|segment|flow(?![a-rt-z])|depth|box|feature")
 
 
 @dataclass
@@ -54,10 +54,13 @@ def _video_frames(data: bytes) -> Any:
 
 def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
     """(T,)H,W,3 in uint8, if the field is an image or a video."""
+    if value.ndim == 2 and re.search("image|img", name):
+        value = value[..., None]
     if value.ndim not in (3, 4) or value.dtype.kind not in "uf" or _NO_IMAGE.search(name):
         return None
     if value.shape[-1] not in (1, 3) and value.shape[-3] in (1, 3):
         value = np.moveaxis(value, -3, -1)
+    value = value[..., :3] if value.shape[-1] == 4 else value
     if value.shape[-1] not in (1, 3) or min(value.shape[-3:-1]) < 12 or not value.size:
         return None
     if value.dtype.kind == "u":
@@ -157,11 +160,15 @@ def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
     return Card(key, panels, {name: _note(entries[name]) for name in notes})
 
 
-def first_of(batch: Any) -> Any:
-    """The first sample of a collated batch."""
+def samples_of(batch: Mapping[str, Any]) -> Iterator[Any]:
+    """A collated batch taken apart."""
+    return (_row(batch, number) for number in range(int(batch.get("batch_size", 1))))
+
+
+def _row(batch: Any, number: int) -> Any:
     if isinstance(batch, Mapping):
-        return {name: first_of(value) for name, value in batch.items() if name != "batch_size"}
+        return {name: _row(value, number) for name, value in batch.items() if name != "batch_size"}
     if isinstance(batch, list) and batch and hasattr(batch[0], "shape"):  # A transposed list.
-        return [first_of(column).tolist() for column in batch]
+        return [_row(column, number).tolist() for column in batch]
     indexable = isinstance(batch, list) or bool(getattr(batch, "shape", ()))
-    return batch[0] if indexable and len(batch) else batch
+    return batch[number] if indexable and number < len(batch) else batch

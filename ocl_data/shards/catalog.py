@@ -133,7 +133,7 @@ class Catalog:
         by_table, framed, largest = [], True, 0
         for table in self.tables:
             of_row = np.full(table.starts[-1], -1, np.int32)
-            for index in table.indexes.values():
+            for layer, index in table.indexes.items():
                 named = [n for n, name in enumerate(index.names) if field_of(name) == field]
                 members = index.arrays["members"]
                 chosen = np.flatnonzero(np.isin(members["name"], named))
@@ -143,6 +143,8 @@ class Catalog:
                 distinct += [codecs.parse_layout(layout)[1] for layout in layouts]
                 rows = index.arrays["members_starts"].searchsorted(chosen, "right") - 1
                 of_row[rows] = np.array(ids, np.int32)[inverse]
+                if layer and named:  # What a stale row's shape will be is not known.
+                    of_row[index.arrays["stale"]] = -1
                 frames = index.arrays["frames_starts"]
                 framed &= bool((frames[chosen + 1] > frames[chosen]).all())
                 largest = max(largest, int(members["size"][chosen].max(initial=0)))

@@ -57,7 +57,7 @@ class Reader:
         metadata: bool = False,
     ) -> None:
         self.catalog, self.ranges, self.limits = catalog, ranges, limits
-        self.metadata = metadata
+        self.fields, self.metadata = fields, metadata
         self.selection = Selection(catalog.names, fields)
         self.layers = [self._layers_of(table) for table in catalog.tables]
 

@@ -123,6 +123,9 @@ class Shards(Sequence[Sample]):
         reader = checked_reader(self._catalog, stored, own.ranges, own.limits, metadata=True)
         samples = list(read_rows(reader, self._rows))
         for field, shapes in shaped.items():
+            unknown = self._rows[shapes.of_row[self._rows] < 0]
+            whole = Reader(self._catalog, [field[:-6]], own.ranges, own.limits)
+            list(read_rows(whole, unknown))  # Raises for a stale row. Others lack the field.
             for sample, number in zip(samples, shapes.of_row[self._rows], strict=True):
                 sample[field] = shapes.distinct[number] if number >= 0 else None
         return samples

@@ -50,6 +50,14 @@ def test_every_command_has_help_with_an_example():
         ("convert shapes --splits trian", "train"),
         ("info dataset=shape", "shapes"),
         ("info dataset=shapes dataset.fields=[imgae]", "image"),
+        ("info dataset=shapes batch_size=3", "dataset.batch_size"),
+        ("info dataset=shapes dataset.multiprocessing_context=spwan", "spawn"),
+        (
+            "info dataset=shapes "
+            "+dataset.train_transforms.a={_target_:ocl_data.transforms.Mixup,fields:[imge]}",
+            "image",
+        ),
+        ("preview dataset=shapes --fields msk", "mask"),
         ("preview SHAPES/val --fields msk", "mask"),
         ("derive SHAPES/val a resized_22", "resized_224"),
     ],
@@ -57,6 +65,50 @@ def test_every_command_has_help_with_an_example():
 def test_a_typo_suggests_the_nearest_name(shapes, words, meant):
     output = cli(*words.replace("SHAPES", str(shapes)).split(), ok=False).output
     assert re.search(f"Did you mean.*{meant}", output), output
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("dataset=null", "Name a dataset"),
+        ("dataset.seed=abc", "`seed` must be"),
+        ("dataset.batch_size=1000", "fewer than one batch"),
+        ("dataset.eval_spec={image:{dtype:int16,shape:[null,64,64,3]}}", "int16"),
+    ],
+)
+def test_info_fails_on_a_config_that_cannot_run(shapes, override, message):
+    assert message in cli("info", "dataset=shapes", override, ok=False).output
+
+
+def test_the_override_that_is_suggested_for_a_numbered_step_works(shapes):
+    base = "info", "dataset=shapes", "recipe=basic", "--split", "train"
+    dotted = "dataset.train_transforms.03_preprocessing.transforms.image.size=8"
+    [advice] = re.findall("Write '(.*)'", cli(*base, dotted, ok=False).output)
+    assert "float32[32, 3, 8, 8]" in cli(*base, advice).output
+
+
+def test_a_preview_sees_through_mixes_and_buckets(shapes):
+    normalised = "{_target_:ocl_data.preprocessing.NormalizeImage,mean:[0.1,0.5,0.9],std:0.2}"
+    step = "_target_:ocl_data.transforms.SimpleTransform,batch_transform:false"
+    step += ",transforms:{image:" + normalised + "}"
+    part = "{shards:'" + str(shapes / "val") + "',transforms:{a:{" + step + "}}}"
+    overrides = [
+        "dataset=base",
+        "dataset.val_shards={_target_:ocl_data.datasets.Mix,size:4,parts:{a:" + part + "}}",
+        "+dataset.eval_transforms.z={_target_:ocl_data.transforms.Bucket,field:image,batch_size:4}",
+    ]
+    cards = config_cards(overrides, None, 3)
+    assert len({shown.key for shown in cards}) == 3
+    for shown in cards:
+        stored = card(open_shards(shapes / "val").by_key(shown.key))
+        np.testing.assert_array_equal(shown.panels["image"], stored.panels["image"])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("image", (28, 28)), ("image", (28, 28, 4)), ("flower", (28, 28, 3))]
+)
+def test_ordinary_images_are_drawn(name, shape):
+    assert (card({name: np.full(shape, 7, np.uint8)}).panels[name] == 7).all()
 
 
 def test_list_says_what_is_converted(shapes):

@@ -32,6 +32,10 @@ dataset:
       height: 64
   only:
     ctx: *cpu
+  listed:
+    - ctx: *cpu
+      height: 3
+    - ctx: *cpu
   flow: {ctx: {_target_: decord.cpu}, width: 3}
 """
 AFTER = """\
@@ -62,6 +66,11 @@ dataset:
       height: 64
   only:
     {}
+  listed:
+    -
+      height: 3
+    -
+      {}
   flow: {width: 3}
 """
 

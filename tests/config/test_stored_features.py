@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from torchvision import transforms as tv
@@ -8,8 +9,8 @@ from ocl_data import derive, from_config, open_shards, write_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
-from ocl_data.errors import ConfigError
-from tests.support.data import absent, assert_same, cli, picture
+from ocl_data.errors import ConfigError, MissingFieldError
+from tests.support.data import absent, assert_same, cli, picture, write_videos
 
 
 def load(recipe, split):
@@ -107,3 +108,28 @@ def test_features_are_flipped_with_their_image(aligned):
 def test_a_chain_that_would_part_them_is_refused(aligned, steps):
     with pytest.raises(ConfigError, match="may flip or crop"):
         loader(aligned, *steps)
+
+
+def test_copies_offspring_and_subsets_are_guarded_too(aligned, tmp_path):
+    folder = shutil.copytree(aligned, tmp_path / "split")
+    derive(folder, "small", lambda s: {"small": s["image"][::2, ::2]}, fields=["image"])
+    derive(folder, "more", lambda s: {"more": np.diag(s["features"])}, fields=["features"])
+    flip = P.PrepareImage(flip=True)
+    for data, image, features in (
+        (folder, "small", "features"),
+        (folder, "image", "more"),
+        (open_shards(folder)[:8], "image", "features"),
+    ):
+        steps = [T.SimpleTransform({image: flip}, False)]
+        with pytest.raises(ConfigError, match="may flip or crop"):
+            WebdatasetDataModule(data, train_transforms=steps, fields=[features]).train_dataloader()
+    with pytest.raises(MissingFieldError, match="Did you mean 'image'"):
+        derive(folder, "typo", lambda s: {"y": 1}, aligned_with="imgae")
+
+
+def test_aligned_frames_can_be_sliced_together(tmp_path):
+    write_videos(tmp_path)
+    derive(tmp_path, "m", lambda s: {"m": s["video"][:, 0]}, aligned_with="video")
+    steps = [T.SampleSlices(2, ["video", "m"])]
+    for batch in WebdatasetDataModule(None, tmp_path, eval_transforms=steps).val_dataloader():
+        assert torch.equal(batch["m"], batch["video"][:, 0])

@@ -53,3 +53,8 @@ def test_padding_fills_every_axis_and_absent_arrays(side):
 def test_what_cannot_be_collated_names_its_field(collate, values, error):
     with pytest.raises(error, match="field_name"):
         collate([{"field_name": value} for value in values])
+
+
+def test_none_beside_an_array_is_a_type_error():
+    with pytest.raises(TypeError, match="NoneType in 'a'"):
+        collate_with_batch_size([{"a": np.zeros(1)}, {"a": None}])

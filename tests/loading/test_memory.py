@@ -58,6 +58,24 @@ def test_persistent_workers_stay_flat_and_give_back_what_was_hoarded():
     assert sizes[-1] - sizes[3] < 3e6 and max(slabs) <= 16
 
 
+def test_a_result_that_a_step_keeps_is_no_part_of_the_batch():
+    kept = {}
+
+    def cached(sample):
+        return {"image": kept.setdefault(sample["__key__"], P.NormalizeImage()(sample["image"]))}
+
+    loader = module([T.Map(cached, [], False)], 0).val_dataloader()
+    assert_same(*([batch["image"].add_(1).clone() for batch in loader] for _ in range(2)))
+
+
+def test_a_lent_row_that_another_field_shares_is_not_written_over():
+    copy = T.DuplicateFields({"image": "original"}, False)
+    shift = T.SimpleTransform({"image": P.Denormalize([1], [1])}, False)
+    for batch in module([TO_FLOAT, copy, shift], 0).val_dataloader():
+        assert batch["original"].mean((1, 2, 3)).tolist() == list(map(int, batch["__key__"]))
+        assert torch.equal(batch["image"], batch["original"] + 1)
+
+
 def test_a_step_that_changes_or_shares_its_place_in_the_batch():
     def keep_both(sample):
         made = P.NormalizeImage(std=1 / 255)(sample["image"])

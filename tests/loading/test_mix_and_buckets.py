@@ -10,7 +10,7 @@ from ocl_data import open_shards, write_shards
 from ocl_data import transforms as T
 from ocl_data.config import instantiate
 from ocl_data.datasets import Mix, WebdatasetDataModule
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, MissingFieldError
 from tests.support.data import (
     assert_same,
     foreign_numbered,
@@ -99,6 +99,79 @@ def test_a_streamed_mix_of_whole_parts_has_every_sample_once(data, tmp_path):
     }
     seen = keys(itertools.chain(*ranks(2, "val", Mix(parts, 75), None, 8, 2)))
     assert len(set(seen)) == len(seen) == 75
+
+
+def below_20(samples):
+    return (sample for sample in samples if int(sample["__key__"]) < 20)
+
+
+def streamed_mix(data, other, size, *steps):
+    parts = {
+        "a": {"shards": data, "weight": 2, "transforms": [T.Stream(iter), *steps]},
+        "b": {"shards": other, "weight": 3},
+    }
+    return Mix(parts, size)
+
+
+@pytest.mark.parametrize("size", [20, 50])
+def test_a_streamed_mix_is_evaluated_alike_by_any_readers(data, tmp_path, size):
+    write_shards(numbered(45, 100), tmp_path)
+    mix = streamed_mix(data, tmp_path, size, T.Stream(below_20))
+    alone = keys(module(mix).val_dataloader())
+    assert len(set(alone)) == len(alone) == size
+    assert sorted(keys(itertools.chain(*ranks(2, "val", mix, None, 4, 2)))) == sorted(alone)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_an_unshuffled_streamed_mix_goes_on_through_its_parts(data, tmp_path, workers):
+    write_shards(numbered(45, 100), tmp_path)
+    made = module(streamed_mix(data, tmp_path, 15), None, 5, workers, shuffle_train=False)
+    loader = made.train_dataloader()
+    assert len({key for _ in range(5) for key in keys(loader)}) == 75
+
+
+def test_train_size_bounds_streamed_buckets_or_warns_that_it_cannot(ragged):
+    steps = [T.Stream(iter), T.Repeat(), T.Bucket("x", batch_size=10, buffer_size=30)]
+    loader = module(ragged, steps, train_size=200).train_dataloader()
+    assert len(loader) == len(list(loader)) == 20
+    for steps in ([T.Stream(iter), T.Bucket("x", budget=50)], [T.Repeat()]):
+        with pytest.warns(UserWarning, match="train_size has no effect"):
+            module(ragged, steps, train_size=200).train_dataloader()
+
+
+def test_mixes_that_cannot_work_are_explained(data):
+    part = {"shards": data}
+    for parts, size, message in (
+        ([part], 10, "not a list"),
+        ({"a": part}, 1e3, "whole number"),
+        ({"a": part | {"weight": float("inf")}}, 10, "finite"),
+        ({"a": {"shards": Mix({"b": part}, 5)}}, 10, "itself a mix"),
+        ({"a": part, "b": part | {"weight": 0.001}}, 10, "'b' of the mix gets none"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            module(Mix(parts, size)).val_dataloader()
+    with pytest.raises(MissingFieldError, match="Did you mean 'label'"):
+        module(Mix({"a": part}, 10), [T.Take(5)], fields=["lable"]).val_dataloader()
+
+
+def test_a_subset_of_shards_reads_only_the_declared_fields(tmp_path):
+    write_videos(tmp_path)
+    subset = open_shards(tmp_path)[1:3]
+    made = module(subset, [T.SampleSlices(2, ["video"])])
+    [batch] = loader = made.val_dataloader()
+    assert loader.planned and set(batch) == {"__key__", "video", "batch_size"}
+    assert {key.split("_")[0] for key in batch["__key__"]} == {s["__key__"] for s in subset}
+    assert made.fingerprint("val") == subset.fingerprint
+
+
+def test_a_step_does_not_change_a_list_of_samples():
+    def in_place(sample):
+        sample["x"] += 1
+        return sample
+
+    samples = [{"x": np.zeros(1)}]
+    [batch] = module(samples, [T.Map(in_place, [], False)]).val_dataloader()
+    assert (batch["x"].item(), samples[0]["x"].item()) == (1, 0)
 
 
 def test_other_buckets_begin_the_epoch_again(ragged):

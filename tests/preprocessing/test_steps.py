@@ -110,3 +110,9 @@ def test_a_missing_library_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MissingExtraError, match=r"ocl_data\[video\]"):
         T.VideoDecoder("video.mp4")
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_statistics_may_be_arrays(kind):
+    normalised = P.NormalizeImage(kind([0.0, 0.5, 1.0]), kind([0.5] * 3))(np.zeros((1, 1, 3), "u1"))
+    assert normalised.flatten().tolist() == [0, -1, -2]
