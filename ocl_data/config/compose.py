@@ -35,12 +35,12 @@ def shipped(group: str) -> dict[str, str]:
 
 def compose(*overrides: str) -> DictConfig:
     """Inside a Hydra program, its own search path is used, so its own configs are found too."""
+    if "dataset=null" in overrides:
+        raise ConfigError(_NO_DATASET)
     register_resolvers()
     context: Any = contextlib.nullcontext()
     if not GlobalHydra.instance().is_initialized():
         context = hydra.initialize_config_dir(str(CONFIGS), version_base="1.3")
-    if "dataset=null" in overrides:
-        raise ConfigError(_NO_DATASET)
     with context:
         try:
             return hydra.compose("ocl_data", [o for o in overrides if o != "recipe=null"])

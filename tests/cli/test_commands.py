@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from hydra.core.global_hydra import GlobalHydra
 from PIL import Image
 
 from ocl_data import open_shards, show, write_shards
@@ -78,6 +79,7 @@ def test_a_typo_suggests_the_nearest_name(shapes, words, meant):
 )
 def test_info_fails_on_a_config_that_cannot_run(shapes, override, message):
     assert message in cli("info", "dataset=shapes", override, ok=False).output
+    assert not GlobalHydra.instance().is_initialized()
 
 
 def test_the_override_that_is_suggested_for_a_numbered_step_works(shapes):
