@@ -22,9 +22,10 @@ from ocl_data.convert.derive import Derivation, derive_column, recorded
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, require_positive, suggest
-from ocl_data.loading.chain import Step, Trace, apply_steps, declared_fields, named_steps
+from ocl_data.loading.chain import Step, Trace, apply_steps, named_steps
 from ocl_data.loading.collate import collate, map_leaves
 from ocl_data.loading.randomness import isolated, reseed
+from ocl_data.loading.traits import declared_fields
 from ocl_data.shards.limits import Limits
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store

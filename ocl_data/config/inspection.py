@@ -96,7 +96,8 @@ def config_cards(
     module = _module(overrides)
     name = _split(module, name, ("val", "train", "test"))
     hints = _hints([step.transform for step in (*module._open(name).chain, *module._device_steps)])
-    batches = (module._on_device(b, name == "train") for b in module._side_loader(name, 1))
+    loader = module._side_loader(name, 1)
+    batches = (module.apply_device_transforms(b, training=name == "train") for b in loader)
     samples = itertools.islice(itertools.chain.from_iterable(map(samples_of, batches)), count)
     if fields:
         return [card({f: get_field(s, f) for f in ("__key__", *fields)}, hints) for s in samples]

@@ -146,10 +146,10 @@ class WebdatasetDataModule(DataModule):
         require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
         require_positive(shuffle_window=shuffle_window, prefetch_factor=prefetch_factor)
         require_count(batch_size=batch_size, num_workers=num_workers, train_size=train_size)
-        _one_of("shuffle", shuffle, ("global", "window"))
         require_count(eval_batch_size=eval_batch_size, seed=seed, prefetch_factor=prefetch_factor)
         if multiprocessing_context is not None:
             _one_of("multiprocessing_context", multiprocessing_context, get_all_start_methods())
+        _one_of("shuffle", shuffle, ("global", "window"))
         _one_of("on_error", on_error, ("raise", "skip"))
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):
             raise ConfigError("Give `rank` and `world_size` together, with 0 <= rank < world_size.")
@@ -234,20 +234,8 @@ class WebdatasetDataModule(DataModule):
         split = self._splits[name] = Split(data, steps, options)
         how = f"streamed, because {split.cause}" if split.cause else "planned"
         log.info("The %s split is %s.", name, how)
-        size = getattr(self, f"{name}_size")
-        endless = split.cause is None and split.space.endless
-        if size is not None and training and (endless or (split.cause and not split.batch_size(1))):
-            warnings.warn(
-                "train_size has no effect on a planned `Repeat` without end, or on batches that a "
-                "budget fills. To limit the epoch, add a `Take` step.",
-                stacklevel=2,
-            )
-        elif size is not None and split.cause is None and size != split.space.size:
-            warnings.warn(
-                f"{name}_size is {size}, but the split has {split.space.size} samples, which is "
-                "the count that is used. Remove the size, or check the shards.",
-                stacklevel=2,
-            )
+        if (size := getattr(self, f"{name}_size")) is not None:
+            split.warn_if_unused(size)
         return split
 
     def _agree(self) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ocl_data.errors import ConfigError
-from ocl_data.loading.chain import Step, renames
+from ocl_data.loading.chain import Step
+from ocl_data.loading.traits import renames
 from ocl_data.shards.catalog import field_of
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.reader import Reader

@@ -8,15 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError, DataError, NotFoundError, TransformError
-from ocl_data.preprocessing.fields import RenameFields
-from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
-from ocl_data.preprocessing.masks import PrepareMask
 from ocl_data.storage import urls
-from ocl_data.transforms.base import OneToOne, Transform, behaves_as
-from ocl_data.transforms.basic import Filter, Map, SimpleTransform
-from ocl_data.transforms.bucketing import Bucket
-from ocl_data.transforms.combining import ConcatSequences, Mixup
-from ocl_data.transforms.counting import Repeat, Skip, Take
+from ocl_data.transforms.base import OneToOne, Transform
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
 
@@ -50,63 +43,6 @@ def named_steps(steps: Steps) -> list[Step]:
                 "`_target_` from ocl_data.transforms, or wrap it in `Map` or `SimpleTransform`."
             )
     return [Step(name, step) for name, step in pairs if step is not None]
-
-
-def renames(transform: Transform) -> Mapping[str, str] | None:
-    if behaves_as(transform, Map):
-        function = getattr(transform, "transform", None)
-        return function.mapping if type(function) is RenameFields else None
-    return None
-
-
-def may_draw(transform: Transform) -> bool:
-    """False for the few steps that are known to use no random generator, and need no seeding."""
-    if type(transform) is SimpleTransform:
-        return not all(map(_is_fixed, transform.transforms.values()))
-    return not (type(transform) is Map and _is_fixed(transform.transform))
-
-
-def _is_fixed(function: object) -> bool:
-    if type(function) is PrepareImage:
-        return not function.flip and function.crop in (None, "center")
-    return type(function) in (RenameFields, NormalizeImage, PrepareMask)
-
-
-def runs_users_code(transform: Transform) -> bool:
-    """Whether it might, for each sample, call a function that is not of this package."""
-    functions: list[object] = [transform]
-    if isinstance(transform, SimpleTransform):
-        functions += transform.transforms.values()
-    elif isinstance(transform, Map):
-        functions.append(transform.transform)
-    return not all(type(function).__module__.startswith("ocl_data.") for function in functions)
-
-
-def declared_fields(steps: Iterable[Step]) -> list[str]:
-    """The stored fields that steps ask for. What a rename overwrites need not be read."""
-    declared: dict[str, None] = {}
-    replaced: set[str] = set()
-    for _, transform in steps:
-        wanted = (*transform.fields, *getattr(transform, "mirror", ()))
-        declared |= dict.fromkeys(name for name in wanted if name not in replaced)
-        mapping = renames(transform) or {}
-        replaced |= set(mapping.values()) - set(mapping)
-    return list(declared)
-
-
-def needed_fields(steps: Iterable[Step]) -> list[str]:
-    """Fields that must be stored: a step fails without them, and no earlier one can make them."""
-    needed: list[str] = []
-    made: set[str] = set()
-    for _, transform in steps:
-        keeps_fields = type(transform) in (SimpleTransform, Filter, Bucket, Take, Skip, Repeat)
-        if keeps_fields or type(transform) in (Mixup, ConcatSequences):
-            needed += [f for f in transform.fields if f not in (*made, "batch_size")]
-        if (mapping := renames(transform)) is not None:
-            made |= set(mapping.values())
-        elif not keeps_fields:
-            break
-    return needed
 
 
 @dataclass

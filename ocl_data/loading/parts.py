@@ -7,10 +7,11 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, OclDataError, suggest
 from ocl_data.loading import spaces
-from ocl_data.loading.chain import Step, Trace, apply_steps, may_draw, renames
+from ocl_data.loading.chain import Step, Trace, apply_steps
 from ocl_data.loading.randomness import isolated
 from ocl_data.loading.sources import Load, ShardSource, Source, TarSource
 from ocl_data.loading.spaces import Draw, Space
+from ocl_data.loading.traits import may_draw, renames
 from ocl_data.shards.catalog import Shapes
 from ocl_data.transforms.base import Transform, behaves_as
 from ocl_data.transforms.basic import Filter, SimpleTransform

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ocl_data.errors import DataError, OclDataError
-from ocl_data.loading.chain import Step, Trace, apply_steps, runs_users_code
+from ocl_data.loading.chain import Step, Trace, apply_steps
 from ocl_data.loading.collate import Allocate, Collator, to_tensors
 from ocl_data.loading.parts import Part
 from ocl_data.loading.plan import Plan, Seat
@@ -16,6 +16,7 @@ from ocl_data.loading.randomness import reseed
 from ocl_data.loading.sources import ShardSource
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
+from ocl_data.loading.traits import runs_users_code
 from ocl_data.preprocessing import output
 from ocl_data.types import Array, Sample
 

@@ -1,6 +1,7 @@
 """An opened split: its parts, its steps, and whether its epochs can be planned."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,12 @@ import numpy as np
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.loading import spaces
 from ocl_data.loading.alignment import check_alignment
-from ocl_data.loading.chain import Step, Trace, declared_fields, named_steps, needed_fields
+from ocl_data.loading.chain import Step, Trace, named_steps
 from ocl_data.loading.mix import Ingredient, Mix
 from ocl_data.loading.parts import Part, counted
 from ocl_data.loading.plan import BucketPlan, Plan, Seat, Window
 from ocl_data.loading.sources import Reading, ShardSource, TarSource, open_source
+from ocl_data.loading.traits import declared_fields, needed_fields
 from ocl_data.shards import manifest
 from ocl_data.transforms.base import behaves_as
 from ocl_data.transforms.bucketing import Bucket
@@ -199,6 +201,23 @@ class Split:
         if not isinstance(bucket, Bucket):
             return usual
         return None if bucket.budget else bucket.batch_size or usual
+
+    def warn_if_unused(self, size: int) -> None:
+        """`size` is the user's count of the split's samples."""
+        planned, name = self.cause is None, self.options.name
+        unbounded = self.space.endless if planned else self.batch_size(1) is None
+        if self.options.training and unbounded:
+            warnings.warn(
+                "train_size has no effect on a planned `Repeat` without end, or on batches that a "
+                "budget fills. To limit the epoch, add a `Take` step.",
+                stacklevel=3,
+            )
+        elif planned and size != self.space.size:
+            warnings.warn(
+                f"{name}_size is {size}, but the split has {self.space.size} samples, which is "
+                "the count that is used. Remove the size, or check the shards.",
+                stacklevel=3,
+            )
 
     def plan(self, seat: Seat) -> Plan:
         """For a streamed split, the plan orders the items that enter the stream."""

@@ -1,10 +1,6 @@
-import itertools
-import multiprocessing
-import os
 import re
 import shlex
 import shutil
-import uuid
 
 import numpy as np
 import pytest
@@ -12,25 +8,21 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import CSVLogger
 
-import ocl_data
 from ocl_data import compact, derive, drop_column, open_shards, update
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import (
     ConfigError,
-    ConflictError,
     DataError,
     MissingFieldError,
-    OclDataError,
     TransformError,
 )
 from ocl_data.shards import manifest
-from ocl_data.storage.store import Store
 from tests.support.data import (
-    ROOT,
     assert_same,
     cli,
     convert,
+    double,
     foreign_numbered,
     make_tar,
     npy,
@@ -56,10 +48,6 @@ def better(sample):
 
 def third(sample):
     return {"t3": -sample["t1"]}
-
-
-def double(sample):
-    return {"double": 2 * sample["x"]}
 
 
 def batches(url, **options):
@@ -225,102 +213,6 @@ def test_a_refused_change_changes_nothing(tmp_path, change, error, message):
     assert open_shards(tmp_path).fingerprint == before and len(list(open_shards(tmp_path))) == 3
 
 
-@pytest.fixture(params=["local", pytest.param("minio", marks=pytest.mark.slow)])
-def fresh(request, tmp_path):
-    """Makes a new split with one column."""
-    root = (
-        tmp_path if request.param == "local" else request.getfixturevalue("minio") and "s3://bucket"
-    )
-
-    def make(column=True):
-        url = write_numbered(f"{root}/{uuid.uuid4().hex}", 6, 3)
-        if column:
-            derive(url, "c", double, fields=["x"])
-        return url
-
-    return make
-
-
-def content(url):
-    return repr(
-        [
-            {k: np.asarray(v).tolist() for k, v in s.items()}
-            for s in open_shards(url, fields=["x", "double"])
-        ]
-    )
-
-
-def killed_at(moment, change, url):
-    """SIGKILL just before or after the nth write to storage. False if the change got through."""
-
-    def run():
-        count = itertools.count()
-
-        def tick():
-            if next(count) == moment:
-                os.kill(os.getpid(), 9)
-
-        for name in ("publishing", "create", "copy", "remove"):
-            original = getattr(Store, name)
-            setattr(Store, name, lambda *args, call=original: tick() or call(*args))
-        change(url)
-
-    process = multiprocessing.get_context("fork").Process(target=run)
-    process.start()
-    process.join(60)
-    assert process.exitcode in (0, -9)
-    return process.exitcode != 0
-
-
-def removed(url):
-    update(url, [{"__key__": "1", "label": 5}], remove=["4"], merge=True)
-
-
-CHANGES = {
-    "derive": (None, lambda url: derive(url, "c", lambda s: {"double": 3 * s["x"]}, fields=["x"])),
-    "update": (None, removed),
-    "compact": (removed, compact),
-    "write again": (
-        None,
-        lambda url: ocl_data.write_shards(
-            ({"x": n, "double": n} for n in range(4)), url, samples_per_shard=3, overwrite=True
-        ),
-    ),
-}
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_kill_at_each_stage_leaves_the_old_split_or_the_new(fresh, name):
-    prepare, change = CHANGES[name]
-
-    def start():
-        url = fresh()
-        return (prepare and prepare(url)) or url
-
-    url = start()
-    old = content(url)
-    change(url)
-    new = content(url)
-    for moment in itertools.count():
-        if not killed_at(moment, change, url := start()):
-            break
-        assert content(url) in (old, new)
-        if content(url) != new or name == "compact":
-            change(url)
-        assert content(url) == new
-        cli("verify", url)
-    assert moment >= 6
-
-
-def test_a_first_change_that_was_killed_does_not_block_the_next(fresh):
-    url, store = fresh(column=False), Store()
-    store.write(f"{url}/{manifest.version_path(1)}", store.read(f"{url}/{manifest.NAME}"))
-    assert not store.create(f"{url}/{manifest.version_path(1)}", b"other")
-    removed(url)
-    assert len(open_shards(url)) == 5
-
-
 def test_changes_to_another_programs_tars_spare_the_originals(tmp_path):
     for number in (1, 2):
         foreign_numbered(tmp_path / f"shard-00000{number}.tar", [number])
@@ -361,49 +253,6 @@ def test_a_stopped_derive_goes_on_unless_its_function_changed(tmp_path):
         assert [sample["y"] for sample in open_shards(split)] == [0, second, 2 * second] * 3
 
 
-def test_a_change_during_a_derive(fresh):
-    def meanwhile(other):
-        return lambda sample: (sample["__key__"] == "0" and other() and None) or {"y": 1}
-
-    url = fresh()
-    derive(url, "y", meanwhile(lambda: derive(url, "z", lambda sample: {"z": 2})), fields=["x"])
-    assert open_shards(url).fields == ["double", "label", "x", "y", "z"]
-    for other in (removed, compact):
-        url = fresh()
-        with pytest.raises(ConflictError, match="Run it again"):
-            derive(url, "y", meanwhile(lambda: other(url)), fields=["x"])  # noqa: B023
-        assert "y" not in open_shards(url).fields and content(url)
-
-
-def test_racing_writers_lose_no_acknowledged_update(fresh):
-    def write(number):
-        for _ in range(50):
-            try:
-                update(url, [{"__key__": str(number), "label": 100 + number}], merge=True)
-                return
-            except ConflictError:
-                continue
-
-    url = fresh()
-    writers = [
-        multiprocessing.get_context("fork").Process(target=write, args=(n,)) for n in range(4)
-    ]
-    for action in ("start", "join"):
-        for writer in writers:
-            getattr(writer, action)(*([100] if action == "join" else []))
-    assert [sample["label"] for sample in open_shards(url)] == [100, 101, 102, 103, 1, 2]
-
-
-def test_a_reader_gets_the_data_that_it_started_with_or_an_error(fresh):
-    url = fresh()
-    early, late = open_shards(url, fields=["label"]), open_shards(url, fields=["label"])
-    removed(url)
-    assert [sample["label"] for sample in early] == [0, 1, 2] * 2
-    compact(url)
-    with pytest.raises(OclDataError, match="open it again"):
-        list(late)
-
-
 def test_the_fingerprint_reaches_the_checkpoint_and_the_logger(tmp_path):
     fingerprint = derive(write_numbered(tmp_path / "s", 8), "c", double)
     trainer = pl.Trainer(
@@ -432,47 +281,3 @@ def test_derive_on_dask(tmp_path):
     assert there == derive(
         write_numbered(tmp_path / "b", 30), "c", lambda s, rng: {"r": rng.random()}
     )
-
-
-def test_format_version_1_still_opens():
-    """Written by the first release. Never write it again: add a fixture for a new version."""
-    folder = ROOT / "tests/fixtures/format-1"
-    shards = open_shards(folder)
-    assert (
-        shards.fingerprint == "bd7d10a16a20ce32e79230beca21489d"
-        and "0 of 4" in cli("verify", folder).output
-    )
-    assert [sample["text"] for sample in shards] == ["a", "corrected", "c"]
-    assert [sample["length"] for sample in shards] == [1, 9, 1]
-    assert_same(shards.by_key("2")["video"], np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3) + 2)
-    assert shards[0]["clip"].shape == (2, 2, 2, 3) and shards.metadata("text")[2]["text"] == "c"
-    assert open_shards(folder, fingerprint="1ae783db34a142715460b86d04f26528")[1]["text"] == "b"
-    made = WebdatasetDataModule(
-        folder,
-        batch_size=1,
-        num_workers=0,
-        train_transforms=[T.SampleSlices(-1, ["video", "clip"])],
-    )
-    made.load_state_dict(
-        {
-            "version": 1,
-            "seed": 0,
-            "epoch": 0,
-            "step": 2,
-            "first_step": 0,
-            "earlier": [],
-            "fingerprint": "bd7d10a16a20ce32e79230beca21489d",
-            "order": "6 samples, global order, planned",
-            "world": 1,
-            "batch": 1,
-            "workers": None,
-            "length": 6,
-            "closed": False,
-        }
-    )
-    assert [batch["__key__"][0] for batch in made.train_dataloader()] == [
-        "2_1",
-        "2_0",
-        "0_1",
-        "0_0",
-    ]

@@ -176,3 +176,7 @@ def stock_samples(folder):
 
     tars = sorted(map(str, Path(folder).glob("shard-*.tar")))
     return list(webdataset.WebDataset(tars, shardshuffle=False).decode("rgb8"))
+
+
+def double(sample):
+    return {"double": 2 * sample["x"]}
