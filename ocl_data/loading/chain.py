@@ -53,6 +53,7 @@ class Trace:
     log_bad: bool = False  # Where no loader collects `bad`.
     seconds: defaultdict[str, float] | None = None
     bad: list[str] = field(default_factory=list)
+    batch_keys: list[Any] = field(default_factory=list)  # Of the batch that was collated last.
     _shards: OrderedDict[str, str] = field(default_factory=OrderedDict)
     _last_shard: str = "an unknown shard"
     _last_lap: float = 0.0
@@ -87,17 +88,21 @@ class Trace:
             key = key.rpartition("_")[0]
         return urls.redact(self._shards.get(key, self._last_shard))
 
-    def where(self, sample: Any) -> str:
+    def where(self, sample: Any, is_batch: bool = False) -> str:
+        """A batch that holds no keys is taken for the one that was collated last."""
         key = sample.get("__key__") if isinstance(sample, Mapping) else None
-        if isinstance(key, list) and key:
+        if key is not None and not isinstance(key, list):
+            return f"sample {key!r} of {self._shard(str(key))}"
+        if key := key or (self.batch_keys if is_batch else None):
             shards = list(dict.fromkeys(self._shard(str(one)) for one in key))
             return f"the batch with the keys {key[:8]} from {', '.join(shards[:3])}"
-        return f"sample {key!r} of {self._shard(str(key))}"
+        return f"a sample without a key from {self._shard('')}"
 
     def failure(self, what: object, sample: Any, error: Exception) -> TransformError:
         kind = BadSampleError if isinstance(error, DataError) else TransformError
         title = str(what)[0].upper() + str(what)[1:]
-        return kind(f"{title} failed on {self.where(sample)}: {type(error).__name__}: {error}")
+        where = self.where(sample, not isinstance(what, Step) or what.transform.is_batch_transform)
+        return kind(f"{title} failed on {where}: {type(error).__name__}: {error}")
 
 
 def apply_steps(steps: Iterable[Step], sample: Sample, trace: Trace) -> Sample:

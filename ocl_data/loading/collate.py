@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch
 from ocl_data.types import Array, Sample
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+CollateFn = Callable[[list[Sample]], Any]
 _EARLY_BYTES = 1 << 15
 _ABSENT: Any = object()
 
@@ -217,16 +218,60 @@ def collate_with_autopadding(batch: Sequence[Sample]) -> Sample:
     return collate(batch, pad=True)
 
 
-def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply a function to all that plain dicts, lists and tuples hold. Tuples become lists."""
+class _UsersCollator(Collator):
+    """Keeps the samples as they are, for a user's `collate_fn`."""
+
+    def __init__(self, function: CollateFn) -> None:
+        super().__init__(0, pad=False)
+        self._function = function
+
+    def add(self, sample: Sample) -> None:
+        self.samples.append(sample)
+
+    def finish(self) -> Any:
+        return self._function([dict(sample) for sample in self.samples])
+
+
+class Collation(NamedTuple):
+    """How a loader makes its batches: by a user's function if there is one, else by `Collator`."""
+
+    pad: bool
+    function: CollateFn | None = None
+
+    @classmethod
+    def of(cls, collate_fn: CollateFn | None, pad: bool) -> "Collation":
+        """`pad` counts only without a `collate_fn`."""
+        if collate_fn in (collate_with_batch_size, collate_with_autopadding):
+            return cls(collate_fn is collate_with_autopadding)
+        return cls(pad, collate_fn)
+
+    def collator(self, capacity: int, allocate: Allocate, late: set[str]) -> Collator:
+        if self.function is None:
+            return Collator(capacity, self.pad, allocate, late)
+        return _UsersCollator(self.function)
+
+    def to_tensors(self, batch: Any) -> Any:
+        """A user's function chooses the batch's containers, so its tuples stay tuples."""
+        return to_tensors(batch, keep_tuples=self.function is not None)
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any], keep_tuples: bool = True) -> Any:
+    """Apply a function to all that plain dicts, lists and tuples hold.
+
+    With `keep_tuples`, named tuples are entered too. Without it, plain tuples become lists.
+    """
     if type(value) is dict:
-        return {name: map_leaves(item, function) for name, item in value.items()}
-    if type(value) in (list, tuple):
-        return [item if type(item) is str else map_leaves(item, function) for item in value]
-    return function(value)
+        return {name: map_leaves(item, function, keep_tuples) for name, item in value.items()}
+    named = keep_tuples and isinstance(value, tuple) and hasattr(value, "_make")
+    if not (named or type(value) in (list, tuple)):
+        return function(value)
+    items = [v if type(v) is str else map_leaves(v, function, keep_tuples) for v in value]
+    if named:
+        return value._make(items)
+    return type(value)(items) if keep_tuples else items
 
 
-def to_tensors(batch: Any) -> Any:
+def to_tensors(batch: Any, keep_tuples: bool = False) -> Any:
     """Make tensors of the numeric arrays that batch steps leave, as torch's DataLoader does."""
 
     def convert(value: Any) -> Any:
@@ -234,4 +279,4 @@ def to_tensors(batch: Any) -> Any:
             return torch.from_numpy(np.require(value, requirements=("C", "W")))
         return value
 
-    return map_leaves(batch, convert)
+    return map_leaves(batch, convert, keep_tuples)

@@ -10,7 +10,8 @@ from ocl_data.loading.collate import map_leaves
 
 
 def _pin(value: Any) -> Any:
-    return value.pin_memory() if isinstance(value, torch.Tensor) else value
+    """A tensor, or a user's own kind of batch with a `pin_memory` method, as in torch."""
+    return value.pin_memory() if hasattr(value, "pin_memory") else value
 
 
 def pinned(batches: Iterator[Any]) -> Iterator[Any]:

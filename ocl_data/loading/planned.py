@@ -1,5 +1,6 @@
 """A worker's share of a planned epoch."""
 
+import enum
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from ocl_data.errors import DataError, OclDataError
 from ocl_data.loading.chain import Step, Trace, apply_steps
-from ocl_data.loading.collate import Allocate, Collator, to_tensors
+from ocl_data.loading.collate import Allocate, Collation, Collator
 from ocl_data.loading.parts import Part
 from ocl_data.loading.plan import Plan, Seat
 from ocl_data.loading.randomness import reseed
@@ -35,8 +36,12 @@ class Task(NamedTuple):
     turn: int = 0  # In a streamed epoch: how often this rank has wrapped round.
 
 
+class Missing(enum.Enum):
+    BATCH = enum.auto()  # Not None, which a `collate_fn` may return.
+
+
 class Result(NamedTuple):
-    batch: Any  # None if there is only news.
+    batch: Any  # `Missing.BATCH` if there are only bad or left-over samples to report.
     bad: list[str]
     rest: Sequence[Sample] = ()  # A streamed worker's last samples, too few for a batch.
 
@@ -83,12 +88,12 @@ class Fetched:
                 yield sample
 
 
-def finish(collator: Collator, trace: Trace) -> Sample:
+def finish(collator: Collator, trace: Trace) -> Any:
+    trace.batch_keys = [sample.get("__key__") for sample in collator.samples]
     try:
         batch = collator.finish()
     except Exception as error:
-        keys = {"__key__": [sample.get("__key__") for sample in collator.samples]}
-        raise trace.failure("collation", keys, error) from error
+        raise trace.failure("collation", None, error) from error
     trace.lap("collate")
     return batch
 
@@ -96,6 +101,7 @@ def finish(collator: Collator, trace: Trace) -> Sample:
 def planned_batches(
     split: Split,
     plan: Plan,
+    collation: Collation,
     task: Task,
     worker: int,
     workers: int,
@@ -113,7 +119,7 @@ def planned_batches(
 
     def make(step: int, fetched: Fetched) -> Result:
         trace.lap("read")
-        collator = Collator(len(fetched), split.options.pad, allocate, late)
+        collator = collation.collator(len(fetched), allocate, late)
         token = output.offered.set(collator.offer if lends else None)
         try:
             for sample in fetched.samples(sample_steps, trace, bool(sample_steps)):
@@ -123,12 +129,13 @@ def planned_batches(
             output.offered.reset(token)
         if not collator.samples:
             if not draw.training:
-                return Result(None, trace.take_bad())
+                return Result(Missing.BATCH, trace.take_bad())
             collator.add(_stand_in(split, draw, step, seat.rank, sample_steps, trace))
+        if split.batch_steps or collation.function:
+            reseed(draw.key("batch", task.first_step + step, seat.rank))
         batch = finish(collator, trace)
         if split.batch_steps:
-            reseed(draw.key("batch", task.first_step + step, seat.rank))
-            batch = to_tensors(apply_steps(split.batch_steps, batch, trace))
+            batch = collation.to_tensors(apply_steps(split.batch_steps, batch, trace))
         return Result(batch, trace.take_bad())
 
     fetches = ((step, Fetched(split.parts, items_at(step), draw)) for step in steps)

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading import spaces
 from ocl_data.loading.chain import Step, Trace, guarded, stream_steps
-from ocl_data.loading.collate import Allocate, Collator, to_tensors
+from ocl_data.loading.collate import Allocate, Collation, Collator
 from ocl_data.loading.parts import Part
 from ocl_data.loading.plan import Plan, lanes
-from ocl_data.loading.planned import Fetched, Result, Task, ahead, finish
+from ocl_data.loading.planned import Fetched, Missing, Result, Task, ahead, finish
 from ocl_data.loading.randomness import isolated, reseed
 from ocl_data.loading.sources import TarSource
 from ocl_data.loading.spaces import Draw
@@ -166,42 +166,56 @@ def samples_of(split: Split, draw: Draw, share: Share, trace: Trace) -> Pipe:
 
 
 def batches_of(
-    split: Split, collators: Iterable[Collator], draw: Draw, seed: int, trace: Trace
-) -> Iterator[Sample]:
-    def collated() -> Iterator[Sample]:
+    split: Split,
+    collation: Collation,
+    collators: Iterable[Collator],
+    draw: Draw,
+    seed: int,
+    trace: Trace,
+) -> Iterator[Any]:
+    def collated() -> Iterator[Any]:
         for number, collator in enumerate(collators):
-            batch = finish(collator, trace)
             reseed(draw.key("batch", number, seed))
-            yield batch
+            yield finish(collator, trace)
 
     batches = stream_steps(split.batch_steps, Pipe(collated), trace)
-    return iter(batches.map(to_tensors) if split.batch_steps else batches)
+    return iter(batches.map(collation.to_tensors) if split.batch_steps else batches)
 
 
 def filled(
-    samples: Iterable[Sample], size: int, pad: bool, allocate: Allocate, rest: list[Sample]
+    samples: Iterable[Sample],
+    size: int,
+    collation: Collation,
+    allocate: Allocate,
+    rest: list[Sample],
 ) -> Iterator[Collator]:
     """Full batches. The samples that are left over go to `rest`."""
     late: set[str] = set()
-    collator = Collator(size, pad, allocate, late)
+    collator = collation.collator(size, allocate, late)
     for sample in samples:
         collator.add(sample)
         if len(collator.samples) == size:
             yield collator
-            collator = Collator(size, pad, allocate, late)
+            collator = collation.collator(size, allocate, late)
     rest += collator.samples
 
 
 def streamed_batches(
-    split: Split, task: Task, worker: int, workers: int, allocate: Allocate, trace: Trace
+    split: Split,
+    collation: Collation,
+    task: Task,
+    worker: int,
+    workers: int,
+    allocate: Allocate,
+    trace: Trace,
 ) -> Iterator[Result]:
-    draw, seat, pad = task.draw, task.seat, split.options.pad
+    draw, seat = task.draw, task.seat
     rank = (seat.rank + task.turn) % seat.world  # A rank that wraps round reads another's share.
     share = Share(rank, seat.world, worker, workers, seat.batch, task.turn)
     samples, rest = samples_of(split, draw, share, trace), list[Sample]()
     collators: Iterable[Collator]
     if split.bucket is None:
-        collators = filled(samples, seat.batch, pad, allocate, rest)
+        collators = filled(samples, seat.batch, collation, allocate, rest)
     else:
         bucket = split.bucket.transform
         assert isinstance(bucket, Bucket)
@@ -209,8 +223,10 @@ def streamed_batches(
             split.bucket, lambda given: bucket.batches(given, seat.batch), samples, trace
         )
         done = (list(stream_steps(split.after_bucket, Pipe(group), trace)) for group in groups)
-        collators = (c for group in done for c in filled(group, len(group), pad, allocate, rest))
+        collators = (
+            c for group in done for c in filled(group, len(group), collation, allocate, rest)
+        )
     seed = draw.key(seat.rank, worker, task.turn)
-    for batch in batches_of(split, collators, draw, seed, trace):
+    for batch in batches_of(split, collation, collators, draw, seed, trace):
         yield Result(batch, trace.take_bad())
-    yield Result(None, trace.take_bad(), rest)
+    yield Result(Missing.BATCH, trace.take_bad(), rest)

@@ -8,10 +8,10 @@ from typing import Any
 
 from ocl_data.loading import streamed
 from ocl_data.loading.chain import Trace
-from ocl_data.loading.collate import Allocate, Collator, private
+from ocl_data.loading.collate import Allocate, CollateFn, Collation, Collator, private
 from ocl_data.loading.memory import Slabs
 from ocl_data.loading.plan import Plan, Seat
-from ocl_data.loading.planned import Result, Task, planned_batches
+from ocl_data.loading.planned import Missing, Result, Task, planned_batches
 from ocl_data.loading.randomness import isolated
 from ocl_data.loading.split import Split
 from ocl_data.loading.workers import Pool
@@ -31,6 +31,7 @@ class Running:
     persistent_workers: bool = False
     start_method: str | None = None
     pin_memory: bool = False
+    timeout: float | None = None  # Seconds without a batch until it fails. None only reports.
 
 
 @dataclass
@@ -40,14 +41,20 @@ class Work:
     split: Split
     plan: Plan
     trace: Trace | None = None  # Given only for profiling.
+    collate_fn: CollateFn | None = None
+
+    @property
+    def collation(self) -> Collation:
+        return Collation.of(self.collate_fn, self.split.options.pad)
 
     def __call__(self, task: Task, worker: int, workers: int, allocate: Allocate) -> Batches:
         split, trace = self.split, self.trace or Trace(self.split.options.reading.skip_bad)
 
         def results() -> Iterator[Result]:
+            arguments = self.collation, task, worker, workers, allocate, trace
             if split.cause is None:
-                return planned_batches(split, self.plan, task, worker, workers, allocate, trace)
-            return streamed.streamed_batches(split, task, worker, workers, allocate, trace)
+                return planned_batches(split, self.plan, *arguments)
+            return streamed.streamed_batches(split, *arguments)
 
         try:
             yield from isolated(task.draw.context(task.seat.rank, worker, task.turn), results)
@@ -105,7 +112,7 @@ class Supply:
         with contextlib.closing(self._results(task)) as results:
             for result in results:
                 self._note(result.bad, task.seat)
-                if result.batch is not None:
+                if result.batch is not Missing.BATCH:
                     self._seen += task.seat.batch - len(result.bad)
                     yield result.batch
 
@@ -114,18 +121,20 @@ class Supply:
         split, size, rest = self._split, task.seat.batch, list[Sample]()
         with contextlib.closing(self._results(task)) as results:
             for result in results:
-                self._seen += len(result.rest) + (0 if result.batch is None else size)
+                self._seen += len(result.rest) + (0 if result.batch is Missing.BATCH else size)
                 self._note(result.bad, task.seat)
                 rest += result.rest
-                if result.batch is not None:
+                if result.batch is not Missing.BATCH:
                     yield result.batch
+
+        collation = self._work.collation
 
         def collators() -> Iterator[Collator]:
             for group in batched(rest, size, drop_last=task.draw.training):
-                yield from streamed.filled(group, len(group), split.options.pad, private, [])
+                yield from streamed.filled(group, len(group), collation, private, [])
 
         seed, trace = task.draw.key("rest", task.seat.rank, task.turn), Trace()
         yield from isolated(
             task.draw.context(seed),
-            lambda: streamed.batches_of(split, collators(), task.draw, seed, trace),
+            lambda: streamed.batches_of(split, collation, collators(), task.draw, seed, trace),
         )
