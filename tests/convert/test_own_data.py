@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from ocl_data import open_shards
+from ocl_data import open_shards, update
 from ocl_data import transforms as T
 from ocl_data.convert.text import read_list, read_xml
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
-from tests.support.data import assert_same, convert, foreign_numbered, npy, picture
+from tests.support.data import assert_same, convert, foreign_numbered, make_tar, npy, picture
 
 SQUARE = np.zeros((12, 16), np.uint8)
 SQUARE[2:6, 3:9] = 1
@@ -196,3 +196,20 @@ def test_repacking_compressed_tars_with_a_repeated_key(tmp_path):
     assert list(open_shards(tmp_path / "out")) == [
         {"__key__": key, "label": 1} for key in ("1", "1~2")
     ]
+
+
+def test_repacking_warns_of_fields_that_no_sample_has(tmp_path, caplog):
+    make_tar(tmp_path / "raw/a.tar", {"1.label.cls": b"1", "2.label.cls": b"2", "2.rare.txt": b"x"})
+    convert("webdataset", raw=tmp_path / "raw", out=tmp_path / "out", fields="label,rare,lable")
+    [warning] = (message for message in caplog.messages if "--fields" in message)
+    assert "'lable'" in warning and "Did you mean 'label'" in warning
+
+
+def test_repacking_records_its_frame_fields_for_later_updates(tmp_path):
+    video = np.zeros((4, 2), np.uint8)
+    make_tar(tmp_path / "raw/a.tar", {"1.video.npy": npy(video)})
+    convert("webdataset", raw=tmp_path / "raw", out=tmp_path / "out", frame_fields="video")
+    update(tmp_path / "out", [{"__key__": "2", "video": video}])
+    steps = [T.SampleSlices(-1, ["video"])]
+    made = WebdatasetDataModule(tmp_path / "out", train_transforms=steps, batch_size=1)
+    assert made.train_dataloader().planned and len(made.train_dataloader()) == 8

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ocl_data.convert.source import Job, OwnSource, Raw, option
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, suggest
 from ocl_data.shards import codecs, manifest, scan, tars
 from ocl_data.shards.arrays import VIDEO_RANK
 from ocl_data.shards.encoding import Encoded, stored_blob
@@ -53,11 +53,16 @@ class Repack(OwnSource):
 
     def _records(self, raw: Raw, files: Sequence[str]) -> Iterator[Encoded]:
         fields, seen = self.fields.split(",") if self.fields else None, Counter[str]()
+        unmatched, present = set(fields or ()), set[str]()
         for url in files:
             for key, entries in tars.walk(raw.store, url, Limits()):
                 groups, origin = tars.group_frames(entries), f"{urls.name(url)}, sample {key}"
-                if not (kept := Selection(list(groups), fields).codecs):
+                selection = Selection(list(groups), fields)
+                if not (kept := selection.codecs):
                     raise ConfigError(f"{origin} has {list(groups)} and none of --fields.")
+                if unmatched:
+                    unmatched.intersection_update(selection.unmatched)
+                    present.update(codecs.codec_of(name).field for name in groups)
                 seen[key] += 1
                 if seen[key] > 1:
                     log.warning("%s repeats a key, and becomes %s~%d.", origin, key, seen[key])
@@ -65,6 +70,11 @@ class Repack(OwnSource):
                 yield Encoded(
                     key, [scan.blob_of(name, groups[name]) for name in sorted(kept)], origin
                 )
+        for name in sorted(unmatched):
+            log.warning(
+                "--fields names %r, which no sample has. The tars hold %s.%s",
+                *(name, sorted(present), suggest(name, present)),
+            )
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         files = self._tars(raw)
@@ -82,4 +92,5 @@ class Repack(OwnSource):
         size = sum(
             len(blob.data) for first in [next(records(), None)] if first for blob in first.blobs
         )
-        yield Job.of("", records, make, inputs, min(max(int(1e8 / max(size, 1)), 1), 10_000))
+        per_shard = min(max(int(1e8 / max(size, 1)), 1), 10_000)
+        yield Job.of("", records, make, inputs, per_shard, frame_fields=tuple(videos or ()))
