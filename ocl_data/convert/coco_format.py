@@ -130,7 +130,7 @@ def _objects(
             rle.draw(msgspec.json.decode(entry.segmentation), mask)
             if entry.bbox and len(entry.bbox) != 4:
                 raise ValueError(f"its bbox {entry.bbox} is not x, y, width, height")
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, msgspec.DecodeError) as error:
             raise DataError(
                 f"{where}: annotation {entry.id!r} cannot be used: {error}. Correct or remove it."
             ) from error

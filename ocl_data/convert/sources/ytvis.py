@@ -52,11 +52,16 @@ def _make(files: Files, record: tuple[_Video, list[_Track]]) -> Sample:
     boxes = np.zeros((len(frames), len(tracks), 4), np.float32)
     for number, track in enumerate(tracks):
         try:
+            if not 0 <= track.category_id <= 255:
+                raise ValueError(f"its category {track.category_id} is not from 0 to 255")
+            for entries in (track.segmentations, track.bboxes or frames):
+                if len(entries) != len(frames):
+                    raise ValueError(f"it covers {len(entries)} of {len(frames)} frames")
             for mask, segmentation in zip(masks[:, number], track.segmentations, strict=True):
                 rle.draw(msgspec.json.decode(segmentation), mask)
             if track.bboxes:
                 boxes[:, number] = [box or (0, 0, 0, 0) for box in track.bboxes]
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, msgspec.DecodeError) as error:
             raise DataError(
                 f"Track {number} of video {video.id} cannot be used: {error}. Correct or remove it."
             ) from error
