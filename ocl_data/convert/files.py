@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import tarfile
 import unicodedata
@@ -16,9 +17,11 @@ from typing import Any
 import xxhash
 from isal import igzip, isal_zlib
 
+from ocl_data.convert import tfrecord
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.progress import progress_bar
 from ocl_data.storage import local
+from ocl_data.types import names
 
 _BROKEN: tuple[Any, ...] = (
     zipfile.BadZipFile,
@@ -28,6 +31,7 @@ _BROKEN: tuple[Any, ...] = (
     isal_zlib.IsalError,
     igzip.BadGzipFile,
 )
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)\b", re.IGNORECASE)
 
 
 def is_junk(path: str) -> bool:
@@ -41,7 +45,31 @@ def _reading(archive: Path) -> Iterator[None]:
     try:
         yield
     except _BROKEN as error:
-        raise DataError(f"{archive} is cut or damaged ({error}). Fetch it again.") from error
+        raise DataError(
+            f"{archive} is cut or damaged ({error}). Delete it and run again to fetch it anew, or "
+            "replace it with a whole copy."
+        ) from error
+
+
+def wrong_format(path: Path, name: str) -> str | None:
+    """How the file at `path` shows that it is not what `name` says, such as an error page."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    suffix = Path(name).suffix.lower()
+    if _WEB_PAGE.match(start) and suffix not in (".html", ".htm"):
+        return "it is a web page"
+    if suffix == ".zip" and not zipfile.is_zipfile(path):
+        return "it is not a whole zip file"
+    if suffix == ".tar" and not (tarfile.is_tarfile(path) or zipfile.is_zipfile(path)):
+        return "it is not a tar file"
+    if suffix in (".gz", ".tgz") and not start.startswith(b"\x1f\x8b"):
+        return "it is not a gzip file"
+    if suffix.startswith(".tfrecord"):
+        try:
+            next(tfrecord.read_records(path))
+        except (DataError, StopIteration):
+            return "it is not a TFRecord file"
+    return None
 
 
 @functools.lru_cache(maxsize=16)
@@ -116,7 +144,7 @@ class Files:
         else:
             walked = os.walk(self.root / folder, followlinks=True)
             inside = ((Path(at).relative_to(self.root).as_posix(), ns) for at, _, ns in walked)
-            paths = [_tidy(f"{at}/{name}") for at, names in inside for name in names]
+            paths = [_tidy(f"{at}/{name}") for at, found in inside for name in found]
         return sorted(path for path in paths if not is_junk(path))
 
     def stamp(self, *paths: str) -> str:
@@ -134,7 +162,7 @@ class Files:
 def unpack(archive: Path, keep: Sequence[str]) -> Path:
     """Unpack the files that match `keep` from a gzipped tar, which cannot be read in place."""
     target = archive.with_name(f"{archive.name}.unpacked")
-    done = target / ".from"
+    done, patterns = target / ".from", names(keep)
     with local.locked(archive.parent):
         if done.exists() and done.read_text() == _stamp(archive):
             return target
@@ -153,7 +181,7 @@ def unpack(archive: Path, keep: Sequence[str]) -> Path:
                         f"{archive} holds {member.name!r}, which would land outside its folder. "
                         "Fetch the archive from its publisher."
                     )
-                if member.isreg() and not is_junk(path) and any(map(Path(path).match, keep)):
+                if member.isreg() and not is_junk(path) and any(map(Path(path).match, patterns)):
                     (target / path).parent.mkdir(parents=True, exist_ok=True)
                     with (target / path).open("wb") as file:
                         shutil.copyfileobj(tar.extractfile(member), file)  # type: ignore[arg-type]

@@ -1,12 +1,13 @@
 """A dataset's raw files: found where the user put them, or else downloaded."""
 
+import functools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ocl_data.convert.files import Files, unpack
+from ocl_data.convert.files import Files, unpack, wrong_format
 from ocl_data.errors import DataError, NotFoundError, StorageError
 from ocl_data.storage import download, urls
 from ocl_data.storage.store import Store
@@ -102,7 +103,7 @@ class Raw:
                 self.store,
                 self.url(file.url),
                 path,
-                lambda got, f=file: self._problem(f, got),  # type: ignore[misc]
+                functools.partial(self._problem_of_download, file),
             )
             self._checked.add(path)
 
@@ -117,6 +118,12 @@ class Raw:
                 raise
             log.warning("Going without the optional %s: %s", file.name, error)
             return None
+
+    def _problem_of_download(self, file: Download, path: Path) -> str | None:
+        """Servers send error pages with status 200, and not every file has a checksum."""
+        if file.checksum and file.official and not self.partial:
+            return self._problem(file, path)
+        return wrong_format(path, file.name) or self._problem(file, path)
 
     def _problem(self, file: Download, path: Path) -> str | None:
         found = None if self.partial else download.mismatch(path, file.size, file.checksum)
@@ -158,6 +165,6 @@ class Raw:
     def expect(self, count: int, official: int, where: str) -> None:
         if count != official and not self.partial:
             raise DataError(
-                f"{where} has {count:,} samples, and the published data has {official:,}. Fetch "
-                "it again, or pass --partial if it is an excerpt."
+                f"{where} has {count:,} samples, and the published data has {official:,}. Delete "
+                "the raw files and run again to fetch them anew, or pass --partial for an excerpt."
             )

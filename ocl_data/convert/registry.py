@@ -2,45 +2,108 @@
 
 import functools
 import importlib
+import itertools
 import logging
 import pkgutil
 from importlib.metadata import entry_points
+from typing import TypeGuard
 
 from ocl_data.convert import sources
 from ocl_data.convert.source import Source
 from ocl_data.errors import ConfigError, suggest
 from ocl_data.storage import urls
+from ocl_data.types import names
 
 ENTRY_POINT = "ocl_data.sources"
 log = logging.getLogger(__name__)
 
 
-@functools.cache
-def all_sources() -> dict[str, type[Source]]:
-    found: list[object] = []
-    for module in pkgutil.iter_modules(sources.__path__, f"{sources.__name__}."):
-        found += vars(importlib.import_module(module.name)).values()
+def _is_source(value: object) -> TypeGuard[type[Source]]:
+    return isinstance(value, type) and issubclass(value, Source) and "name" in vars(value)
+
+
+def _own_sources() -> set[type[Source]]:
+    modules = pkgutil.iter_modules(sources.__path__, f"{sources.__name__}.")
+    found = (value for m in modules for value in vars(importlib.import_module(m.name)).values())
+    return set(filter(_is_source, found))
+
+
+def _plugins() -> set[type[Source]]:
+    found = set()
     for entry in entry_points(group=ENTRY_POINT):
         try:
-            found.append(entry.load())
+            if not _is_source(plugin := entry.load()):
+                raise TypeError("it is not a subclass of Source that sets `name`")
+            found.add(plugin)
         except Exception as error:
             log.warning("The source %r (%s) failed to load: %r", entry.name, entry.value, error)
-    named = (c for c in found if isinstance(c, type) and issubclass(c, Source))
-    return dict(sorted((c.name, c) for c in set(named) if "name" in vars(c)))
+    return found
+
+
+def _import_name(source: type[Source]) -> str:
+    return f"{source.__module__}:{source.__qualname__}"
+
+
+def _aliases(source: type[Source]) -> list[str]:
+    return [alias.lower() for alias in names(vars(source).get("aliases", ()))]
+
+
+@functools.cache
+def _candidates() -> dict[str, list[type[Source]]]:
+    """The sources of each name and alias. A name beats an alias, and then ours beats a plugin."""
+    own = _own_sources()
+    groups = own, _plugins() - own
+    found: dict[str, list[type[Source]]] = {}
+    for by_alias, group in itertools.product((False, True), groups):
+        taken = set(found)
+        for source in sorted(group, key=_import_name):
+            for name in _aliases(source) if by_alias else [source.name.lower()]:
+                if name not in taken:
+                    found.setdefault(name, []).append(source)
+                elif source not in found[name] and source not in own:
+                    log.warning(
+                        "The name %r of %s is taken by %s. Rename it to use it.",
+                        *(name, _import_name(source), _import_name(found[name][0])),
+                    )
+    for name, claimants in found.items():
+        if len(set(claimants)) > 1:
+            log.warning("%s", _clash(name, claimants))
+    return found
+
+
+def _clash(name: str, claimants: list[type[Source]]) -> str:
+    return (
+        f"The dataset {name!r} is registered by {' and '.join(map(_import_name, claimants))}. "
+        "To convert it, uninstall or rename all but one."
+    )
+
+
+def all_sources() -> dict[str, type[Source]]:
+    """Each source by its name. A name that several packages register is left out."""
+    return {
+        name: found[0]
+        for name, found in sorted(_candidates().items())
+        if len(set(found)) == 1 and found[0].name.lower() == name
+    }
+
+
+def _named(name: str) -> type[Source]:
+    known = _candidates()
+    if name not in known:
+        raise ConfigError(
+            f"There is no dataset {name!r}.{suggest(name, known)} "
+            "`ocl-data convert --help` lists them."
+        )
+    if len(set(known[name])) > 1:
+        raise ConfigError(_clash(name, known[name]))
+    return known[name][0]
 
 
 def find(name: str) -> list[type[Source]]:
     """The sources that a name stands for. `clevr+cater` is two."""
-    known = {alias: c for c in all_sources().values() for alias in vars(c).get("aliases", ())}
-    known |= all_sources()
     found = []
-    for part in name.lower().split("+"):
-        if part not in known:
-            raise ConfigError(
-                f"There is no dataset {part!r}.{suggest(part, known)} "
-                "`ocl-data convert --help` lists them."
-            )
-        found += [known[part], *(known[other] for other in vars(known[part]).get("also", ()))]
+    for source in map(_named, name.lower().split("+")):
+        found += [source, *(_named(n.lower()) for n in names(vars(source).get("also", ())))]
     return list(dict.fromkeys(found))
 
 

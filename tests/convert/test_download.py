@@ -1,3 +1,5 @@
+import dataclasses
+import gzip
 import hashlib
 import io
 import shutil
@@ -13,6 +15,7 @@ from ocl_data.convert import files, registry
 from ocl_data.convert.source import Download, Job, Source, option
 from ocl_data.errors import DataError
 from tests.support.data import convert, make_tar
+from tests.support.records import framed
 
 
 def _archive():
@@ -57,12 +60,12 @@ class Noise(Source):
 def options(serve, tmp_path, monkeypatch):
     entry = EntryPoint("noise", f"{__name__}:Noise", registry.ENTRY_POINT)
     monkeypatch.setattr(registry, "entry_points", lambda group: [entry] * (group == entry.group))
-    registry.all_sources.cache_clear()
+    registry._candidates.cache_clear()
     (tmp_path / "site/pub").mkdir(parents=True)
     (tmp_path / "site/pub/noise.zip").write_bytes(ARCHIVE)
     server = serve(tmp_path / "site")
     yield server, {"mirror": server.url, "raw": tmp_path / "raw", "out": tmp_path / "out"}
-    registry.all_sources.cache_clear()
+    registry._candidates.cache_clear()
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -93,6 +96,38 @@ def test_a_wrong_file_is_refused(options, wrong, message):
     (server.root / "pub/noise.zip").write_bytes(wrong)
     assert message in convert("noise", False, **given)
     assert not any(given["raw"].iterdir()) and not given["out"].exists()
+
+
+PAGE = b"\n<!DOCTYPE html><html>Down for maintenance</html>"
+
+
+@pytest.mark.parametrize("known", [{"size": None, "checksum": None}, {"official": False}])
+@pytest.mark.parametrize("wrong", [PAGE, b'{"error": 1}', ARCHIVE[:-99]], ids=lambda d: d[:9])
+def test_an_error_page_is_not_kept_for_want_of_a_checksum(options, monkeypatch, known, wrong):
+    server, given = options
+    monkeypatch.setitem(globals(), "FILE", dataclasses.replace(FILE, **known))
+    (server.root / "pub/noise.zip").write_bytes(wrong)
+    assert "It was discarded" in convert("noise", False, **given)
+    assert not any(given["raw"].iterdir())
+    (server.root / "pub/noise.zip").write_bytes(ARCHIVE)
+    convert("noise", **given)
+    assert len(open_shards(given["out"] / "noise/train")) == 3
+
+
+def test_a_download_must_look_like_what_its_name_says(tmp_path):
+    make_tar(path := tmp_path / "file.part", {"a": b"x"})
+    sound = {
+        "a.tar": path.read_bytes(),
+        "a.tar.gz": gzip.compress(path.read_bytes()),
+        "a.tfrecords-00000-of-00100": gzip.compress(framed([b"record"])),
+        "a.json": b"{}",
+    }
+    for name, data in sound.items():
+        path.write_bytes(data)
+        assert files.wrong_format(path, name) is None
+        for wrong in [PAGE] if name == "a.json" else [PAGE, b"<Error>SlowDown</Error>", b""]:
+            path.write_bytes(wrong)
+            assert files.wrong_format(path, name), (name, wrong)
 
 
 def test_free_disk_is_checked_first(options, monkeypatch):

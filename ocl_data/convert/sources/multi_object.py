@@ -95,8 +95,8 @@ class _MultiObject(Source):
 
 def _miscount(path: Path, problem: str, count: int) -> DataError:
     return DataError(
-        f"{path} {problem} the {count:,} published records. Fetch it again, or pass --partial if "
-        "it is an excerpt."
+        f"{path} {problem} the {count:,} published records. Delete it and run again to fetch it "
+        "anew, or pass --partial if it is an excerpt."
     )
 
 
