@@ -16,7 +16,7 @@ from ocl_data.shards.catalog import Shapes
 from ocl_data.transforms.base import Transform, behaves_as
 from ocl_data.transforms.basic import Filter, SimpleTransform
 from ocl_data.transforms.counting import Balance, Repeat, Skip, Take
-from ocl_data.transforms.slicing import Slicing
+from ocl_data.transforms.slicing import Slicing, has_builtin_cut
 from ocl_data.types import Array, Sample
 
 _SMALL_MEMBER = 1 << 16  # Read whole and then cut, beside a video whose frames have addresses.
@@ -60,7 +60,8 @@ class Part:
         slicer = [self._slicer] if self._slicer else []
         for _, transform in reversed([*self._before_slicer, *slicer, *self.steps]):
             if isinstance(transform, Slicing):
-                if field in ("__key__", *transform.fields, *getattr(transform, "mirror", ())):
+                changed = "__key__", *transform.fields, *getattr(transform, "mirror", ())
+                if field in changed or not has_builtin_cut(transform):
                     return None
             elif (mapping := renames(transform)) is not None:
                 sources = [source for source, target in mapping.items() if target == field]
@@ -188,14 +189,19 @@ class Part:
             return lambda number, trace: apply_steps(self.steps, load(number, trace), trace)
         step, slicer = self._slicer, self._slicer.transform
         assert isinstance(self.source, ShardSource) and isinstance(slicer, Slicing)
-        videos = self.source.catalog.keys(rows), self._lengths[rows].tolist()
-        pieces = list(map(slicer.piece, *videos, items["slot"].tolist(), seeds))
-        load = self.source.fetch(rows, [frames for _, frames in pieces], self._sliced_fields)
+        keys, lengths = self.source.catalog.keys(rows), self._lengths[rows].tolist()
+        pieces = list(map(slicer.piece, keys, lengths, items["slot"].tolist(), seeds))
+        read = [_frames_to_read(slicer, p[1], n) for p, n in zip(pieces, lengths, strict=True)]
+        load = self.source.fetch(rows, read, self._sliced_fields)
 
         def load_piece(number: int, trace: Trace) -> Sample:
             label, frames = pieces[number]
             clip = apply_steps(self._before_slicer, load(number, trace), trace)
-            sample = slicer.cut(clip, label, range(len(frames)))
+            is_whole = read[number] == range(lengths[number])
+            try:
+                sample = slicer.cut(clip, label, frames if is_whole else range(len(frames)))
+            except Exception as error:
+                raise trace.failure(step, clip, error) from error
             trace.lap(step.name)
             return apply_steps(self.steps, sample, trace)
 
@@ -205,7 +211,16 @@ class Part:
     def draws_randomly(self) -> bool:
         """Whether loading an item runs code that might use the global generators."""
         steps = (*self._before_slicer, *self.steps)
+        slicer = self._slicer.transform if self._slicer else None
+        if isinstance(slicer, Slicing) and not has_builtin_cut(slicer):
+            return True
         return not isinstance(self.source, ShardSource) or any(may_draw(s.transform) for s in steps)
+
+
+def _frames_to_read(slicer: Slicing, frames: range, length: int) -> range:
+    """Only `frames` if that cannot change what `cut` makes of them, and else the whole video."""
+    inside = frames and 0 <= frames[0] < length and 0 <= frames[-1] < length
+    return frames if inside and has_builtin_cut(slicer) else range(length)
 
 
 def _balanced(space: Space, balance: Balance, classes: Sequence[object]) -> Space:

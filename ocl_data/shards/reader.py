@@ -44,6 +44,11 @@ class _Read(NamedTuple):
     inline: bytes | None
 
 
+def _as_slice(frames: range) -> slice:
+    """A range that runs backwards to frame 0 has a negative stop, which a slice must not have."""
+    return slice(frames.start, frames.stop if frames.stop >= 0 else None, frames.step)
+
+
 class Reader:
     """With `metadata`, members that the index has a copy of are not read from the shards."""
 
@@ -163,7 +168,7 @@ class Fetch:
                 read = _Read(name, codec, first, (), None, cut, copy)
             elif span[0] < span[1] and (cut is not None or codecs.FRAME in name):
                 own = index.arrays["frames"][span[0] : span[1]]
-                chosen = (own if cut is None else own[cut.start : cut.stop]).tolist()
+                chosen = (own if cut is None else own[_as_slice(cut)]).tolist()
                 ranges += [(file, offset, size) for offset, size, _ in chosen]
                 digests = [frame[2] for frame in chosen]
                 read = _Read(name, codec, first, digests, index.layout(layout), None, None)
@@ -222,7 +227,7 @@ class Fetch:
             if read.codec.field in sample:
                 raise stored_twice(self._where(number), read.codec.field)
             if read.cut is not None:
-                value = value[read.cut.start : read.cut.stop].copy()
+                value = value[_as_slice(read.cut)].copy()
             sample[read.codec.field] = value
         return self._reader.selection.finish(sample)
 

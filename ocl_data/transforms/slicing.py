@@ -18,8 +18,29 @@ from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample, names
 
 
+def _take(value: Any, frames: range, dim: int, keeps_axis: bool) -> Any:
+    """A copy of some entries along an axis."""
+    chosen: int | slice | list[int]
+    if not keeps_axis:
+        chosen = frames.start
+    elif frames and frames.start >= 0 and frames.step > 0:
+        chosen = slice(frames.start, frames.stop, frames.step)
+    else:  # A slice cannot cross from negative indices to others, nor reverse a tensor.
+        chosen = list(frames)
+    part = value[(slice(None),) * (dim % value.ndim) + (chosen,)]
+    return part.clone() if isinstance(part, torch.Tensor) else part.copy()
+
+
+def _mirrored(image: Any) -> Any:
+    return image.flip(-2) if isinstance(image, torch.Tensor) else np.flip(image, -2).copy()
+
+
 class Slicing(Transform):
-    """Makes `count` samples of each input, keyed `{key}_{label}`."""
+    """Makes `count` samples of each input, keyed `{key}_{label}`.
+
+    A subclass may override `count`, `piece` and `cut`. An overridden `cut` is always given the
+    whole video, so the whole of it is read for each sample.
+    """
 
     keeps_axis = True
 
@@ -31,25 +52,29 @@ class Slicing(Transform):
 
     @abstractmethod
     def count(self, length: int) -> int:
-        """How many samples a video of this length gives."""
+        """How many samples a video of this length gives. It depends on nothing else."""
 
     @abstractmethod
     def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:
-        """The label and the frames of a video's sample number `slot`."""
+        """The label and the frames of a video's sample number `slot`.
+
+        The range may have any step, and negative indices count from the end. Take all randomness
+        from `seed`.
+        """
 
     def cut(self, sample: Sample, label: int, frames: range) -> Sample:
         """A sample of those frames, which owns its bytes and so keeps no video alive."""
-        chosen = slice(frames.start, frames.stop) if self.keeps_axis else frames.start
+        chosen = frames if self.keeps_axis else [frames.start]
+        needed = max((max(frame + 1, -frame) for frame in chosen), default=0)
         made: dict[str, Any] = {"__key__": f"{sample['__key__']}_{label}"}
         for field in self.fields:
             value = get_field(sample, field)
-            if value.shape[self.dim] < frames.stop:
+            if value.shape[self.dim] < needed:
                 raise ConfigError(
-                    f"{field!r} has {value.shape[self.dim]} entries along axis {self.dim}, fewer "
-                    f"than {self.fields[0]!r}. Slice only fields of one length."
+                    f"{field!r} has {value.shape[self.dim]} entries along axis {self.dim}, too few "
+                    f"for the frames {frames}. Slice only fields of one length, and within it."
                 )
-            part = value[(slice(None),) * (self.dim % value.ndim) + (chosen,)]
-            made[field] = part.clone() if isinstance(part, torch.Tensor) else part.copy()
+            made[field] = _take(value, frames, self.dim, self.keeps_axis)
         return sample | made
 
     def _pieces(self, sample: Sample) -> Iterator[Sample]:
@@ -167,7 +192,7 @@ class PickOrientation(Slicing):
     """A random flip for features that are stored both ways, on a first axis of size 2.
 
     It keeps entry 0 of `fields` or, for half of the training samples, keeps entry 1 and mirrors
-    the images ...,H,W,C in `mirror`. The key ends in `_0` or `_1`.
+    the arrays or tensors ...,H,W,C in `mirror`. The key ends in `_0` or `_1`.
     """
 
     keeps_axis = False
@@ -187,5 +212,10 @@ class PickOrientation(Slicing):
 
     def cut(self, sample: Sample, label: int, frames: range) -> Sample:
         images = {name: get_field(sample, name) for name in self.mirror}
-        mirrored = {name: np.flip(image, -2).copy() for name, image in images.items() if label}
+        mirrored = {name: _mirrored(image) for name, image in images.items() if label}
         return super().cut(sample, label, frames) | mirrored
+
+
+def has_builtin_cut(step: Slicing) -> bool:
+    """Whether `cut` is known to use only the frames that it is told, and not their numbers."""
+    return getattr(step.cut, "__func__", None) in (Slicing.cut, PickOrientation.cut)
