@@ -7,6 +7,7 @@ from typing import Any
 from ocl_data.errors import ConfigError, require_positive, suggest
 from ocl_data.loading.chain import Steps
 from ocl_data.transforms.pipe import require_count
+from ocl_data.types import names
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,6 @@ class Mix:
                     f"The part {name!r} of the mix takes {known}, not {entry!r}."
                     + suggest(entry, known)
                 )
-            self.parts[name] = Ingredient(**part)
+            self.parts[name] = Ingredient(**{**part, "fields": names(part.get("fields") or ())})
             require_positive(**{f"parts.{name}.weight": self.parts[name].weight or 0})
         require_positive(size=size or 0, parts=len(self.parts))

@@ -64,17 +64,17 @@ class CheckFormat:
 
 
 class RandomSample:
-    """One item of a sequence, by Python's global generator."""
+    """One item of a sequence, by Python's global generator. A bare text is one item."""
 
     def __call__(self, items: Sequence[Any]) -> Any:
-        return random.choice(items)
+        return random.choice([items] if isinstance(items, str) else items)
 
 
 class IsElementOfList:
     """Whether a value is in `list`."""
 
     def __init__(self, list: Sequence[Any]) -> None:
-        self.list = list
+        self.list = (list,) if isinstance(list, str) else list
 
     def __call__(self, value: Any) -> bool:
         return value in self.list
@@ -125,7 +125,7 @@ class MaskInstances:
         self, fields: Iterable[str], keys_to_keep: Iterable[str], mask_video: bool = False
     ) -> None:
         self.fields, self.mask_video = names(fields), mask_video
-        self.keys_to_keep = set(map(str, keys_to_keep))
+        self.keys_to_keep = set(map(str, names(keys_to_keep)))
         self._frames: dict[str, list[int]] = {}
         for key in self.keys_to_keep if mask_video else ():
             video, _, frame = key.rpartition("_")

@@ -1,0 +1,26 @@
+"""Wherever a list of names is expected, a bare string is one name and not its letters."""
+
+import numpy as np
+
+from ocl_data import preprocessing as P
+from ocl_data.convert import files
+from ocl_data.datasets import Mix, WebdatasetDataModule
+from tests.support.data import make_tar, write_numbered
+
+
+def test_the_fields_of_a_part_of_a_mix(tmp_path):
+    mix = Mix({"a": {"shards": write_numbered(tmp_path, 4), "fields": "label"}}, 4)
+    [batch] = WebdatasetDataModule(mix, batch_size=4, num_workers=0).train_dataloader()
+    assert set(batch) == {"__key__", "batch_size", "label"}
+
+
+def test_keys_lists_and_captions():
+    masked = [P.MaskInstances("x", "12")({"__key__": k, "x": np.ones(1)}) for k in ("12", "1")]
+    assert [bool(np.isnan(sample["x"][0])) for sample in masked] == [False, True]
+    assert P.IsElementOfList("train")("train") and not P.IsElementOfList("train")("rain")
+    assert P.RandomSample()("a cat") == "a cat"
+
+
+def test_the_files_to_keep_of_an_archive(tmp_path):
+    make_tar(tmp_path / "a.tgz", {"a.png": b"", "b.txt": b""}, "w:gz")
+    assert files.Files(files.unpack(tmp_path / "a.tgz", "*.png")).list() == ["a.png"]
