@@ -122,13 +122,26 @@ class PrepareInstanceMasks:
     `segmentation_mask` with one per class. They equal, bit for bit, those of
     `InstanceMasksToDenseMasks`, `AddSegmentationMaskFromInstanceMask`, `AddEmptyMasks` and then
     `PrepareMask`. `instance_category` is dropped.
+
+    Args:
+        size: The short side, or height and width. None keeps the size.
+        crop: "center" for a square of `size` after resizing.
+        ignore_key: A 1,H,W,1 mask of void pixels. Where a sample has it, it is resized and cropped
+            with the others, to a boolean tensor 1,H,W.
     """
 
-    def __init__(self, size: Size | None = None, crop: Literal["center"] | None = None) -> None:
-        self._resize = PrepareMask(size, "dense", crop)
+    def __init__(
+        self,
+        size: Size | None = None,
+        crop: Literal["center"] | None = None,
+        ignore_key: str | None = None,
+    ) -> None:
+        self._resize, self.ignore_key = PrepareMask(size, "dense", crop), ignore_key
 
     def __call__(self, sample: Sample) -> Sample:
         made = {name: value for name, value in sample.items() if name != "instance_category"}
+        if self.ignore_key and self.ignore_key in sample:
+            made[self.ignore_key] = self._resize(sample[self.ignore_key]).bool()
         if "instance_mask" not in sample:
             empty = self._resize(np.zeros((1, *sample["image"].shape[:2], 1), np.uint8))
             return made | {"instance_mask": empty, "segmentation_mask": empty.clone()}

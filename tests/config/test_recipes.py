@@ -74,6 +74,7 @@ def voc(size):
         simple(**{"segmentation-instance": [P.IntegerToOneHotMask()]}),
         dense,
         *coco(size, True),
+        simple(ignore_mask=[P.DenseMaskToTensor(), near(size), CC(size), torch.Tensor.bool]),
     ]
 
 

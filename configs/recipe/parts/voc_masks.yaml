@@ -1,5 +1,5 @@
 # @package dataset
-# VOC's evaluation masks in the form of COCO's.
+# VOC's evaluation masks in the form of COCO's, and the void pixels as a boolean `ignore_mask`.
 defaults:
   - coco_masks
   - _self_
@@ -21,3 +21,6 @@ eval_transforms:
         - _target_: ocl_data.preprocessing.VOCInstanceMasksToDenseMasks
         - _target_: ocl_data.preprocessing.RenameFields
           mapping: {segmentation-instance: instance_mask}
+  03a_preprocessing:
+    transform:
+      ignore_key: ignore_mask
