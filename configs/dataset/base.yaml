@@ -45,3 +45,4 @@ rank: null
 world_size: null
 image_size: null
 mask_size: null
+timeout: null

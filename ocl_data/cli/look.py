@@ -16,7 +16,7 @@ from ocl_data.errors import ConfigError
 from ocl_data.storage import urls
 
 _TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
-_SPLIT = click.option("--split", type=click.Choice(["train", "val", "test"]), help="For a config.")
+_SPLIT = click.option("--split", help="For a config: train, val, test, or a set such as val/coco.")
 
 
 def _are_overrides(words: Sequence[str]) -> bool:

@@ -24,16 +24,21 @@ def _module(overrides: Sequence[str]) -> WebdatasetDataModule:
     return module
 
 
+def _names(module: WebdatasetDataModule, only: str | None, order: Sequence[str]) -> list[str]:
+    """Splits and named sets. `val` stands for all of its sets."""
+    if only:
+        return (list(module._sets(only)) if only in SPLITS else []) or [only]
+    return [name for split in order for name in module._sets(split)]
+
+
 def _split(module: WebdatasetDataModule, name: str | None, order: Sequence[str]) -> str:
-    return name or next(split for split in order if getattr(module, f"{split}_shards") is not None)
+    return _names(module, name, order)[0]
 
 
 def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
     """Per split: its shards, how its epochs run, and the batch that the model gets."""
     module, found, absent = _module(overrides), dict[str, Any](), list[Exception]()
-    for name in (
-        [only] if only else [s for s in SPLITS if getattr(module, f"{s}_shards") is not None]
-    ):
+    for name in _names(module, only, SPLITS):
         try:
             split = module._open(name)
             loader, specs = module._side_loader(name), module.element_spec(name)

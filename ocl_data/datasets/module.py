@@ -14,21 +14,23 @@ from typing import Any, Literal
 import torch
 
 from ocl_data.datasets.base import DataModule
+from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import device_steps, run_on_device
+from ocl_data.datasets.evaluation_sets import DataSet, named_sets
+from ocl_data.datasets.trainers import callers, fit_loop, lightning
+from ocl_data.datasets.trainers.dataloader import make_loader
+from ocl_data.datasets.trainers.fit_progress import TrainerProgress
 from ocl_data.errors import ConfigError, require_positive, suggest
-from ocl_data.loading import ranks, spec, streamed
-from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
+from ocl_data.loading import ranks, spec
+from ocl_data.loading.chain import Step, Steps, Trace, named_steps
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
-from ocl_data.loading.lightning import TrainerProgress, is_fitting, warn_of_rounding
-from ocl_data.loading.loader import Loader, make_loader
-from ocl_data.loading.plan import Seat
-from ocl_data.loading.progress import Progress
-from ocl_data.loading.randomness import isolated
+from ocl_data.loading.loader import Loader, LoaderOptions
 from ocl_data.loading.sources import Reading
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split, SplitOptions
 from ocl_data.loading.supply import Running
 from ocl_data.shards.limits import Limits
+from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 from ocl_data.transforms.pipe import Pipe, require_count
 from ocl_data.types import Url, names
@@ -50,8 +52,10 @@ class WebdatasetDataModule(DataModule):
     Args:
         train_shards: A split's folder, a tar, a brace pattern, a glob or a list of those; a
             `Mix`; or a sequence of samples. A split is opened only when its stage needs it.
-        val_shards: Likewise.
-        test_shards: Likewise.
+        val_shards: Likewise, or a mapping of names to several sets, each with a loader of its
+            own. A set is shards, or a dict of `shards` and any of `transforms`, `fields`,
+            `batch_size` and `fingerprint`.
+        test_shards: As `val_shards`.
         batch_size: Per rank.
         eval_batch_size: By default `batch_size`.
         train_transforms: Name to step. Sample steps run in the string order of their names, and
@@ -92,6 +96,11 @@ class WebdatasetDataModule(DataModule):
         world_size: The processes that divide the data.
         image_size: For recipes and models to refer to. The loader does not use it.
         mask_size: Likewise.
+        timeout: Seconds without a batch after which a loader with workers fails. By default it
+            only reports the worker, the sample and the step.
+
+    Attributes:
+        collate_fn: Makes a batch of a list of samples. Set it before asking for a loader.
     """
 
     def __init__(
@@ -139,12 +148,14 @@ class WebdatasetDataModule(DataModule):
         world_size: int | None = None,
         image_size: int | Sequence[int] | None = None,
         mask_size: int | Sequence[int] | None = None,
+        timeout: float | None = None,
     ) -> None:
         super().__init__()
         if train_shards is None and val_shards is None and test_shards is None:
             raise ConfigError("Give at least one of train_shards, val_shards and test_shards.")
         require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
         require_positive(shuffle_window=shuffle_window, prefetch_factor=prefetch_factor)
+        require_positive(timeout=timeout or None)
         require_count(batch_size=batch_size, num_workers=num_workers, train_size=train_size)
         require_count(eval_batch_size=eval_batch_size, seed=seed, prefetch_factor=prefetch_factor)
         if multiprocessing_context is not None:
@@ -170,15 +181,19 @@ class WebdatasetDataModule(DataModule):
         self._max_error_share = max_error_share
         store = Store(storage_options, cache_dir, cache_size)
         self._reading = Reading(store, Limits.of(limits, allow_pickle), on_error == "skip")
-        self._running = Running(0, prefetch_factor, persistent_workers, multiprocessing_context)
+        self._running = Running(
+            0, prefetch_factor, persistent_workers, multiprocessing_context, timeout=timeout or None
+        )
         self._pin_memory = pin_memory
         self._place = None if rank is None or world_size is None else (rank, world_size)
         self._given_seed = seed
-        self._seed_fixed = self._agreed = self._compared = False
+        self._seed_fixed = self._agreed = False
         self._progress = TrainerProgress(0, allow_data_change)
         self._splits: dict[str, Split] = {}
         self._loaders: dict[str, Loader] = {}
         self._hook_device_steps()
+        for split in SPLITS:
+            self._sets(split)
 
     @property
     def train_transforms(self) -> list[Any]:
@@ -207,13 +222,48 @@ class WebdatasetDataModule(DataModule):
         vars(self).update(state)
         self._hook_device_steps()
 
+    def __str__(self) -> str:
+        """Unlike Lightning's, this opens nothing and waits for no other rank."""
+        lines = [f"{type(self).__name__} with {self.num_workers} worker(s)"]
+        for name, given in (entry for split in SPLITS for entry in self._sets(split).items()):
+            located = isinstance(given.shards, str | os.PathLike)
+            shards = urls.redact(str(given.shards)) if located else type(given.shards).__name__
+            steps = [type(step.transform).__name__ for step in self._steps_of(name)]
+            lines.append(f"{name}: {shards} in batches of {self._batch_size(name)}, steps {steps}")
+        return "\n  ".join(lines)
+
+    def _sets(self, split: str) -> dict[str, DataSet]:
+        """A split's data by name: the split's own, or those of its sets, such as `val/coco`."""
+        data, pin = getattr(self, f"{split}_shards"), self._pins[split]
+        if not isinstance(data, Mapping):
+            return {} if data is None else {split: DataSet(data, fingerprint=pin)}
+        if split == "train":
+            raise ConfigError("`train_shards` is one split. To train on several, give a `Mix`.")
+        if pin is not None:
+            raise ConfigError(f"Give each set its own `fingerprint`, not `{split}_fingerprint`.")
+        return named_sets(split, data)
+
+    def _set(self, name: str) -> DataSet:
+        _one_of("split", split := name.partition("/")[0], SPLITS)
+        if not (sets := self._sets(split)):
+            raise ConfigError(f"There is no {split} split. Set `{split}_shards`.")
+        _one_of("split", name, list(sets))
+        return sets[name]
+
+    def _steps_of(self, name: str) -> list[Step]:
+        steps = self._steps[name == "train"]
+        if own := named_steps(self._own_steps.get(name.partition("/")[0])):
+            steps = named_steps(dict([*steps, *own]))
+        return self._set(name).steps(steps)
+
+    def _batch_size(self, name: str) -> int:
+        usual = self.batch_size if name == "train" else self.eval_batch_size
+        return self._set(name).batch_size or usual
+
     def _open(self, name: str) -> Split:
-        _one_of("split", name, SPLITS)
         if name in self._splits:
             return self._splits[name]
-        if (data := getattr(self, f"{name}_shards")) is None:
-            raise ConfigError(f"There is no {name} split. Set `{name}_shards`.")
-        training, pin = name == "train", self._pins[name]
+        given, training = self._set(name), name == "train"
         shuffle = training and self.shuffle_train
         options = SplitOptions(
             name=name,
@@ -223,18 +273,15 @@ class WebdatasetDataModule(DataModule):
             window=self._window,
             buffer_size=self.shuffle_buffer_size,
             pad=self.collate_fn is collate_with_autopadding,
-            fields=self._fields,
+            fields=(*self._fields, *names(given.fields or ())),
             device_steps=self._device_steps,
-            fingerprint=None if pin is None else str(pin),
+            fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
         )
-        steps = self._steps[training]
-        if own := named_steps(self._own_steps.get(name)):
-            steps = named_steps(dict([*steps, *own]))
-        split = self._splits[name] = Split(data, steps, options)
+        split = self._splits[name] = Split(given.shards, self._steps_of(name), options)
         how = f"streamed, because {split.cause}" if split.cause else "planned"
         log.info("The %s split is %s.", name, how)
-        if (size := getattr(self, f"{name}_size")) is not None:
+        if (size := getattr(self, f"{name}_size", None)) is not None:
             split.warn_if_unused(size)
         return split
 
@@ -251,6 +298,7 @@ class WebdatasetDataModule(DataModule):
                 "ignore", "You have overridden `on_after_batch_transfer` in both"
             )
         if stage == "fit" and self.trainer is not None:
+            fit_loop.check_supported(self.trainer)
             self._progress.fit_begins(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -263,28 +311,36 @@ class WebdatasetDataModule(DataModule):
     def _loader(self, name: str) -> Loader:
         first, training, trainer = name not in self._loaders, name == "train", self.trainer
         split, seed = self._open(name), self.seed
-        place = ranks.rank_and_world()
-        if trainer is not None and ranks.connected():
-            shared = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
-            place = (shared["rank"], shared["num_replicas"]) if shared else place
-        seat = Seat(*self._place or place, self.batch_size if training else self.eval_batch_size)
         on_gpu = (
             trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available()
         )
         pin = torch.cuda.is_available() and (
             on_gpu if self._pin_memory is None else self._pin_memory
         )
-        running = dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin)
-        progress = self._progress if training else Progress(seed)
-        loader = make_loader(split, seat, running, progress, getattr(self, f"{name}_size"))
-        if self._specs[training]:
-            loader._check_first = functools.partial(self._check_spec, name)
+        loader = self._loaders[name] = make_loader(
+            LoaderOptions(
+                split,
+                self._batch_size(name),
+                dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin),
+                self._progress if training else TrainerProgress(seed),
+                self.collate_fn,
+                self.train_size if training else None,
+                self._place,
+                functools.partial(self._check_spec, name) if self._specs[training] else None,
+            ),
+            trainer,
+        )
         for logger in trainer.loggers if first and trainer else ():
             logger.log_hyperparams({f"{name}_fingerprint": split.fingerprint})
-        if first and trainer and not training and seat.rank == 0:
-            warn_of_rounding(name, None if split.cause else split.space.size, seat.world)
-        self._loaders[name] = loader
+        if first and trainer and not training and loader._seat.rank == 0:
+            size = None if split.cause else split.space.size
+            lightning.warn_of_rounding(name, size, loader._seat.world)
         return loader
+
+    def _evaluation_loaders(self, split: str) -> Any:
+        if not isinstance(getattr(self, f"{split}_shards"), Mapping):
+            return self._loader(split)
+        return {name.partition("/")[2]: self._loader(name) for name in self._sets(split)}
 
     def _check_spec(self, name: str, batch: Any) -> None:
         """On a copy, since device steps may work in place."""
@@ -297,65 +353,57 @@ class WebdatasetDataModule(DataModule):
     def train_dataloader(self) -> Loader:
         """This rank's training batches. All training loaders of a DataModule share one position."""
         self._agree()
-        if ranks.connected() and not self._compared:
-            found, self._compared = ranks.gather(self._open("train").fingerprint), True
-            if len(set(found)) > 1 and self._place is None:
-                raise ConfigError(
-                    f"The ranks see different training data, with the fingerprints {found}. Give "
-                    "every machine the same shards."
-                )
-        self._progress.trainer = self.trainer
+        split = self._open("train")
+        if callers.in_batch_size_search():  # It doubles the size until that is past the split's.
+            known = self.train_size if split.cause else split.space.size
+            self.batch_size = min(self.batch_size, known or self.batch_size)
         return self._loader("train")
 
     def val_dataloader(self) -> Any:
-        """This rank's validation batches. `fit` does without validation if there is no split."""
-        return [] if self.val_shards is None and is_fitting(self.trainer) else self._loader("val")
+        """This rank's validation batches, or a dict of loaders for named sets.
 
-    def test_dataloader(self) -> Loader:
-        """This rank's test batches."""
-        return self._loader("test")
+        `fit` does without validation if there is no such split.
+        """
+        if self.val_shards is None and fit_loop.is_fitting(self.trainer):
+            return []
+        return self._evaluation_loaders("val")
 
-    def predict_dataloader(self) -> Loader:
+    def test_dataloader(self) -> Any:
+        """This rank's test batches, or a dict of loaders for named sets."""
+        return self._evaluation_loaders("test")
+
+    def predict_dataloader(self) -> Any:
         """The test batches or, without a test split, the validation batches."""
-        return self._loader("val" if self.test_shards is None else "test")
+        return self._evaluation_loaders("val" if self.test_shards is None else "test")
 
     def _samples(self, name: str) -> Pipe:
-        split, training = self._open(name), name == "train"
-        epoch = self._progress.now().epoch if training else 0
-        draw = Draw(self.seed, epoch, training, split.options.shuffle)
-
-        def samples() -> Pipe:
-            trace = Trace(self._reading.skip_bad, log_bad=True)
-            before = streamed.samples_of(split, draw, streamed.Share(), trace)
-            return stream_steps(split.after_bucket, before, trace)
-
-        return Pipe(lambda: isolated(draw.context("samples"), samples))
+        return all_samples(self._open(name), self.seed, self._progress.now().epoch)
 
     def train_data_iterator(self) -> Pipe:
         """All training samples of the current epoch, after the sample steps."""
         return self._samples("train")
 
-    def val_data_iterator(self) -> Pipe:
-        """All validation samples, after the sample steps."""
-        return self._samples("val")
+    def val_data_iterator(self, name: str | None = None) -> Pipe:
+        """All validation samples, or those of a named set, after the sample steps."""
+        return self._samples("val" if name is None else f"val/{name}")
 
-    def test_data_iterator(self) -> Pipe:
-        """All test samples, after the sample steps."""
-        return self._samples("test")
+    def test_data_iterator(self, name: str | None = None) -> Pipe:
+        """All test samples, or those of a named set, after the sample steps."""
+        return self._samples("test" if name is None else f"test/{name}")
 
     def fingerprint(self, split: str = "train") -> str:
-        """Identifies a split's shards and columns by their content."""
+        """Identifies a split's shards and columns by their content. A named set is `val/NAME`."""
         return self._open(split).fingerprint
 
     def _side_loader(
         self, name: str, batch_size: int | None = None, workers: int = 0, trace: Trace | None = None
     ) -> Loader:
         """A loader for looking at a split, which leaves the training position alone."""
-        size = batch_size or (self.batch_size if name == "train" else self.eval_batch_size)
+        size, progress = batch_size or self._batch_size(name), TrainerProgress(self.seed)
+        progress.ranks_agree = True  # No other rank takes part.
         running = dataclasses.replace(self._running, num_workers=workers)
-        return make_loader(
-            self._open(name), Seat(0, 1, size), running, Progress(self.seed), None, trace
-        )
+        options = LoaderOptions(self._open(name), size, running, progress, self.collate_fn)
+        return make_loader(dataclasses.replace(options, place=(0, 1), trace=trace))
 
     def element_spec(self, split: str = "train") -> dict[str, spec.Spec]:
         """The `dtype` and `shape` of each field that the model gets, after all chains.
@@ -372,15 +420,20 @@ class WebdatasetDataModule(DataModule):
         return spec.with_free_axes(spec.merge(found), free, split != "train" or bool(opened.bucket))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._progress.state_dict() | {"seed": self.seed}
+        state = self._progress.state_dict() | {"seed": self.seed}
+        return state | lightning.wrapping(self.trainer, self._loaders.get("train"))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         trainer = self.trainer
-        if trainer is not None and trainer.state.status == "running" and not is_fitting(trainer):
+        fitting = fit_loop.is_fitting(trainer)
+        if trainer is not None and trainer.state.status == "running" and not fitting:
             return  # Evaluating a checkpoint says nothing of where a later `fit` begins.
         self._progress.load_state_dict(state_dict)
         if "train" in self._loaders:
             self._loaders["train"].load_state_dict(state_dict)
+        if fitting:
+            self._progress.reopen_epoch(trainer)
+            lightning.warn_if_wrapped(state_dict)
 
     def _on_device(self, batch: Any, training: bool) -> Any:
         if not self._device_steps:
@@ -400,9 +453,13 @@ class WebdatasetDataModule(DataModule):
 
     def _after_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         trainer = self.trainer
-        batch = self._on_device(batch, trainer is None or trainer.training)
         if trainer is None:
-            return batch
+            return self._on_device(batch, True)
+        if trainer.training:
+            steps = functools.partial(self._on_device, training=True)
+            batch = lightning.map_own(trainer.train_dataloader, batch, self._device_steps, steps)
+        else:
+            batch = self._on_device(batch, False)
         batch = trainer.precision_plugin.convert_input(batch)
         batch = type(self).on_after_batch_transfer(self, batch, dataloader_idx)  # A subclass's.
         return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)

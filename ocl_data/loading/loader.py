@@ -1,70 +1,113 @@
-"""The iterable that the DataModule hands out: one rank's batches, epoch after epoch."""
+"""One rank's batches, epoch after epoch."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading import lockstep, ranks
 from ocl_data.loading.chain import Trace
+from ocl_data.loading.collate import CollateFn
 from ocl_data.loading.pinning import pinned
-from ocl_data.loading.plan import Seat
+from ocl_data.loading.plan import BucketPlan, Plan, Seat
 from ocl_data.loading.planned import Task
-from ocl_data.loading.progress import Layout, Progress
+from ocl_data.loading.progress import Progress
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
+from ocl_data.loading.state import Layout, Order, Position
 from ocl_data.loading.supply import Batches, Running, Supply, Work
+from ocl_data.transforms.context import derive_seed
 
 
-class _Sampler:
-    """Lightning announces epochs only to `loader.sampler`."""
+@dataclass
+class LoaderOptions:
+    split: Split
+    batch_size: int
+    running: Running
+    progress: Progress
+    collate_fn: CollateFn
+    size: int | None = None  # The user's count of samples, for a streamed training split.
+    place: tuple[int, int] | None = None  # Rank and world size, if not the process group's.
+    check_first: Callable[[Any], None] | None = None  # Is given the first batch.
+    trace: Trace | None = None  # Only for profiling.
 
-    def __init__(self, progress: Progress) -> None:
-        self.set_epoch = progress.epoch_announced
+    @property
+    def has_length(self) -> bool:
+        if self.split.cause is None:
+            return not self.split.space.endless
+        fixed_batches = self.split.batch_size(self.batch_size) is not None
+        return self.split.options.training and self.size is not None and fixed_batches
 
 
 class Loader:
     """One rank's batches. Each pass over a training loader is the next epoch.
 
-    `iter()` has no effect: workers start with the first batch, and stop with the last.
+    `iter()` has no effect: workers start with the first batch, and stop with the last. What the
+    DataModule hands out is also a `torch.utils.data.DataLoader`.
 
     Attributes:
         planned: Whether epochs are planned, or else streamed.
     """
 
-    batch_sampler = None
-
-    def __init__(
-        self, work: Work, seat: Seat, running: Running, progress: Progress, length: int | None
-    ) -> None:
-        split = self._split = work.split
-        self._work, self._seat, self._running, self._progress = work, seat, running, progress
-        self._length = length
-        self._check_first: Callable[[Any], None] | None = None
-        self._supply = Supply(work, running)
+    def __init__(self, options: LoaderOptions) -> None:
+        self._options, self._progress = options, options.progress
+        self.planned = options.split.cause is None
         self._passes: list[Any] = []
-        self.planned = split.cause is None
-        self.batch_size, self.num_workers = seat.batch, running.num_workers
-        self.sampler = _Sampler(progress) if split.options.training else None
+        self._supply: Supply | None = None
+        self._divide(self._place())
+        self._agree()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passes": [], "_supply": None}
+
+    def _place(self) -> tuple[int, int]:
+        return self._options.place or ranks.rank_and_world()
+
+    def _divide(self, place: tuple[int, int]) -> None:
+        """Work out this rank's part of an epoch."""
+        self.close()
+        self._seat, self._supply = Seat(*place, self._options.batch_size), None
+        self._plan = self._options.split.plan(self._seat)
+        self._length = _length(self._options, self._plan, self._seat)
         self._adapt()
 
+    def _join_ranks(self) -> None:
+        """The process group may have started since this loader was made."""
+        if ranks.connected() and (place := self._place()) != self._seat[:2]:
+            self._divide(place)
+
+    def _agree(self) -> None:
+        """Once there are several ranks, all take rank 0's seed and compare their training data."""
+        split, progress = self._options.split, self._progress
+        if progress.ranks_agree or not (split.options.training and ranks.connected()):
+            return
+        seeds, found = zip(*ranks.gather((progress.seed, split.fingerprint)), strict=True)
+        progress.seed, progress.ranks_agree = seeds[0], True
+        if len(set(found)) > 1 and self._options.place is None:
+            raise ConfigError(
+                f"The ranks see different training data, with the fingerprints {list(found)}. "
+                "Give every machine the same shards."
+            )
+
     def _adapt(self) -> None:
-        split, plan, options = self._split, self._work.plan, self._split.options
-        shuffle = "stored" if not options.shuffle else "global"
-        if split.window:
-            shuffle = f"window {split.window.shards}"
-        order = f"{plan.describe()}, {shuffle} order, {'planned' if self.planned else 'streamed'}"
-        workers = None if self.planned else max(self.num_workers, 1)
-        layout = Layout(
-            split.fingerprint, order, self._seat.world, self._seat.batch, workers, self._length
+        split, plan, seat = self._options.split, self._plan, self._seat
+        order = Order(
+            plan.space.size,
+            plan.batch_count if isinstance(plan, BucketPlan) else None,
+            "window" if split.window else "global" if split.options.shuffle else "stored",
+            split.window.shards if split.window else None,
+            self.planned,
         )
-        self._progress.adapt(layout, lambda legs: plan.steps(self._seat._replace(earlier=legs)))
+        workers = None if self.planned else max(self._options.running.num_workers, 1)
+        layout = Layout(split.fingerprint, order, seat.world, seat.batch, workers, self._length)
+        self._progress.adapt(layout, lambda legs: plan.steps(seat._replace(earlier=legs)))
 
     @property
     def skipped(self) -> int:
         """The number of bad samples that `on_error="skip"` left out of the latest pass."""
-        return self._supply.skipped
+        return self._supply.skipped if self._supply else 0
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches taken so far: small, plain, and alike on all ranks."""
@@ -72,6 +115,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, on any number of ranks and workers."""
+        self._join_ranks()
         self._progress.load_state_dict(state)
         self._adapt()
 
@@ -83,78 +127,92 @@ class Loader:
         """Stop all workers now, persistent ones and those of unfinished passes too."""
         for running in filter(None, (reference() for reference in self._passes)):
             running.close()
-        self._supply.close()
+        if self._supply:
+            self._supply.close()
+
+    def __len__(self) -> int:
+        self._join_ranks()
+        if self._length is None:
+            raise TypeError(
+                f"The {self._options.split.options.name} loader has no length, because it is "
+                "endless or streamed. `train_size` gives a streamed training split one."
+            )
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        running = self._pass()
+        return self._closable(self._pass())
+
+    def _closable(self, running: Batches) -> Batches:
         self._passes = [*(ref for ref in self._passes if ref()), weakref.ref(running)]
         return running
 
+    def _prepare(self) -> None:
+        """What must be settled before a pass chooses its position."""
+        self._join_ranks()
+        self._agree()
+
     def _pass(self) -> Batches:
-        options, position = self._split.options, self._progress.start()
-        epoch = self._progress.running = position.epoch if options.training else 0
-        draw = Draw(self._progress.seed, epoch, options.training, options.shuffle)
-        seat = self._seat._replace(earlier=position.earlier)
-        task = Task(draw, seat, position.step - position.first_step, position.first_step)
-        self._supply.begin_pass()
-        if self.planned:
-            batches = self._supply.planned(task)
-        else:
-            batches = lockstep.batches(self._supply.turn, task, options.name, self._length)
-        with contextlib.closing(batches):
-            for batch in pinned(batches) if self._running.pin_memory else batches:
-                if self._check_first is not None:
-                    self._check_first(batch)
-                    self._check_first = None
-                position = position._replace(step=position.step + 1)
-                if position.step == self._length:
-                    self._progress.delivered(position.next_epoch())
-                    batches.close()  # Lightning stops by count and never asks again.
-                    yield batch
-                    return
-                self._progress.delivered(position)
+        self._prepare()
+        position = self._progress.start()
+        with contextlib.closing(self._numbered(position)) as batches:
+            for step, last, batch in batches:
+                after = position.next_epoch() if last else position._replace(step=step)
+                self._progress.delivered(after)
                 yield batch
         self._progress.delivered(position.next_epoch())
 
+    def _numbered(self, position: Position) -> Generator[tuple[int, bool, Any], None, None]:
+        """From a position on: the step count with each batch, and whether it is the last."""
+        if position.step == self._length:
+            return
+        with contextlib.closing(self._batches(position)) as batches:
+            pin = self._options.running.pin_memory
+            for step, batch in enumerate(pinned(batches) if pin else batches, position.step + 1):
+                if check := self._options.check_first:
+                    check(batch)
+                    self._options.check_first = None
+                if step == self._length:
+                    batches.close()  # A trainer that counts batches never asks for another.
+                    yield step, True, batch
+                    return
+                yield step, False, batch
 
-class SizedLoader(Loader):
-    """A loader whose number of batches is known."""
+    def _batches(self, position: Position) -> Batches:
+        options, split, seed = self._options, self._options.split, self._progress.seed
+        training = split.options.training
+        epoch = self._progress.running = position.epoch if training else 0
+        seed = derive_seed(seed, "cycle", position.cycle) if position.cycle else seed
+        draw = Draw(seed, epoch, training, split.options.shuffle)
+        seat = self._seat._replace(earlier=position.earlier)
+        task = Task(draw, seat, position.step - position.first_step, position.first_step)
+        if self._supply is None:
+            work = Work(split, self._plan, options.trace, options.collate_fn)
+            self._supply = Supply(work, options.running)
+        self._supply.begin_pass()
+        if self.planned:
+            return self._supply.planned(task)
+        return lockstep.batches(self._supply.turn, task, split.options.name, self._length)
 
-    def __len__(self) -> int:
-        assert self._length is not None
-        return self._length
 
-
-def make_loader(
-    split: Split,
-    seat: Seat,
-    running: Running,
-    progress: Progress,
-    size: int | None,
-    trace: Trace | None = None,
-) -> Loader:
-    """`size` is the user's count of samples, which only a streamed training split goes by."""
-    options, plan = split.options, split.plan(seat)
+def _length(options: LoaderOptions, plan: Plan, seat: Seat) -> int | None:
+    """A rank's batches in an epoch, if that is known. Refuses what cannot be run."""
+    split, name = options.split, options.split.options.name
     if split.cause is None:
-        plan.check(seat, options.name)
-        length = plan.steps(seat)
-    elif options.training and size is not None and (batch := split.batch_size(seat.batch)):
-        length = size // (seat.world * batch)
-        if not length:
+        plan.check(seat, name)
+        return plan.steps(seat)
+    if options.has_length:
+        size, batch = options.size or 0, split.batch_size(seat.batch) or 1
+        if size < seat.world * batch:
             raise ConfigError(
                 f"train_size is {size}, fewer than one batch of {batch} on each of "
                 f"{seat.world} rank(s). Lower `batch_size`."
             )
-    else:
-        length = None
-        if not options.training and split.endless:
-            raise ConfigError(
-                f"The {options.name} split repeats for ever. Give `Repeat` its `times`."
-            )
-        if options.training and seat.world > 1 and not ranks.connected():
-            raise ConfigError(
-                "Ranks of a streamed split agree on its end through torch.distributed, which is "
-                "not initialised. Initialise it, or give `train_size` and a fixed batch size."
-            )
-    kind = Loader if length is None else SizedLoader
-    return kind(Work(split, plan, trace), seat, running, progress, length)
+        return size // (seat.world * batch)
+    if not split.options.training and split.endless:
+        raise ConfigError(f"The {name} split repeats for ever. Give `Repeat` its `times`.")
+    if split.options.training and seat.world > 1 and not ranks.connected():
+        raise ConfigError(
+            "Ranks of a streamed split agree on its end through torch.distributed, which is "
+            "not initialised. Initialise it, or give `train_size` and a fixed batch size."
+        )
+    return None

@@ -65,9 +65,6 @@ class Plan:
         """How many units the epoch has, and how many a rank takes at each step."""
         return self.space.size, seat.batch
 
-    def describe(self) -> str:
-        return f"{self.space.size} samples"
-
     def check(self, seat: Seat, name: str) -> None:
         size, batch = self._units(seat)
         least = seat.world * (batch if self.training else 1)
@@ -214,8 +211,9 @@ class BucketPlan(Plan):
     def check(self, seat: Seat, name: str) -> None:
         super().check(seat._replace(batch=self._batch), name)
 
-    def describe(self) -> str:
-        return f"{self.space.size} samples in {len(self._cuts) - 1} bucketed batches"
+    @property
+    def batch_count(self) -> int:
+        return len(self._cuts) - 1
 
     def batches(self, draw: Draw, seat: Seat) -> Callable[[int], Array]:
         kept = self.order(draw, seat.world)(np.arange(self._used))

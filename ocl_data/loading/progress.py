@@ -1,50 +1,28 @@
-"""How far training has come, as a few plain values that are the same on every rank."""
+"""How far training has come, which is the same on every rank."""
 
-import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading.plan import Leg
+from ocl_data.loading.state import Layout, Position, State
 
-STATE_VERSION = 1
-
-
-class Layout(NamedTuple):
-    """What a position in an epoch is relative to."""
-
-    fingerprint: str
-    order: str  # All else that decides which samples come when.
-    world: int
-    batch: int
-    workers: int | None  # None for a planned epoch, which does not depend on them.
-    length: int | None
-
-
-class Position(NamedTuple):
-    epoch: int = 0
-    step: int = 0
-    first_step: int = 0  # The step at which the current ranks and batch size took over.
-    earlier: tuple[Leg, ...] = ()
-
-    @property
-    def begun(self) -> bool:
-        return bool(self.step or self.earlier)
-
-    def next_epoch(self) -> "Position":
-        return Position(self.epoch + 1)
+# The steps that an epoch has left after the given parts of it. None if it has no end.
+StepsLeft = Callable[[tuple[Leg, ...]], int | None]
 
 
 class Progress:
-    """Counts what a plain loop takes. Each pass that takes anything is an epoch of its own."""
+    """Counts the batches that a plain loop takes. Each pass that takes any is an epoch."""
+
+    saved: State | None = None  # A loaded state, until training has gone on from it.
+    ranks_agree = False  # On the seed and the data.
 
     def __init__(self, seed: int, allow_data_change: bool = False) -> None:
         self.seed = seed
         self.position = Position()
         self.layout: Layout | None = None
-        self.loaded = False  # The position is one to go on from, not one that a pass left behind.
-        self.resumed = False
+        self.resumed = False  # A state has been loaded, now or earlier.
         self.running = 0  # The epoch of the latest pass, also once its last batch is taken.
         self._allow_data_change = allow_data_change
 
@@ -53,57 +31,41 @@ class Progress:
 
     def start(self) -> Position:
         """Where a new pass begins."""
-        if self.position.begun and not self.loaded:
+        used_up = self.layout is not None and self.position.step == self.layout.length
+        if self.position.begun and (used_up or not self.saved):
             self.position = self.position.next_epoch()
         return self.position
 
     def delivered(self, position: Position) -> None:
-        self.position, self.loaded = position, False
+        self.position, self.saved = position, None
 
     def set_epoch(self, epoch: int) -> None:
-        if not (self.loaded and epoch == self.position.epoch):
-            self.position, self.loaded = Position(epoch), False
-
-    def epoch_announced(self, epoch: int) -> None:
-        """Lightning's `set_epoch`. After a resume it can run one ahead, so our count wins."""
-        if not self.resumed:
-            self.set_epoch(epoch)
+        if not (self.saved and epoch == self.position.epoch):
+            self.position, self.saved = Position(epoch), None
 
     def state_dict(self) -> dict[str, Any]:
-        position = self.now()
-        return {
-            "version": STATE_VERSION,
-            "seed": self.seed,
-            **position._asdict(),
-            "earlier": [list(leg) for leg in position.earlier],
-            **(self.layout._asdict() if self.layout else {}),
-        }
+        return State(self.seed, self.now(), self.layout).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            raise ConfigError(
-                f"The loader state has version {state.get('version')}, and this release of "
-                f"ocl_data reads version {STATE_VERSION}. Upgrade ocl_data."
-            )
-        earlier = tuple(Leg(*leg) for leg in state["earlier"])
-        self.position = Position(state["epoch"], state["step"], state["first_step"], earlier)
-        self.layout = Layout(*map(state.get, Layout._fields)) if "fingerprint" in state else None  # type: ignore[arg-type]
-        self.seed, self.loaded, self.resumed = state["seed"], True, True
+        self.saved = State.from_dict(state)
+        self.seed, self.position, self.layout = self.saved
+        self.resumed = True
 
-    def adapt(self, layout: Layout, steps_left: Callable[[tuple[Leg, ...]], int | None]) -> None:
+    def adapt(self, layout: Layout, steps_left: StepsLeft) -> None:
         """Carry a loaded position over to the data, ranks and workers of this run."""
-        old, position = self.layout, self.position
-        if old is not None and old != layout and position.begun and self.loaded:
-            self.position = self._carried(old, layout, steps_left)
+        if self.saved and self.saved.layout and layout != self.layout:
+            _, position, old = self.saved
+            if position.begun and old and old != layout:
+                position = self._carried(position, old, layout, steps_left)
+            self.position = position
         self.layout = layout
 
     def _carried(
-        self, old: Layout, new: Layout, steps_left: Callable[[tuple[Leg, ...]], int | None]
+        self, position: Position, old: Layout, new: Layout, steps_left: StepsLeft
     ) -> Position:
-        epoch, step, first_step, earlier = self.position
+        epoch, step, first_step, earlier, cycle = position
         at = f"The checkpoint is from step {step} of epoch {epoch}"
-        bucketed = re.compile(r" in \d+ bucketed")
-        same_samples = bucketed.sub("", old.order) == bucketed.sub("", new.order)
+        same_samples = old.order._replace(bucketed_batches=new.order.bucketed_batches) == new.order
         if old.fingerprint == new.fingerprint and same_samples and old.order != new.order:
             warnings.warn(
                 f"{at} ({old.order}), and this run has other buckets ({new.order}), so that epoch "
@@ -131,6 +93,8 @@ class Progress:
                 stacklevel=2,
             )
             return Position(epoch)
+        if new.length is not None and step == old.length:  # It ended before a longer loader.
+            return Position(epoch, new.length, cycle=cycle)
         if step > first_step:
             earlier = (*earlier, Leg(old.world, old.batch, step - first_step))
         left = steps_left(earlier)
@@ -143,4 +107,4 @@ class Progress:
                 "schedules that use them, no longer match the samples seen.",
                 stacklevel=2,
             )
-        return Position(epoch, new_step, new_step, earlier)
+        return Position(epoch, new_step, new_step, earlier, cycle)

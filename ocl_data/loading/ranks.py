@@ -1,12 +1,9 @@
-"""The little that ranks have to tell each other."""
+"""The little that ranks have to tell each other, over the process group that training uses."""
 
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-_gloo: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def connected() -> bool:
@@ -17,13 +14,10 @@ def rank_and_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if connected() else (0, 1)
 
 
-def _group() -> Any:
-    """A group on the CPU, so that asking never waits for the accelerator."""
-    if dist.get_backend() == "gloo":
-        return None
-    if dist.group.WORLD not in _gloo:
-        _gloo[dist.group.WORLD] = dist.new_group(backend="gloo")
-    return _gloo[dist.group.WORLD]
+def device_for(backend: str) -> str:
+    """The CPU if the backend can send from there. NCCL needs this rank's current GPU."""
+    devices = dist.BackendConfig(dist.Backend(backend)).get_device_backend_map()
+    return "cpu" if "cpu" in devices else next(iter(devices))
 
 
 def gather(value: Any) -> list[Any]:
@@ -31,7 +25,7 @@ def gather(value: Any) -> list[Any]:
     if not connected():
         return [value]
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, _group())
+    dist.all_gather_object(values, value)
     return values
 
 
@@ -39,6 +33,6 @@ def on_any(flag: bool) -> bool:
     """Whether the flag is set on any rank. All ranks must call it."""
     if not connected():
         return flag
-    flags = torch.tensor([int(flag)], device="cpu")
-    dist.all_reduce(flags, dist.ReduceOp.MAX, _group())
+    flags = torch.tensor([int(flag)], device=device_for(dist.get_backend()))
+    dist.all_reduce(flags, dist.ReduceOp.MAX)
     return bool(flags.item())

@@ -50,7 +50,7 @@ CASES = {
     "epoch end, epochs": ({}, 4, EPOCHS, 4),
     "epoch end, steps": ({}, 4, STEPS, 4),
     "max_steps hit, steps": ({}, 2, STEPS, 2),
-    "max_steps hit, epochs": ({}, 2, EPOCHS, 4),
+    "max_steps hit, epochs": ({}, 2, EPOCHS, 2),
     "in the second epoch": ({"every_n_train_steps": 1}, 7, EPOCHS, 7),
 }
 

@@ -1,0 +1,1 @@
+"""All that knows of Lightning's loops, of Fabric and of Accelerate."""

@@ -1,0 +1,202 @@
+"""A loader's position while Lightning trains on it.
+
+There is one rule: the position is the one after the last batch that the optimiser has stepped on.
+A checkpoint holds it together with the trainer's count at that point, and a resume sets the
+trainer's counters to that count.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ocl_data.datasets.trainers import fit_loop
+from ocl_data.datasets.trainers.fit_loop import Count, FitEpoch
+from ocl_data.errors import ConfigError
+from ocl_data.loading.progress import Progress, StepsLeft
+from ocl_data.loading.state import Layout, Order, Position, State
+
+
+@dataclass
+class FitPass:
+    """Once through a loader. A trainer that cycles it makes several in one epoch."""
+
+    start: Position
+    fetched: int = 0
+    ended: bool = False
+
+
+class TrainerProgress(Progress):
+    """Follows a trainer from the first epoch that it announces, and else counts as a plain loop."""
+
+    epoch: FitEpoch | None = None  # The trainer's epoch that began at `position`.
+    _passes: Sequence[FitPass] = ()
+    _passes_are_early = False  # They began before Lightning announced their epoch.
+    _saved_extras: Mapping[str, Any] = {}  # What a loaded state says of the trainer.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"position": self.now(), "epoch": None, "_passes": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "loaded" in state:  # Pickled together with a state of version 1.
+            if self.layout:
+                self.layout = self.layout._replace(order=Order.of(state["layout"].order))
+            if vars(self).pop("loaded"):
+                self.saved = State(self.seed, self.position, self.layout)
+                self._saved_extras = {"closed": state.get("_closed", False)}
+
+    @property
+    def is_following(self) -> bool:
+        return self.epoch is not None and fit_loop.is_fitting(self.epoch.trainer)
+
+    def _count(self) -> Count | None:
+        return self.epoch.trained() if self.epoch and self.epoch.is_current else None
+
+    def now(self) -> Position:
+        if not (self.epoch and (count := self._count())):
+            return self.position
+        if count.epoch > self.epoch.start.epoch:
+            return self.position.next_epoch()
+        position, left = self.position, count.batches - self.epoch.start.batches
+        for one in self._passes:
+            position = one.start._replace(step=one.start.step + min(left, one.fetched))
+            if (left := left - one.fetched) <= 0:
+                break
+        return position
+
+    def _stop_following(self) -> None:
+        self.position, self.epoch, self._passes = self.now(), None, ()
+
+    def start(self) -> Position:
+        if self.is_following:  # A look at the data from a hook, which moves nothing.
+            position = self.now()
+            return position if position.step != self._length else Position(position.epoch)
+        self._stop_following()
+        return super().start()
+
+    @property
+    def _length(self) -> int | None:
+        return self.layout.length if self.layout else None
+
+    def delivered(self, position: Position) -> None:
+        if not self.is_following:
+            super().delivered(position)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self.is_following:
+            self._stop_following()
+            super().set_epoch(epoch)
+        elif epoch != self.position.epoch:
+            self.position = Position(epoch)
+
+    def adapt(self, layout: Layout, steps_left: StepsLeft) -> None:
+        if not (self.is_following and self.now().begun):  # Else it is a loader for looking.
+            super().adapt(layout, steps_left)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if self.epoch and (count := self._count()):
+            exact = self.epoch.one_batch_per_step or not count.batches
+            return state | {"trainer": count._asdict() | {"exact": exact}}
+        if self.saved and self._saved_extras:  # Nothing has been trained on since.
+            return self.saved.to_dict() | dict(self._saved_extras)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.epoch, self._passes = None, ()
+        self._saved_extras = {name: state[name] for name in ("trainer", "closed") if name in state}
+
+    def reopen_epoch(self, trainer: Any) -> None:
+        """Call it after loading a checkpoint, before Lightning decides whether `fit` is done."""
+        if self.saved and "trainer" in self._saved_extras:
+            fit_loop.reopen(trainer, self._saved_extras["trainer"]["epoch"])
+
+    def fit_begins(self, trainer: Any) -> None:
+        """Another trainer begins at its own epoch, whatever was taken from this loader before."""
+        if not (self.saved or (self.epoch and self.epoch.trainer is trainer)):
+            self.position, self.epoch = Position(fit_loop.current_epoch(trainer)), None
+
+    def begin_pass(self, trainer: Any) -> FitPass:
+        """The trainer takes the first batch from a new iterator."""
+        count = self._count()
+        early = not (self.epoch and count and count.epoch == self.epoch.start.epoch)
+        if self._passes and self._passes[-1].ended and early == self._passes_are_early:
+            before = self._passes[-1].start
+            start = Position(before.epoch, cycle=before.cycle + 1)
+        else:
+            start, self._passes = self.now() if early else self.position, ()
+        self._passes, self._passes_are_early = (*self._passes, FitPass(start)), early
+        return self._passes[-1]
+
+    def _next_position(self, epoch: FitEpoch) -> Position:
+        """Where an epoch begins that does not go on from a saved state."""
+        if not self.epoch or self.epoch.trainer is not epoch.trainer or not self.epoch.is_current:
+            return Position(epoch.start.epoch)
+        position = self.now()
+        return position.next_epoch() if position.begun else position
+
+    def _resume_point(self, epoch: FitEpoch) -> tuple[Position, Count]:
+        """The position to go on from, and the trainer's count there."""
+        position, own, restored = self.position, epoch.start, fit_loop.is_restored(epoch.trainer)
+        if not self.saved:
+            if epoch.was_mid_epoch and not epoch.was_past_last_batch and own.total:
+                warnings.warn(
+                    f"The checkpoint is from the middle of epoch {own.epoch} and holds no position "
+                    "of an ocl_data loader, so that epoch begins again.",
+                    stacklevel=2,
+                )
+            ended = epoch.was_mid_epoch and epoch.was_past_last_batch
+            return Position(own.epoch + ended), own._replace(epoch=own.epoch + ended)
+        if not (recorded := self._saved_extras.get("trainer")):
+            return self._resume_point_without_count(epoch)
+        if not (recorded["exact"] or self._allow_data_change):
+            raise ConfigError(
+                f"The checkpoint is from the middle of epoch {recorded['epoch']}, and its "
+                "`training_step` did not take one batch per step from `dataloader_iter`, so "
+                "Lightning cannot go on there. Resume from the end of an epoch, or pass "
+                "allow_data_change=True to begin that epoch again."
+            )
+        count = Count(recorded["epoch"], recorded["batches"], recorded["total"])
+        if not restored or abs(count.epoch - own.epoch) > 1:  # The trainer counts anew.
+            count = own._replace(batches=count.batches)
+        if not (position.begun and recorded["exact"]):
+            return Position(position.epoch), count._replace(batches=0)
+        rescaled = count.batches + position.step - self.saved.position.step
+        return position, count._replace(batches=max(rescaled, 0))
+
+    def _resume_point_without_count(self, epoch: FitEpoch) -> tuple[Position, Count]:
+        """For a state from a plain loop or of version 1, Lightning's own counters have to do."""
+        position, own = self.position, epoch.start
+        restored = fit_loop.is_restored(epoch.trainer)
+        closed = restored and (self._saved_extras.get("closed") or epoch.was_closed)
+        ended = restored and epoch.was_past_last_batch
+        if position.begun and not (ended or (closed and epoch.trainer.max_steps == -1)):
+            return position, Count(own.epoch - bool(closed), position.step, own.total)
+        position = position.next_epoch() if position.begun else position
+        return position, own._replace(epoch=own.epoch + (ended and epoch.was_mid_epoch))
+
+    def _follow(self, epoch: FitEpoch, position: Position) -> bool:
+        """Returns whether Lightning has already fetched from another position."""
+        early = self._passes if self._passes_are_early else ()
+        wrong = bool(early) and early[0].start != position
+        self._passes, self._passes_are_early = () if wrong else early, False
+        self.epoch, self.position, self.saved = epoch, position, None
+        return wrong
+
+
+def begin_epoch(trainer: Any, progresses: Sequence[TrainerProgress | None]) -> None:
+    """Lightning announces an epoch. `progresses` has an entry per loader; None if not ours."""
+    epoch, ours = FitEpoch(trainer), [progress for progress in progresses if progress]
+    if fit_loop.is_restored(trainer) or any(progress.saved for progress in ours):
+        positions, counts = zip(*(progress._resume_point(epoch) for progress in ours), strict=True)
+        count = max(counts)
+        if not all(position.begun for position in positions):  # Then all begin the epoch again.
+            positions = tuple(Position(position.epoch) for position in positions)
+            count = count._replace(batches=0)
+        epoch.go_on_from(count)
+    else:
+        positions = tuple(progress._next_position(epoch) for progress in ours)
+    wrong = [p._follow(epoch, position) for p, position in zip(ours, positions, strict=True)]
+    epoch.prepare_fetcher(any(wrong), [bool(p and p.position.cycle) for p in progresses])
