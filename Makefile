@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COCO ?= data/coco
+OLDEST_LIGHTNING := 2.5.0
 
-.PHONY: install demo test test-slow lint bench docs
+.PHONY: install demo test test-slow test-oldest-lightning lint bench docs
 
 install: $(VENV)/.installed
 
@@ -26,6 +27,16 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -m slow -n 2
+
+$(VENV)/oldest-lightning: pyproject.toml | $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --upgrade --no-deps --target $@ \
+		pytorch-lightning==$(OLDEST_LIGHTNING) lightning==$(OLDEST_LIGHTNING)
+	touch $@
+
+test-oldest-lightning: export PYTHONPATH := $(abspath $(VENV))/oldest-lightning
+test-oldest-lightning: $(VENV)/.installed-dev $(VENV)/oldest-lightning
+	$(BIN)/python -c 'import pytorch_lightning as pl; assert pl.__version__ == "$(OLDEST_LIGHTNING)"'
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/datasets tests/release
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -241,6 +241,8 @@ class WebdatasetDataModule(DataModule):
             raise ConfigError("`train_shards` is one split. To train on several, give a `Mix`.")
         if pin is not None:
             raise ConfigError(f"Give each set its own `fingerprint`, not `{split}_fingerprint`.")
+        if getattr(self, f"{split}_size") is not None:
+            raise ConfigError(f"`{split}_size` cannot count several sets. Set it to null.")
         return named_sets(split, data)
 
     def _set(self, name: str) -> DataSet:
@@ -443,6 +445,7 @@ class WebdatasetDataModule(DataModule):
 
     def apply_device_transforms(self, batch: Any, *, training: bool = True) -> Any:
         """Run `device_transforms` in a plain loop. Under Lightning they run by themselves."""
+        self._progress.on_device |= training
         return self._on_device(batch, training)
 
     def _hook_device_steps(self) -> None:
@@ -456,7 +459,7 @@ class WebdatasetDataModule(DataModule):
         if trainer is None:
             return self._on_device(batch, True)
         if trainer.training:
-            steps = functools.partial(self._on_device, training=True)
+            steps = functools.partial(self.apply_device_transforms, training=True)
             batch = lightning.map_own(trainer.train_dataloader, batch, self._device_steps, steps)
         else:
             batch = self._on_device(batch, False)

@@ -17,6 +17,7 @@ class Progress:
 
     saved: State | None = None  # A loaded state, until training has gone on from it.
     ranks_agree = False  # On the seed and the data.
+    on_device = False  # Device steps have run on a training batch.
 
     def __init__(self, seed: int, allow_data_change: bool = False) -> None:
         self.seed = seed

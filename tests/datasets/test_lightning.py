@@ -4,10 +4,12 @@ import warnings
 import psutil
 import pytest
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
+from ocl_data.errors import ConfigError, OclDataError
 from tests.support.data import jitter, write_numbered
 from tests.support.training import MODELS, QUIET, Model
 
@@ -185,3 +187,113 @@ def test_fit_needs_no_validation_split_and_predict_falls_back_to_it(data):
     )
     made = WebdatasetDataModule("never opened", data, num_workers=0)
     assert len(pl.Trainer(**QUIET).predict(Model(), made)[0]) == 9
+
+
+def test_a_lightning_that_has_moved_its_counters_is_refused(data, monkeypatch):
+    monkeypatch.delattr(type(pl.Trainer(**QUIET).fit_loop), "restarted_mid_epoch")
+    for given in (module(data), module(data).train_dataloader()):
+        with pytest.raises(OclDataError, match=r"restarted_mid_epoch.*Install a version from 2\.5"):
+            pl.Trainer(**QUIET, **EPOCHS).fit(Model(), given)
+
+
+@pytest.mark.parametrize("kind", ["planned", "unsized"])
+def test_a_state_from_a_plain_loop_goes_on_under_a_trainer(data, kind):
+    loader, made = module(data, kind).train_dataloader(), module(data, kind)
+    list(loader), next(iter(loader))
+    made.load_state_dict(loader.state_dict())
+    model = fit(made, max_epochs=2)
+    assert model.steps == plain(module(data, kind), 3)[5:] and model.validated == [3, 7]
+
+
+def test_a_second_fit_of_one_trainer_takes_the_next_epochs(data):
+    made, model = module(data), Model()
+    trainer = pl.Trainer(enable_checkpointing=False, max_epochs=1, **QUIET)
+    trainer.fit(model, made)
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(model, made)
+    assert model.steps == plain(module(data), 3)
+
+
+def test_two_loaders_of_one_datamodule_resume_apart(data, tmp_path):
+    class Twice(WebdatasetDataModule):
+        def train_dataloader(self):
+            loaders = []
+            for self.batch_size in (2, 4):
+                loaders.append(super().train_dataloader())
+            return loaders
+
+    class Both(Model):
+        def training_step(self, batch, batch_idx):
+            return sum(super(Both, self).training_step(part, batch_idx) for part in batch)
+
+    def made():
+        return Twice(data, num_workers=0)
+
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(made(), saving=saving, model=Both(), **EPOCHS).steps
+    for step in (1, 2, 3, 4, 7):
+        resumed = fit(made(), tmp_path / f"step={step}.ckpt", model=Both(), **EPOCHS)
+        assert resumed.steps == whole[2 * step :]
+
+
+def test_a_checkpoint_of_another_loader_begins_its_epoch_again_and_says_so(data, tmp_path):
+    batches = torch.utils.data.DataLoader(list(module(data).val_dataloader()), None)
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    pl.Trainer(callbacks=saving, max_epochs=2, **QUIET).fit(Model(), batches)
+    with pytest.warns(UserWarning, match="holds no position.*begins again"):
+        resumed = fit(module(data), tmp_path / "step=7.ckpt", **EPOCHS)
+    assert resumed.steps == plain(module(data), 3)[4:]
+
+
+def test_a_wrapped_loader_moves_on_in_each_epoch_and_warns_at_a_resume(data, tmp_path):
+    class Wrapper:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __len__(self):
+            return len(self.loader)
+
+        def __iter__(self):
+            yield from self.loader
+
+    class Wrapping(WebdatasetDataModule):
+        def train_dataloader(self):
+            return Wrapper(super().train_dataloader())
+
+    def made(kind=Wrapping):
+        return kind(data, None, None, 2, None, [T.Map(jitter, ["x"], False)], num_workers=0)
+
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(made(), saving=saving, **EPOCHS).steps
+    assert whole == plain(made(WebdatasetDataModule), 3)
+    with pytest.warns(UserWarning, match="only inside another iterable"):
+        assert fit(made(), tmp_path / "step=6.ckpt", **EPOCHS).steps == whole[6:]
+
+
+@pytest.mark.parametrize("per_step", [1, 2])
+def test_steps_that_fetch_for_themselves_resume_or_are_refused(data, tmp_path, per_step):
+    class Fetching(Model):
+        def training_step(self, dataloader_iter):
+            batches = [next(dataloader_iter)[0] for _ in range(per_step)]
+            return sum(super(Fetching, self).training_step(batch, 0) for batch in batches)
+
+    def resume(step):
+        checkpoint = tmp_path / f"step={step}.ckpt"
+        return fit(module(data), checkpoint, model=Fetching(), limit_val_batches=0, **EPOCHS).steps
+
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = fit(module(data), saving=saving, model=Fetching(), limit_val_batches=0, **EPOCHS).steps
+    assert whole == plain(module(data), 3) and resume(4 // per_step) == whole[4:]
+    if per_step == 1:
+        assert resume(1) == whole[1:]
+    else:
+        with pytest.raises(ConfigError, match="Resume from the end of an epoch"):
+            resume(1)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"), [({"version": 3}, "Upgrade ocl_data"), ({"epoch": 1}, "not the state")]
+)
+def test_a_state_that_cannot_be_read_is_refused(data, state, message):
+    with pytest.raises(ConfigError, match=message):
+        module(data).train_dataloader().load_state_dict(state)

@@ -107,3 +107,17 @@ def test_ddp_spawn(data, tmp_path, family, workers):
     assert sorted(map(int, seen(tmp_path / "run", slice(6)))) == list(range(60))
     assert noted(tmp_path / "run", "mean") == [[pytest.approx(3)] * 3] * 2
     assert not noted(tmp_path / "run", "error")[0]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_bare_loaders_are_divided_once_and_resume(data, tmp_path, strategy):
+    def run(name, **options):
+        settings = {"train_shards": data[60], "val_shards": data[7], "batch_size": 5}
+        return {"folder": tmp_path / name, "data": settings, "bare": True, **options}
+
+    launch(2, [run("whole")], strategy)
+    launch(2, [run("resumed", ckpt=tmp_path / "whole/step=4.ckpt", seed=9)], strategy)
+    whole = noted(tmp_path / "whole", "step")
+    assert sorted(map(int, seen(tmp_path / "whole", slice(6)))) == list(range(60))
+    assert noted(tmp_path / "whole", "mean") == [[pytest.approx(3)] * 2] * 2
+    assert noted(tmp_path / "resumed", "step") == [rank[4:] for rank in whole]

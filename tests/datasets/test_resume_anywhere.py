@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from pytorch_lightning.utilities import CombinedLoader
 
@@ -123,6 +123,8 @@ class Model(pl.LightningModule):
 
     def training_step(self, batch, batch_idx):
         self.reached("training_step")
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:  # Gradients are zeroed.
+            self.pending = []
         self.pending.append((self.current_epoch, batch_idx, self.global_step, content(batch)))
         loss = (self.weight - 1) ** 2
         if not self.automatic_optimization:
@@ -171,7 +173,7 @@ def fit(setup, folder=None, checkpoint=None, stop_after=None, seed=0):
     trainer = pl.Trainer(
         callbacks=[callback],
         enable_checkpointing=False,
-        max_epochs=3 if setup.max_steps == -1 else None,
+        max_epochs=3 if setup.max_steps == -1 else 12,
         max_steps=setup.max_steps,
         limit_train_batches=setup.limit_train,
         limit_val_batches=setup.limit_val,
@@ -196,7 +198,7 @@ stops = st.tuples(
 
 
 @given(setups(), st.lists(stops, min_size=1, max_size=2))
-@settings(max_examples=EXAMPLES)
+@settings(max_examples=EXAMPLES, phases=[Phase.explicit, Phase.generate])
 @example(Setup(limit_val=0, max_steps=12), [("on_train_epoch_end", 0, "max_steps", 4)])
 @example(Setup(), [("training_step", 3, None, 1), ("before_transfer", 0, None, 1)])
 @example(Setup(given_as="bare", limit_train=2), [("on_train_batch_end", 1, None, 1)])
@@ -211,7 +213,7 @@ def test_a_resumed_fit_equals_the_unbroken_one(setup, stops):
         for number, (hook, call, how, when) in enumerate(stops):
             early = setup
             if how == "max_steps":
-                early = replace(setup, max_steps=min(when, unbroken.global_step))
+                early = replace(setup, max_steps=min(when, unbroken.global_step or 1))
             stop_after = when if how == "should_stop" else None
             saving = Path(folder, str(number)), {hook, "after_fit"}
             # The checkpoint's seed wins over that of a later run.
@@ -228,7 +230,7 @@ def test_a_resumed_fit_equals_the_unbroken_one(setup, stops):
 @given(setups())
 @settings(max_examples=EXAMPLES // 4)
 def test_each_loader_gives_the_epochs_of_a_plain_loop_and_a_new_order_when_cycled(setup):
-    setup = replace(setup, max_steps=-1)
+    setup = replace(setup, max_steps=-1, accumulate=1)
     trained, lengths = fit(setup)[0].trained, [count for _, count in setup.loaders]
     length = min((min if setup.mode == "min_size" else max)(lengths), setup.limit_train or 9)
     assert [step[:2] for step in trained] == [(e, n) for e in range(3) for n in range(length)]

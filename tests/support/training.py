@@ -126,7 +126,11 @@ def main(runs):
                 warnings.simplefilter("always")
                 for stage in run.get("stages", ["fit"]):
                     resume = {"ckpt_path": run.get("ckpt")} if stage == "fit" else {}
-                    getattr(trainer, stage)(model, datamodule=module, **resume)
+                    given = {"datamodule": module}
+                    if run.get("bare"):  # Made before the trainer has started its ranks.
+                        given = {"train_dataloaders": module.train_dataloader()}
+                        given["val_dataloaders"] = module.val_dataloader()
+                    getattr(trainer, stage)(model, **given, **resume)
             model.note(warnings=[str(warning.message) for warning in caught])
         except ValueError as error:
             model.note(error=str(error))

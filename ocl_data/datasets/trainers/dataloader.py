@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from ocl_data.datasets.dataset import SplitDataset, dataset_of
 from ocl_data.datasets.trainers import callers, fit_loop
 from ocl_data.datasets.trainers.accelerate import Numbered, Prepared
 from ocl_data.datasets.trainers.fit_progress import TrainerProgress, begin_epoch
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, OclDataError
 from ocl_data.loading import ranks
 from ocl_data.loading.collate import CollateFn
 from ocl_data.loading.loader import Loader, LoaderOptions
@@ -33,7 +34,11 @@ def _no_indices(*_: object) -> NoReturn:
     )
 
 
-class _Sampler(DistributedSampler[int], SequentialSampler):  # type: ignore[misc]
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+class _Sampler(DistributedSampler[int], SequentialSampler):
     """Receives `set_epoch`. Its base classes tell trainers to neither divide nor reorder data."""
 
     __iter__ = __len__ = _no_indices
@@ -93,7 +98,7 @@ class _Fetches(Iterator[Any]):
         return next(self._batches)
 
 
-class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
+class TrainerLoader(Loader, DataLoader[Any]):
     """Nothing of `DataLoader` runs: it only lends its type and the names of its attributes.
 
     Lightning makes a loader anew from its dataset to change the sampler, so the dataset holds all
@@ -117,10 +122,10 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
             batch_size=options.batch_size,
             drop_last=training,
             num_workers=running.num_workers,
-            prefetch_factor=running.prefetch_factor,
+            prefetch_factor=running.prefetch_factor if running.num_workers else None,
             persistent_workers=running.persistent_workers,
             pin_memory=running.pin_memory,
-            timeout=running.timeout or 0,
+            timeout=(running.num_workers and running.timeout) or 0,
             pin_memory_device="",
             in_order=True,
             generator=None,
@@ -128,7 +133,7 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
         )
         super().__init__(options)
 
-    multiprocessing_context = None  # type: ignore[assignment]
+    multiprocessing_context = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _FIXED:
@@ -147,7 +152,7 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
             f"{self._seat.rank} of {self._seat.world}, {'planned' if self.planned else 'streamed'}>"
         )
 
-    @property  # type: ignore[override]
+    @property
     def collate_fn(self) -> CollateFn:
         return self._options.collate_fn
 
@@ -156,7 +161,7 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
         self.close()
         self._options.collate_fn, self._supply = function, None
 
-    @property  # type: ignore[override]
+    @property
     def _iterator(self) -> None:
         """Lightning sets this to None to stop a DataLoader's workers."""
 
@@ -193,14 +198,17 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
             self._progress.reopen_epoch(trainer)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if (trainer := self._fitting_trainer()) is None:
-            return super().__iter__()
-        self._progress.fit_begins(trainer)
-        if not self._progress.is_following:
-            _load_saved_states(trainer)
-            self._progress.reopen_epoch(trainer)
-        self._prepare()
-        self._adapt()
+        try:
+            if (trainer := self._fitting_trainer()) is None:
+                return super().__iter__()
+            self._progress.fit_begins(trainer)
+            if not self._progress.is_following:
+                _load_saved_states(trainer)
+                self._progress.reopen_epoch(trainer)
+            self._prepare()
+            self._adapt()
+        except OclDataError as error:  # Raised here, Lightning would hide it behind its own.
+            return map(_raise, [error])
         return _Fetches(self._closable(self._fit_pass(trainer)), self._progress)
 
     def _fit_pass(self, trainer: Any) -> Batches:
@@ -209,8 +217,19 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
         with contextlib.closing(self._numbered(start)) as batches:
             for _, _, batch in batches:
                 record.fetched += 1
+                if record.fetched == 3:  # Even with one fetched ahead, the first has been used.
+                    self._warn_of_unused_device_steps()
                 yield batch
         record.ended = True
+
+    def _warn_of_unused_device_steps(self) -> None:
+        if self._options.split.options.device_steps and not self._options.progress.on_device:
+            warnings.warn(
+                "`device_transforms` have not run, because the trainer has only this loader. Give "
+                "it the DataModule, or call `apply_device_transforms(batch)` of the DataModule in "
+                "your `on_after_batch_transfer`.",
+                stacklevel=2,
+            )
 
     # Accelerate
 
@@ -220,6 +239,10 @@ class TrainerLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
         if call := callers.accelerator_call():
             self._prepared = Prepared(*call)
         return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """`prepare` marks all that it returns."""
 
     @property
     def use_stateful_dataloader(self) -> bool:
