@@ -1,7 +1,6 @@
 """`derive`: from a function or a YAML chain to a stored column."""
 
-import contextlib
-import inspect
+import logging
 import pkgutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
-import xxhash
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_plugins.ocl_data_configs import CONFIGS
 from ocl_data.config.compose import instantiate, shipped
-from ocl_data.config.identity import identity_of
+from ocl_data.config.refreshing import Identity, is_named_otherwise, refusal
 from ocl_data.convert.derive import Derivation, derive_column, recorded
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
@@ -26,6 +23,7 @@ from ocl_data.loading.chain import Step, Trace, apply_steps, named_steps
 from ocl_data.loading.collate import collate, map_leaves
 from ocl_data.loading.randomness import isolated, reseed
 from ocl_data.loading.traits import declared_fields
+from ocl_data.shards.columns import open_for_change
 from ocl_data.shards.limits import Limits
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
@@ -35,6 +33,7 @@ from ocl_data.transforms.context import Context, derive_seed
 from ocl_data.transforms.streams import batched
 from ocl_data.types import Sample, Url, names
 
+log = logging.getLogger(__name__)
 _SETTINGS = ("fields", "batch_size", "frame_fields", "metadata_fields", "aligned_with")
 
 
@@ -146,22 +145,6 @@ def _check_device(device: str | None) -> None:
         raise ConfigError(f"Cannot use the device {device!r} ({cause}). Try 'cpu'.") from None
 
 
-def _signature(compute: _Compute, code: Sequence[Any]) -> str:
-    """Pickle names an importable function without its code, so its source file counts too."""
-    digest = xxhash.xxh3_128()
-    try:
-        digest.update(cloudpickle.dumps(compute))
-    except Exception:
-        return uuid.uuid4().hex
-    for part in code:
-        part = getattr(part, "func", part)
-        with contextlib.suppress(TypeError, OSError):
-            digest.update(
-                Path(inspect.getfile(part if inspect.isroutine(part) else type(part))).read_bytes()
-            )
-    return digest.hexdigest()
-
-
 def derive(
     url: Url,
     name: str,
@@ -189,7 +172,9 @@ def derive(
         transform: A function from a sample to a dict of new fields, or its "module:function"; or
             a chain of one-to-one steps, as a dict, a YAML file or the name of a shipped one.
         fields: What it reads. By default, what a chain declares, else all fields of the base.
-        refresh: Compute only the stale rows, with the settings that the column records.
+        refresh: Compute only the stale rows, with the settings that the column records. A
+            transform with other code, settings or weights is refused. If that cannot be told,
+            all rows are computed, with a warning.
         batch_size: Hand a function collated batches of this size. It returns batched values.
         device: Move those batches here first.
         frame_fields: New fields whose frames get addresses of their own.
@@ -217,18 +202,11 @@ def derive(
     settings: dict[str, Any] = chain | {
         key: value for key, value in zip(_SETTINGS, values, strict=True) if value is not None
     }
-    identity = xxhash.xxh3_64_hexdigest(text.encode()) if text else identity_of(given)
     if refresh:
         old = recorded(store, folder, name)
-        if old.get("identity") != identity:
-            raise ConfigError(
-                f"The column {name!r} was derived with {old['transform'] or 'a function'}, as "
-                "it was then. Refresh it with the same, or derive it whole."
-            )
         settings = {key: old.get(key) for key in _SETTINGS} | {
             "batch_size": batch_size or old.get("batch_size")
         }
-        spelled = old.get("transform")
     size = settings.get("batch_size")
     require_positive(batch_size=size)
     _check_device(device)
@@ -245,16 +223,31 @@ def derive(
             raise ConfigError(f"The {step} is not one-to-one, and a column has one row per sample.")
     read = names(settings.get("fields") or (() if refresh else declared_fields(steps))) or None
     compute = _Compute(steps, size, device, is_chain)
-    code = [given, *(getattr(step.transform, "transform", step.transform) for step in steps)]
+    identity = Identity((is_chain, *(step.transform for step in steps)))
+    digest = identity.digest
+    if refresh:
+        doubt = identity.doubt(old)
+        if is_named_otherwise(old, given, spelled, text) if doubt else not identity.matches(old):
+            raise refusal(name, old)
+        spelled = old.get("transform")
+        if not doubt:
+            digest = old["identity"]
+        else:
+            table = open_for_change(store, folder)
+            if not table.indexes[name].arrays["stale"].any():
+                return table.manifest.fingerprint
+            log.warning("Computing all rows of %r, not only the stale ones, as %s.", name, doubt)
+            refresh = False
     metadata = settings.get("metadata_fields")
-    record = {"transform": spelled, "identity": identity, "batch_size": size}
+    record = {"transform": spelled, "identity": digest, "batch_size": size}
     derivation = Derivation(
         compute,
         read,
-        f"{_signature(compute, code)} {read} {sorted(settings.items())}",
+        f"{digest or uuid.uuid4().hex} {device} {read} {sorted(settings.items())}",
         names(settings.get("frame_fields") or ()),
         None if metadata is None else names(metadata),
         record | {"aligned_with": settings.get("aligned_with")},
         Limits(allow_pickle=allow_pickle),
     )
-    return derive_column(store, folder, name, derivation, Executor(workers, scheduler), refresh)
+    with identity.running():
+        return derive_column(store, folder, name, derivation, Executor(workers, scheduler), refresh)

@@ -64,6 +64,7 @@ class SpeedPerturb:
     """Plays a waveform faster or slower, pitch included, by a random one of `factors`."""
 
     def __init__(self, factors: Sequence[float] = (0.9, 1.0, 1.1)) -> None:
+        self.factors = factors
         self._choices = [Resample(factor, 1) for factor in factors]
 
     def __call__(self, audio: Array) -> Array:
@@ -104,6 +105,7 @@ class LogMel:
     ) -> None:
         require_positive(sample_rate=sample_rate, n_fft=n_fft, hop_length=hop_length, n_mels=n_mels)
         self.n_fft, self.hop_length = n_fft, hop_length
+        self.sample_rate, self.n_mels, self.f_min, self.f_max = sample_rate, n_mels, f_min, f_max
         self._filters = _mel_filters(sample_rate, n_fft, n_mels, f_min, f_max or sample_rate / 2)
 
     def __call__(self, audio: Any) -> torch.Tensor:

@@ -153,6 +153,8 @@ class MultiCrop:
         mask_keys: Iterable[str] | None = None,
     ) -> None:
         self.input_key, self.mask_keys = input_key, names(mask_keys or ())
+        self.size, self.teacher_key, self.student_key = size, teacher_key, student_key
+        self.global_scale, self.local_scale, self.ratio = global_scale, local_scale, ratio
         self._views = [
             (teacher_key, JointRandomResizedCropwithParameters(size, global_scale, ratio)),
             (student_key, JointRandomResizedCropwithParameters(size, local_scale, ratio)),

@@ -136,7 +136,8 @@ class PrepareInstanceMasks:
         crop: Literal["center"] | None = None,
         ignore_key: str | None = None,
     ) -> None:
-        self._resize, self.ignore_key = PrepareMask(size, "dense", crop), ignore_key
+        self.size, self.crop, self.ignore_key = size, crop, ignore_key
+        self._resize = PrepareMask(size, "dense", crop)
 
     def __call__(self, sample: Sample) -> Sample:
         made = {name: value for name, value in sample.items() if name != "instance_category"}

@@ -1,4 +1,5 @@
 import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from ocl_data import derive, open_shards, update, write_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.errors import ConfigError, DataError
-from tests.support.data import cli
+from tests.release.cases import total
+from tests.support.data import ROOT, cli
 
 FACTOR = 1
 
@@ -58,6 +60,82 @@ def test_a_refresh_with_other_settings_is_refused(split, monkeypatch, kind):
         derive(split, "c", made(100), refresh=True)
     derive(split, "c", made(1), refresh=True)
     assert open_shards(split).by_key("2")["y"][0] == (1 if kind == "chain" else 5)
+
+
+class Lazy:
+    """Loads its model at the first call, and counts its calls."""
+
+    def __init__(self, k):
+        self._k, self._model, self._calls = k, None, 0
+
+    def __call__(self, sample):
+        if self._model is None:
+            self._model = torch.tensor(self._k)
+        self._calls += 1
+        return {"y": torch.tensor(sample["x"]) * self._model}
+
+
+def column(split):
+    return [float(sample["y"][0]) for sample in open_shards(split)]
+
+
+def test_what_a_function_does_to_itself_is_no_other_setting(split):
+    derive(split, "c", used := Lazy(2), fields=["x"])
+    for value, function in enumerate((used, used, fresh := Lazy(2)), 3):
+        update(split, [{"__key__": "2", "x": np.full(3, value)}], merge=True)
+        derive(split, "c", function, refresh=True)
+        assert column(split) == [2, 2, 2 * value, 2]
+    assert (used._calls, fresh._calls) == (6, 1)
+    change(split)
+    used._model += 1
+    for other in (used, Lazy(3)):
+        with pytest.raises(ConfigError, match="derive it whole"):
+            derive(split, "c", other, refresh=True)
+
+
+def test_a_function_without_an_identity_refreshes_all_rows(split, caplog):
+    def made(k):
+        factors = (k for _ in range(99))
+        return lambda sample: scale(sample, next(factors))
+
+    before = derive(split, "c", made(1), fields=["x"])
+    assert derive(split, "c", made(1), refresh=True) == before and not caplog.messages
+    change(split)
+    derive(split, "c", made(2), refresh=True)
+    assert column(split) == [2, 2, 10, 2] and "holds a generator" in caplog.text
+
+
+def test_a_chains_interpolations_count_and_its_comments_do_not(split, tmp_path, monkeypatch):
+    chain, text = (
+        tmp_path / "chain.yaml",
+        "a: {_target_: ocl_data.transforms.Map, fields: [x], batch_transform: false, transform: "
+        f"{{_target_: {__name__}.Scale, k: '${{oc.decode:${{oc.env:K}}}}'}}}}",
+    )
+    chain.write_text(text)
+    monkeypatch.setenv("K", "2")
+    derive(split, "c", chain)
+    change(split)
+    monkeypatch.setenv("K", "3")
+    with pytest.raises(ConfigError, match="derive it whole"):
+        derive(split, "c", chain, refresh=True)
+    monkeypatch.setenv("K", "2")
+    chain.write_text(f"# Twice x.\n{text}")
+    derive(split, "c", chain, refresh=True)
+    assert column(split) == [2, 2, 10, 2]
+
+
+def test_a_column_of_the_first_release_is_computed_whole_once(tmp_path, caplog):
+    split = shutil.copytree(ROOT / "tests/fixtures/release-c4cb781/split", tmp_path / "split")
+    for value, is_whole in ((7, True), (8, False)):
+        caplog.clear()
+        update(split, [{"__key__": "0", "x": np.float32([value])}], merge=True)
+        with pytest.raises(ConfigError, match="derive it whole"):
+            derive(split, "sums", by_constant, refresh=True)
+        old = set(split.glob("columns/sums/*.tar"))
+        derive(split, "sums", total, refresh=True)
+        written = len(set(split.glob("columns/sums/*.tar")) - old)
+        assert written == (4 if is_whole else 1) and ("all rows" in caplog.text) == is_whole
+        assert [sample["total"] for sample in open_shards(split)[:2]] == [value, 2]
 
 
 def test_a_stale_row_has_no_shape(split):
