@@ -19,7 +19,7 @@ from ocl_data.storage.ranges import Bytes
 from ocl_data.types import Array
 
 VIDEO_RANK = 4  # An array with this many axes or more counts as a video, unless one is told.
-_MAX_HEADER = 10_012  # NumPy's own bound, and the bytes before it.
+MAX_HEADER = 10_012  # NumPy's own bound, and the bytes before it.
 _FIXED_DATE = (1980, 1, 1, 0, 0, 0)
 
 
@@ -88,7 +88,7 @@ def _header_size(data: Bytes) -> int:
     if data[:6] != npy.MAGIC_PREFIX:
         raise DataError("it is not a .npy file")
     start = 10 if data[6] == 1 else 12
-    return min(start + int.from_bytes(data[8:start], "little"), _MAX_HEADER)
+    return min(start + int.from_bytes(data[8:start], "little"), MAX_HEADER)
 
 
 def read_header(data: Bytes, *, zipped: bool = False) -> Header:
@@ -96,7 +96,7 @@ def read_header(data: Bytes, *, zipped: bool = False) -> Header:
         start = isal_zlib.decompressobj(31).decompress(data[:1024], 256)
         if len(start) < 12 or _header_size(start) > len(start):
             with igzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-                start = file.read(_MAX_HEADER)
+                start = file.read(MAX_HEADER)
         data = start
     return _parse(bytes(data[: _header_size(data)]))
 
@@ -184,6 +184,8 @@ def _header_bytes(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     file = io.BytesIO()
     described = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     npy.write_array_header_1_0(file, described)
+    if file.tell() > MAX_HEADER - 2 or _parse(file.getvalue()).dtype != dtype:
+        raise DataError(f"a .npy file cannot hold the dtype {dtype!s:.80}; use a plainer one")
     return file.getvalue()
 
 
@@ -202,13 +204,16 @@ def encode_npy(array: Array, *, zipped: bool = False) -> bytes:
 def encode_frames(array: Array) -> list[bytes]:
     """The gzip members of a video: the header, then one per frame."""
     header = compress(_header_bytes(array.dtype, array.shape))
-    return [header, *(compress(_raw(frame)) for frame in array)]
+    # Iterating would make scalars of one axis, which have another byte order and size.
+    return [header, *(compress(_raw(array[n : n + 1])) for n in range(len(array)))]
 
 
-def encode_npz(arrays: Mapping[str, Any]) -> bytes:
+def encode_npz(arrays: Mapping[str, Array]) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        for name, value in arrays.items():
-            entry = zipfile.ZipInfo(f"{name}.npy", _FIXED_DATE)
-            archive.writestr(entry, encode_npy(np.asarray(value)), zipfile.ZIP_DEFLATED, 1)
+        for name, array in arrays.items():
+            entry = zipfile.ZipInfo(name + ".npy", _FIXED_DATE)
+            if entry.filename != name + ".npy":
+                raise DataError(f"a .npz cannot hold the key {name!r}; rename it")
+            archive.writestr(entry, encode_npy(array), zipfile.ZIP_DEFLATED, 1)
     return file.getvalue()

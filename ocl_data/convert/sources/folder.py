@@ -14,6 +14,7 @@ from ocl_data.convert.source import Job, OwnSource, Raw, as_key, choose, option
 from ocl_data.convert.text import as_utf8_json, decode_text
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.encoding import TextFile
 from ocl_data.types import Sample
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def _make(files: Files, masks: Sequence[str], record: Record) -> Sample:
         elif not extension.endswith(".gz") and codec_of(name).kind == "json":
             data = as_utf8_json(data, where)
         elif not extension.endswith(".gz") and codec_of(name).kind in ("text", "int"):
-            data = decode_text(data, where).replace("\r\n", "\n").encode()
+            data = TextFile(decode_text(data, where).replace("\r\n", "\n").encode())
         sample[name] = data
     return sample if label is None else sample | {"label.cls": label}
 
