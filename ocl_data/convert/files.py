@@ -66,8 +66,8 @@ def wrong_format(path: Path, name: str) -> str | None:
         return "it is not a gzip file"
     if suffix.startswith(".tfrecord"):
         try:
-            next(tfrecord.read_records(path))
-        except (DataError, StopIteration):
+            next(tfrecord.read_records(path), None)  # A file without records is valid.
+        except DataError:
             return "it is not a TFRecord file"
     return None
 

@@ -120,12 +120,13 @@ def test_a_download_must_look_like_what_its_name_says(tmp_path):
         "a.tar": path.read_bytes(),
         "a.tar.gz": gzip.compress(path.read_bytes()),
         "a.tfrecords-00000-of-00100": gzip.compress(framed([b"record"])),
+        "empty.tfrecords": b"",
         "a.json": b"{}",
     }
     for name, data in sound.items():
         path.write_bytes(data)
         assert files.wrong_format(path, name) is None
-        for wrong in [PAGE] if name == "a.json" else [PAGE, b"<Error>SlowDown</Error>", b""]:
+        for wrong in [PAGE] if name == "a.json" else [PAGE, b"<Error>SlowDown</Error>"]:
             path.write_bytes(wrong)
             assert files.wrong_format(path, name), (name, wrong)
 
