@@ -136,7 +136,7 @@ def _library_name(value: Any) -> list[Any] | None:
     if isinstance(value, types.ModuleType):
         module, name = value.__name__, ""
     elif isinstance(value, type | types.FunctionType | _CACHED_FUNCTION):
-        module, name = value.__module__, value.__qualname__  # type: ignore[union-attr]
+        module, name = value.__module__, value.__qualname__
         if isinstance(value, type) and not value.__flags__ & _HEAP_TYPE:
             return ["name", module, name]
         if not is_importable(value):
@@ -168,7 +168,7 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, types.MethodType):
         return ["method", value.__func__, value.__self__]
     if isinstance(value, staticmethod | classmethod | _CACHED_FUNCTION):
-        return ["wrapper", type(value), value.__wrapped__]  # type: ignore[union-attr]
+        return ["wrapper", type(value), value.__wrapped__]
     if isinstance(value, property):
         return ["property", value.fget, value.fset, value.fdel]
     if isinstance(value, weakref.ref):
