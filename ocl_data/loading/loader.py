@@ -67,11 +67,17 @@ class Loader:
 
     def _divide(self, place: tuple[int, int]) -> None:
         """Work out this rank's part of an epoch."""
-        self.close()
-        self._seat, self._supply = Seat(*place, self._options.batch_size), None
+        self._drop_workers()
+        self._seat = Seat(*place, self._options.batch_size)
         self._plan = self._options.split.plan(self._seat)
         self._length = _length(self._options, self._plan, self._seat)
         self._adapt()
+
+    def _drop_workers(self) -> None:
+        """Persistent workers keep the options that they began with."""
+        if self._supply:
+            self._supply.close()
+        self._supply = None
 
     def _join_ranks(self) -> None:
         """The process group may have started since this loader was made."""

@@ -113,6 +113,7 @@ def test_ddp_spawn(data, tmp_path, family, workers):
 def test_bare_loaders_are_divided_once_and_resume(data, tmp_path, strategy):
     def run(name, **options):
         settings = {"train_shards": data[60], "val_shards": data[7], "batch_size": 5}
+        settings["num_workers"] = 0
         return {"folder": tmp_path / name, "data": settings, "bare": True, **options}
 
     launch(2, [run("whole")], strategy)

@@ -158,8 +158,8 @@ class TrainerLoader(Loader, DataLoader[Any]):
 
     @collate_fn.setter
     def collate_fn(self, function: CollateFn) -> None:
-        self.close()
-        self._options.collate_fn, self._supply = function, None
+        self._drop_workers()
+        self._options.collate_fn = function
 
     @property
     def _iterator(self) -> None:
