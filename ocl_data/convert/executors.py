@@ -3,9 +3,7 @@
 import concurrent.futures
 import multiprocessing
 import os
-import signal
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +11,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from ocl_data.convert.processes import become_worker, flush_prints, signals_held
 from ocl_data.errors import ConfigError, OclDataError, import_extra
-from ocl_data.storage.libc import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -24,28 +22,11 @@ def available_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def become_worker() -> None:
-    """Leave Ctrl-C to the parent, use one thread, and end when the parent does."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
-    import cv2
-
-    cv2.setNumThreads(0)
-    keep_freed_memory()
-    parent, started_by = multiprocessing.parent_process(), os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == started_by and (parent is None or parent.is_alive()):
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _call(pickled: bytes) -> Any:
-    return cloudpickle.loads(pickled)()
+    try:
+        return cloudpickle.loads(pickled)()
+    finally:
+        flush_prints()
 
 
 class Executor:
@@ -70,12 +51,19 @@ class Executor:
         import webdataset  # noqa: F401  It takes seconds to import; forked workers inherit it.
 
         can_fork = sys.platform == "linux" and not sys.modules["torch"].cuda.is_initialized()
-        context = multiprocessing.get_context("fork" if can_fork else "spawn")
+        method = "fork" if can_fork else "spawn"
         others = set(multiprocessing.active_children())
-        pool = concurrent.futures.ProcessPoolExecutor(self.workers, context, become_worker)
+        with signals_held(method):
+            context = multiprocessing.get_context(method)
+            pool = concurrent.futures.ProcessPoolExecutor(self.workers, context, become_worker)
+
+        def submit(*call: Any) -> Any:
+            with signals_held(method):  # Any call may start a worker.
+                return pool.submit(*call)
+
         try:
-            pool.submit(int)  # Forks now, before the source has read anything.
-            yield from _drive(tasks, lambda task: pool.submit(_call, task), lambda: self.workers)
+            submit(int)  # Forks now, before the source has read anything.
+            yield from _drive(tasks, lambda task: submit(_call, task), lambda: self.workers)
         except concurrent.futures.process.BrokenProcessPool:
             raise OclDataError(
                 "A worker process died, most likely for lack of memory. Run again with fewer "

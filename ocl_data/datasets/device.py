@@ -1,6 +1,5 @@
 """The batch chain that runs after the transfer to the accelerator."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,12 +7,27 @@ import torch
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Step, Steps, Trace, apply_steps, named_steps
 from ocl_data.loading.collate import map_leaves
-from ocl_data.loading.randomness import isolated
+from ocl_data.loading.randomness import Generators, isolated
 from ocl_data.loading.spaces import Draw
+from ocl_data.loading.traits import use_global_generators
 
 
-def device_steps(steps: Steps) -> list[Step]:
-    named = named_steps(steps)
+class DeviceSteps(list[Step]):
+    """Searching steps for their own generators is slow, so it is done once in each epoch."""
+
+    _kept: tuple[Draw, Generators] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceSteps, (list(self),)
+
+    def generators(self, draw: Draw) -> Generators:
+        if self._kept is None or self._kept[0] != draw:
+            self._kept = draw, Generators(use_global_generators(self))
+        return self._kept[1]
+
+
+def device_steps(steps: Steps) -> DeviceSteps:
+    named = DeviceSteps(named_steps(steps))
     for step in named:
         if not (step.transform.one_to_one and step.transform.is_batch_transform):
             raise ConfigError(
@@ -23,13 +37,20 @@ def device_steps(steps: Steps) -> list[Step]:
     return named
 
 
-def run_on_device(steps: Sequence[Step], batch: Any, draw: Draw, step: int) -> Any:
+def run_on_device(steps: DeviceSteps, batch: Any, draw: Draw, step: int) -> Any:
     """Randomness follows from the draw and the batch's keys, on the CPU and on a GPU."""
     keys = batch.get("__key__", [step]) if isinstance(batch, dict) else [step]
-    context, gpus = draw.context("device", *keys), set()
-    map_leaves(batch, lambda leaf: getattr(leaf, "is_cuda", False) and gpus.add(leaf.device.index))  # type: ignore[func-returns-value]
+    context, gpus = draw.context("device", *keys), set[int]()
+
+    def note_gpu(leaf: Any) -> None:
+        if getattr(leaf, "is_cuda", False):
+            gpus.add(leaf.device.index)
+
+    generators = steps.generators(draw)
+    if generators.use_global:
+        map_leaves(batch, note_gpu)
     with torch.random.fork_rng(list(gpus), enabled=bool(gpus)):
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(context.seed)
-        [batch] = isolated(context, lambda: [apply_steps(steps, batch, Trace())])
+        [batch] = isolated(context, lambda: [apply_steps(steps, batch, Trace())], generators)
     return batch

@@ -1,5 +1,6 @@
 """Runs named steps, on one sample or on a stream, and says where an error happened."""
 
+import functools
 import logging
 import time
 from collections import OrderedDict, defaultdict
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError, DataError, NotFoundError, TransformError
+from ocl_data.loading.activity import Activity
+from ocl_data.loading.randomness import seed_own
 from ocl_data.storage import urls
 from ocl_data.transforms.base import OneToOne, Transform
 from ocl_data.transforms.pipe import Pipe
@@ -16,6 +19,7 @@ from ocl_data.types import Sample
 Steps = Mapping[str, Transform | None] | Sequence[Transform] | None
 log = logging.getLogger(__name__)
 _REMEMBERED_KEYS = 50_000
+_redacted = functools.lru_cache(maxsize=1 << 14)(urls.redact)
 
 
 class BadSampleError(TransformError, DataError):
@@ -54,6 +58,8 @@ class Trace:
     seconds: defaultdict[str, float] | None = None
     bad: list[str] = field(default_factory=list)
     batch_keys: list[Any] = field(default_factory=list)  # Of the batch that was collated last.
+    activity: Activity = field(default_factory=Activity)
+    _noted: object = None  # The key, or the keys, that `activity` names.
     _shards: OrderedDict[str, str] = field(default_factory=OrderedDict)
     _last_shard: str = "an unknown shard"
     _last_lap: float = 0.0
@@ -66,7 +72,25 @@ class Trace:
                 self.seconds[stage] += now - self._last_lap
             self._last_lap = now
 
+    def note(self, stage: str, subject: str) -> None:
+        """Say what happens next, for the report if it never ends."""
+        self._noted = None
+        self.activity.note(stage, subject)
+
+    def enter(self, step: Step, sample: Any) -> None:
+        """Get ready to run a step on a sample or batch."""
+        key = sample.get("__key__") if type(sample) is dict else None
+        stage = f"running the step {step.name!r} on"
+        if key is None or key is not self._noted:
+            self._noted = key
+            self.activity.note(stage, self.where(sample, step.transform.is_batch_transform))
+        else:
+            self.activity.note(stage)
+        seed_own(step.name, step.transform)
+
     def saw(self, key: str, shard: str) -> None:
+        self._noted = key
+        self.activity.note("reading", f"sample {key!r} of {_redacted(shard)}")
         self._shards[key] = self._last_shard = shard
         if len(self._shards) > _REMEMBERED_KEYS:
             self._shards.popitem(last=False)
@@ -86,7 +110,7 @@ class Trace:
     def _shard(self, key: str) -> str:
         while key and key not in self._shards:
             key = key.rpartition("_")[0]
-        return urls.redact(self._shards.get(key, self._last_shard))
+        return _redacted(self._shards.get(key, self._last_shard))
 
     def where(self, sample: Any, is_batch: bool = False) -> str:
         """A batch that holds no keys is taken for the one that was collated last."""
@@ -109,6 +133,7 @@ def apply_steps(steps: Iterable[Step], sample: Sample, trace: Trace) -> Sample:
     """Take one sample or batch through one-to-one steps."""
     for step in steps:
         transform = step.transform
+        trace.enter(step, sample)
         try:
             if isinstance(transform, OneToOne) and type(transform).__call__ is OneToOne.__call__:
                 sample = transform.apply(sample)
@@ -154,16 +179,20 @@ def guarded(step: Step, run: Callable[[Pipe], Iterable[Any]], samples: Pipe, tra
             try:
                 for sample in samples:
                     last = {"__key__": sample.get("__key__")} if isinstance(sample, dict) else None
+                    trace.enter(step, last)
                     yield sample
                     trace.lap(step.name)
             except Exception as error:
                 upstream.append(error)
                 raise
+            trace.enter(step, last)
 
         try:
+            trace.enter(step, last)
             for made in run(Pipe(inputs)):
                 trace.lap(step.name)
                 yield made
+                trace.enter(step, last)
         except Exception as error:
             if error in upstream:
                 raise

@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import pickle
+import socket
 import tempfile
 import weakref
 from collections import deque
@@ -16,6 +17,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -24,10 +26,9 @@ from ocl_data.types import Array
 
 _SHARED_FROM = 1 << 16  # Smaller tensors are cheaper to copy through the socket.
 _SPARE_SLABS = 12
-MAX_NEW_SLABS = 64  # In one message, which can carry only so many descriptors.
 
 
-def _new_file(size: int) -> int:
+def new_file(size: int) -> int:
     """Its pages take memory only once they are used."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("ocl_data-batch")
@@ -44,7 +45,10 @@ def _new_file(size: int) -> int:
 
 def _map(descriptor: int, size: int) -> Array:
     """Unlike `mmap.mmap`, this holds no descriptor, so any number of batches can be kept."""
-    return torch.from_file(f"/dev/fd/{descriptor}", True, size, dtype=torch.uint8).numpy()
+    try:
+        return torch.from_file(f"/dev/fd/{descriptor}", True, size, dtype=torch.uint8).numpy()
+    except RuntimeError as error:
+        raise OSError(f"{error}. Check `ulimit -n` and `ulimit -v`") from None
 
 
 def _lend(owner: Array, on_release: Any, number: int) -> torch.Tensor:
@@ -56,7 +60,6 @@ def _lend(owner: Array, on_release: Any, number: int) -> torch.Tensor:
 @dataclass
 class _Slab:
     memory: Array
-    descriptor: int | None  # Until the main process has it.
     users: int = 0
     mapped: int = 0
 
@@ -78,7 +81,7 @@ class Slabs:
         self._count = 0
 
     def _new(self, size: int) -> _Slab:
-        return _Slab(np.empty(size, np.uint8), None, mapped=size)
+        return _Slab(np.empty(size, np.uint8), mapped=size)
 
     def _drop(self, number: int) -> None:
         del self._slabs[number]
@@ -115,10 +118,17 @@ class Slabs:
 
 
 class Sender(Slabs):
-    """A worker's slabs, which it shares with the main process."""
+    """A worker's slabs, which it shares with the main process.
 
-    def __init__(self) -> None:
+    A slab's descriptor goes through the socket `files` as soon as the slab is made. If the system
+    refuses that, there is no slab, and the tensor's bytes go into the message instead.
+    """
+
+    def __init__(self, files: socket.socket) -> None:
         super().__init__()
+        files.setblocking(False)
+        self._files = files
+        self._made: list[tuple[int, int]] = []
         self._by_address: dict[int, int] = {}
         self._dropped: list[int] = []
 
@@ -126,24 +136,23 @@ class Sender(Slabs):
         self._released.extend(numbers)
 
     def _new(self, size: int) -> _Slab:
-        if sum(slab.descriptor is not None for slab in self._slabs.values()) >= MAX_NEW_SLABS:
-            raise OSError("too many slabs for one message")
-        descriptor = _new_file(size)
-        slab = _Slab(_map(descriptor, size), descriptor)
+        descriptor = new_file(size)
+        try:
+            slab = _Slab(_map(descriptor, size))
+            socket.send_fds(self._files, [b"."], [descriptor])
+        finally:
+            os.close(descriptor)
+        self._made.append((self._count, size))
         self._by_address[slab.memory.ctypes.data] = self._count
         return slab
 
     def _drop(self, number: int) -> None:
         slab = self._slabs.pop(number)
         del self._by_address[slab.memory.ctypes.data]
-        if slab.descriptor is None:
-            self._dropped.append(number)
-        else:
-            os.close(slab.descriptor)
+        self._dropped.append(number)
 
-    def pack(self, value: Any) -> tuple[bytes, list[int]]:
-        """A message, and the descriptors that go with it. The caller closes them."""
-        new: dict[int, int] = {}
+    def pack(self, value: Any) -> bytes:
+        used: list[_Slab] = []
 
         def describe(tensor: Any) -> Any:
             if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.is_sparse:
@@ -157,18 +166,18 @@ class Sender(Slabs):
                 return data, tensor.dtype, (tuple(tensor.shape),)
             slab = self._slabs[number]
             slab.users += 1
-            if slab.descriptor is not None:
-                new[number] = slab.descriptor
+            used.append(slab)
             layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
             return (number, tensor.untyped_storage().nbytes()), tensor.dtype, layout
 
-        file = io.BytesIO()
-        _Pickler(file, describe).dump(value)
-        dropped, self._dropped = self._dropped, []
-        for number in new:
-            self._slabs[number].descriptor = None
-        sizes = [(number, len(self._slabs[number].memory)) for number in new]
-        return pickle.dumps((sizes, dropped)) + file.getbuffer(), list(new.values())
+        try:
+            _Pickler(file := io.BytesIO(), describe).dump(value)
+        except (pickle.PicklingError, AttributeError):  # A class that cannot be imported by name.
+            for slab in used:
+                slab.users -= 1
+            _ByValuePickler(file := io.BytesIO(), describe).dump(value)
+        changes, self._made, self._dropped = (self._made, self._dropped), [], []
+        return pickle.dumps(changes) + file.getbuffer()
 
 
 class _Pickler(pickle.Pickler):
@@ -178,6 +187,10 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         return self._describe(value) if type(value) is torch.Tensor else None
+
+
+class _ByValuePickler(_Pickler, cloudpickle.Pickler):  # type: ignore[misc]
+    """Slower, but it can send back a class that reached a spawned worker by value."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -192,18 +205,30 @@ class _Unpickler(pickle.Unpickler):
 class Receiver:
     """The main process's side of one worker's slabs."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: socket.socket) -> None:
+        self._files = files
         self._slabs: dict[int, _Slab] = {}
         self._released: deque[int] = deque()
 
     def take_released(self) -> list[int]:
         return [self._released.popleft() for _ in range(len(self._released))]
 
-    def unpack(self, message: bytes | bytearray, descriptors: Sequence[int]) -> Any:
+    def close(self) -> None:
+        self._files.close()
+
+    def _next_slab(self, size: int) -> _Slab:
+        if not (descriptors := socket.recv_fds(self._files, 1, 1)[1]):
+            raise OSError("this process has too many open files. Raise `ulimit -n`")
+        try:
+            return _Slab(_map(descriptors[0], size))
+        finally:
+            os.close(descriptors[0])
+
+    def unpack(self, message: bytes | bytearray) -> Any:
         file = io.BytesIO(message)
         new, dropped = pickle.load(file)
-        for (number, size), descriptor in zip(new, descriptors, strict=True):
-            self._slabs[number] = _Slab(_map(descriptor, size), None)
+        for number, size in new:
+            self._slabs[number] = self._next_slab(size)
         for number in dropped:
             del self._slabs[number]
         return _Unpickler(file, self._rebuild).load()

@@ -13,7 +13,7 @@ from ocl_data.loading.chain import Step, Trace, apply_steps
 from ocl_data.loading.collate import Allocate, Collation, Collator
 from ocl_data.loading.parts import Part
 from ocl_data.loading.plan import Plan, Seat
-from ocl_data.loading.randomness import reseed
+from ocl_data.loading.randomness import reseed, seed_own
 from ocl_data.loading.sources import ShardSource
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
@@ -60,11 +60,19 @@ def ahead(values: Iterable[T], count: int = _BATCHES_AHEAD) -> Iterator[T]:
 class Fetched:
     """Items whose bytes are on their way."""
 
-    def __init__(self, parts: Sequence[Part] | dict[int, Part], items: Array, draw: Draw) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part] | dict[int, Part],
+        items: Array,
+        draw: Draw,
+        trace: Trace | None = None,
+    ) -> None:
         self._seeds = draw.seeds(items)
         self._loads: list[Any] = [None] * len(items)
         for number in np.unique(items["part"]).tolist():
             chosen, part = np.flatnonzero(items["part"] == number).tolist(), parts[number]
+            if trace is not None:
+                trace.note("starting to read", f"samples of {part.source.name}")
             load = part.fetch(items[chosen], [self._seeds[position] for position in chosen])
             random = part.draws_randomly
             for within, position in enumerate(chosen):
@@ -88,8 +96,10 @@ class Fetched:
                 yield sample
 
 
-def finish(collator: Collator, trace: Trace) -> Any:
+def finish(collator: Collator, collation: Collation, trace: Trace) -> Any:
     trace.batch_keys = [sample.get("__key__") for sample in collator.samples]
+    trace.note("collating", trace.where(None, is_batch=True))
+    seed_own("collate_fn", collation.function)
     try:
         batch = collator.finish()
     except Exception as error:
@@ -133,12 +143,12 @@ def planned_batches(
             collator.add(_stand_in(split, draw, step, seat.rank, sample_steps, trace))
         if split.batch_steps or collation.function:
             reseed(draw.key("batch", task.first_step + step, seat.rank))
-        batch = finish(collator, trace)
+        batch = finish(collator, collation, trace)
         if split.batch_steps:
             batch = collation.to_tensors(apply_steps(split.batch_steps, batch, trace))
         return Result(batch, trace.take_bad())
 
-    fetches = ((step, Fetched(split.parts, items_at(step), draw)) for step in steps)
+    fetches = ((step, Fetched(split.parts, items_at(step), draw, trace)) for step in steps)
     return itertools.starmap(make, ahead(fetches))
 
 
@@ -148,7 +158,7 @@ def _stand_in(
     """Another sample for a training batch that lost all of its own, so that ranks stay in step."""
     for attempt in range(_STAND_INS):
         position = draw.key("stand-in", step, rank, attempt) % split.space.size
-        fetched = Fetched(split.parts, split.space.take(np.array([position]), draw), draw)
-        for sample in fetched.samples(steps, Trace(skip_bad=True), True):
+        fetched = Fetched(split.parts, split.space.take(np.array([position]), draw), draw, trace)
+        for sample in fetched.samples(steps, Trace(True, activity=trace.activity), True):
             return sample
     raise DataError(f"The {split.options.name} split has no sound sample left: {trace.bad[-1]}")

@@ -1,7 +1,7 @@
 """Where a loader's time goes."""
 
 import itertools
-import os
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -48,22 +48,24 @@ def _size(batch: Any) -> int:
 
 
 def _stages(
-    loader: Iterable[Any], trace: Trace, on_device: Callable[[Any], Any], batches: int
+    loader: Iterable[Any],
+    trace: Trace,
+    on_device: Callable[[Any], Any],
+    batches: int,
+    files: tuple[socket.socket, socket.socket],
 ) -> int:
     """Run in this process as one worker would, with the real way from a worker to the device."""
-    sender, receiver, samples = Sender(), Receiver(), 0
+    sender, receiver, samples = Sender(files[0]), Receiver(files[1]), 0
     device = "cuda" if torch.cuda.is_available() else "cpu"
     early, warm_up = 0, dict[str, float]()
     trace.lap(None)
     for number, batch in enumerate(itertools.islice(loader, batches + _WARM_UP)):
         samples += _size(batch)
         sender.release(receiver.take_released())
-        message, descriptors = sender.pack(batch)  # A worker collates straight into its slabs.
+        message = sender.pack(batch)  # A worker collates straight into its slabs.
         trace.lap(None)
-        batch = receiver.unpack(message, descriptors)
+        batch = receiver.unpack(message)
         batch = map_leaves(batch, lambda v: v.to(device) if isinstance(v, torch.Tensor) else v)
-        for descriptor in descriptors:
-            os.close(descriptor)
         trace.lap("transfer")
         if on_device(batch) is not batch:
             if device == "cuda":
@@ -94,7 +96,9 @@ def profile(
     seconds = defaultdict[str, float](float)
     try:
         trace = Trace(seconds=seconds)
-        samples = _stages(make(0, trace), trace, on_device, max(batches // max(workers, 1), 1))
+        count, files = max(batches // max(workers, 1), 1), socket.socketpair()
+        with files[0], files[1]:
+            samples = _stages(make(0, trace), trace, on_device, count, files)
     finally:
         torch.set_num_threads(threads[0])
         cv2.setNumThreads(threads[1])

@@ -1,14 +1,19 @@
-"""Permutations and seeds as pure functions of coordinates, and the global generators."""
+"""Permutations and seeds as pure functions of coordinates, and the steps' generators."""
 
 import functools
+import itertools
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+import threading
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from ocl_data.loading import own_generators
 from ocl_data.transforms import context
 from ocl_data.transforms.context import Context, derive_seed
 from ocl_data.types import Array
@@ -53,16 +58,7 @@ def permute(positions: Array, size: int, key: int) -> Array:
     return values.astype(np.int64)
 
 
-def reseed(seed: int) -> None:
-    """Make all that is drawn from here on, torchvision's draws included, follow from `seed`."""
-    random.seed(seed)
-    np.random.seed(seed >> 32)  # Other bits than torch's, which runs the same algorithm.
-    torch.default_generator.manual_seed(seed)
-    if (active := context.active()) is not None:
-        active.seed, active.draws = seed, {}
-
-
-def _swap(state: tuple[Any, ...] | None) -> tuple[Any, ...]:
+def _swap_global(state: tuple[Any, ...] | None) -> tuple[Any, ...]:
     before = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
     if state is not None:
         random.setstate(state[0])
@@ -71,33 +67,121 @@ def _swap(state: tuple[Any, ...] | None) -> tuple[Any, ...]:
     return before
 
 
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Put the global generators back as they were, whatever the block does to them."""
-    theirs = _swap(None)
-    try:
-        yield
-    finally:
-        _swap(theirs)
+@dataclass
+class _Own:
+    """A generator that a step holds."""
+
+    generator: Any
+    name: str
+    parked: Any  # The user's state while steps run, and the steps' state in between.
+    seeding: int = 0  # The number of the `reseed` that it last followed.
 
 
-def isolated(inside: Context, make: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
-    """Iterate in a context, with global generators of its own that the consumer never sees."""
+class Generators:
+    """The generators that steps draw from. Steps and their consumer each have a state of them.
+
+    Args:
+        use_global: False leaves the global ones entirely alone, for steps that never draw.
+    """
+
+    def __init__(self, use_global: bool = True) -> None:
+        self.use_global = use_global
+        self.seed = self.seedings = 0
+        self._parked: tuple[Any, ...] | None = None
+        self._own: dict[int, _Own] = {}
+        self._holders: dict[int, tuple[object, list[_Own]]] = {}
+        self._group_names: dict[object, str] = {}
+
+    def swap(self) -> None:
+        """Change from the consumer's states to the steps', or back."""
+        if self.use_global:
+            self._parked = _swap_global(self._parked)
+        for own in self._own.values():
+            state, own.parked = own.parked, own_generators.get_state(own.generator)
+            own_generators.set_state(own.generator, state)
+
+    def _adopt(self, name: str, holder: object) -> tuple[object, list[_Own]]:
+        held = []
+        for generator, path, group in own_generators.find(holder):
+            if id(generator) not in self._own:
+                first = self._group_names.setdefault(group, name + path)
+                self._own[id(generator)] = _Own(
+                    generator, first, own_generators.get_state(generator)
+                )
+            held.append(self._own[id(generator)])
+        self._holders[id(holder)] = holder, held
+        return holder, held
+
+    def seed_own(self, name: str, holder: object) -> None:
+        for own in (self._holders.get(id(holder)) or self._adopt(name, holder))[1]:
+            if own.seeding != self.seedings:
+                own.seeding = self.seedings
+                own_generators.set_seed(own.generator, derive_seed(self.seed, own.name))
+
+
+_active: ContextVar[Generators | None] = ContextVar("generators", default=None)
+
+
+def reseed(seed: int) -> None:
+    """Make all that is drawn from here on, torchvision's draws included, follow from `seed`."""
+    if (generators := _active.get()) is not None:
+        generators.seed, generators.seedings = seed, generators.seedings + 1
+    if generators is None or generators.use_global:
+        random.seed(seed)
+        np.random.seed(seed >> 32)  # Other bits than torch's, which runs the same algorithm.
+        torch.default_generator.manual_seed(seed)
+    if (active := context.active()) is not None:
+        active.seed, active.draws = seed, {}
+
+
+def seed_own(name: str, holder: object) -> None:
+    """Before a user's code runs, make the generators that it holds follow the last `reseed`."""
+    if (generators := _active.get()) is not None:
+        generators.seed_own(name, holder)
+
+
+def _warn_of_threads() -> None:
+    """Daemon threads are left out, since progress bars and loggers always have some."""
+    if threading.current_thread() is not threading.main_thread() or any(
+        not (t.daemon or t is threading.main_thread() or t.name.startswith(("ocl_data", "asyncio")))
+        for t in threading.enumerate()
+    ):
+        warnings.warn(
+            "Steps that may draw random numbers run beside other threads, and all threads share "
+            "the global generators of Python, NumPy and torch. If another thread draws from them "
+            "or loads too, neither its numbers nor the augmentation can be reproduced. Run steps "
+            "in worker processes, or give the other threads generators of their own.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def isolated(
+    inside: Context, make: Callable[[], Iterable[T]], generators: Generators | None = None
+) -> Generator[T, None, None]:
+    """Iterate in a context, with states of the generators that the consumer never sees."""
 
     def seeded() -> Iterable[T]:
         reseed(inside.seed)
         return make()
 
-    items, ours = context.within(inside, seeded), None
+    if generators is None:
+        outer = _active.get()
+        generators = Generators(outer is None or outer.use_global)
+    items = context.within(inside, seeded)
     try:
-        while True:
-            theirs = _swap(ours)
+        for number in itertools.count():
+            if generators.use_global and number < 2:  # Other threads may start just after this one.
+                _warn_of_threads()
+            generators.swap()
+            token = _active.set(generators)
             try:
                 found = [next(items)]
             except StopIteration:
                 return
             finally:
-                ours = _swap(theirs)
+                _active.reset(token)
+                generators.swap()
             yield found.pop()  # No local keeps the item, so its memory can be reused.
     finally:
         items.close()

@@ -13,7 +13,7 @@ import numpy as np
 from ocl_data.convert import registry
 from ocl_data.errors import ConfigError, NotFoundError, OclDataError
 from ocl_data.loading.chain import Trace
-from ocl_data.loading.randomness import permute, reseed
+from ocl_data.loading.randomness import permute, reseed, seed_own
 from ocl_data.loading.spaces import Draw
 from ocl_data.shards import locations
 from ocl_data.shards.catalog import Catalog
@@ -47,6 +47,7 @@ class ShardSource:
 
     def __init__(self, catalog: Catalog, fields: Collection[str] | None, reading: Reading) -> None:
         self.catalog, self.fingerprint = catalog, catalog.fingerprint
+        self.name = urls.redact(urls.parent(catalog.files[0].url)) if catalog.files else "no shard"
         self.reader = Reader(catalog, fields, RangeReader(reading.store), reading.limits)
         if reading.scattered:
             self.reader.expect_random_access()
@@ -80,6 +81,7 @@ def _loader(
         trace.saw(fetch.keys[number], fetch.shard(number))
         members = fetch.read(number)
         trace.lap("read")
+        trace.activity.note("decoding")
         sample = fetch.decode(number, members)
         trace.lap("decode")
         return sample
@@ -92,7 +94,8 @@ class SequenceSource:
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
-        self._name = f"the {type(samples).__name__}"
+        self.name = f"the {type(samples).__name__}"
+        self.may_draw = type(samples) not in (list, tuple)
         self.fingerprint = str(getattr(samples, "fingerprint", f"sequence of {len(samples)}"))
 
     def __len__(self) -> int:
@@ -101,16 +104,19 @@ class SequenceSource:
     def fetch(self, rows: Array, frames: object = None, fields: object = ()) -> Load:
         def load(number: int, trace: Trace) -> Sample:
             row = int(rows[number])
+            trace.note("reading", f"item {row} of {self.name}")
+            if self.may_draw:
+                seed_own("dataset", self._samples)
             try:
                 found = self._samples[row]
             except OclDataError:
                 raise
             except Exception as error:
-                raise OclDataError(f"Item {row} of {self._name} failed: {error!r}") from error
+                raise OclDataError(f"Item {row} of {self.name} failed: {error!r}") from error
             if isinstance(self._samples, list | tuple):  # A step may work in place.
                 found = copy.deepcopy(found)
-            sample = {"__key__": str(row)} | require_sample(found, f"Item {row} of {self._name}")
-            trace.saw(str(sample["__key__"]), self._name)
+            sample = {"__key__": str(row)} | require_sample(found, f"Item {row} of {self.name}")
+            trace.saw(str(sample["__key__"]), self.name)
             trace.lap("read")
             return sample
 
@@ -128,6 +134,7 @@ class TarSource:
 
     def __init__(self, tars: Unindexed, fields: Collection[str] | None, reading: Reading) -> None:
         self.urls, self.fingerprint = tars
+        self.name = "tars without an index"
         self._reader = StreamReader(fields, reading.store, reading.limits)
 
     def _undecoded(
@@ -140,10 +147,13 @@ class TarSource:
         share, sharers = reader // count, len(range(reader % count, readers, count))
         for shard in order[reader % count :: readers].tolist():
             samples = enumerate(self._reader.undecoded(self.urls[shard]))
+            name = urls.redact(self.urls[shard])
+            trace.note("reading", f"the start of {name}")
             try:
                 for row, (key, members) in itertools.islice(samples, share, None, sharers):
                     trace.lap("read")
                     yield shard, row, key, members
+                    trace.note("reading", f"on from sample {key!r} of {name}")
             except OclDataError as error:
                 trace.tolerate(error)
 
@@ -153,6 +163,7 @@ class TarSource:
         found = Pipe(self._undecoded(draw, reader, readers, trace))
         for shard, row, key, members in found.shuffle(buffer_size if draw.shuffle else 1):
             trace.saw(key, self.urls[shard])
+            trace.activity.note("decoding")
             reseed(draw.key("item", shard, row, turn))
             try:
                 sample = self._reader.decode(self.urls[shard], key, members)

@@ -17,6 +17,7 @@ from ocl_data.loading.randomness import isolated, reseed
 from ocl_data.loading.sources import TarSource
 from ocl_data.loading.spaces import Draw
 from ocl_data.loading.split import Split
+from ocl_data.transforms import endless
 from ocl_data.transforms.base import require_sample
 from ocl_data.transforms.bucketing import Bucket
 from ocl_data.transforms.counting import Skip, Take
@@ -67,6 +68,8 @@ def _dealt(plan: Plan, draw: Draw, share: Share, in_order: bool) -> Iterator[Arr
             if moves_on:
                 positions = start + (positions - start + passed) % (stop - start)
             yield spaces.mark_round(space.take(order(positions), draw), share.turn)
+        if space.endless:
+            endless.round_ended()
 
 
 def _source(split: Split, part: Part | None, draw: Draw, trace: Trace) -> _Source:
@@ -80,15 +83,16 @@ def _source(split: Split, part: Part | None, draw: Draw, trace: Trace) -> _Sourc
     plan = Plan(part.space, True) if part else Plan(split.space, True, split.window)
 
     def samples(share: Share, in_order: bool) -> Iterator[Sample]:
-        blocks = _dealt(plan, draw, share, in_order)
-        for fetched in ahead((Fetched(split.parts, items, draw) for items in blocks), 1):
-            yield from fetched.samples(split.steps, trace, True)
+        blocks, guard = _dealt(plan, draw, share, in_order), endless.Guard("Skipping bad samples")
+        for fetched in ahead((Fetched(split.parts, items, draw, trace) for items in blocks), 1):
+            guard.took(len(fetched))
+            yield from guard.outputs(fetched.samples(split.steps, trace, True))
 
     return samples
 
 
 def _mixed(split: Split, quotas: Sequence[int], draw: Draw, trace: Trace) -> _Source:
-    def endless(part: Part, share: Share, stretch: tuple[int, int, int]) -> Iterator[Sample]:
+    def unending(part: Part, share: Share, stretch: tuple[int, int, int]) -> Iterator[Sample]:
         """A part's samples, going on to the shares of other readers when this one's run out."""
         source, empty = _source(split, part, draw, trace), 0
         for turn in itertools.count():
@@ -110,7 +114,8 @@ def _mixed(split: Split, quotas: Sequence[int], draw: Draw, trace: Trace) -> _So
         )
         stretches = zip(before, after, quotas, strict=True)  # So readers get as much as they need.
         streams = [
-            endless(part, share, own) for part, own in zip(split.parts, stretches, strict=True)
+            endless.finite(unending(part, share, own))
+            for part, own in zip(split.parts, stretches, strict=True)
         ]
         mine = Pipe(parts[start:stop].tolist()).shuffle(1 if in_order else len(parts))
         return (next(streams[number]) for number in mine)
@@ -176,7 +181,7 @@ def batches_of(
     def collated() -> Iterator[Any]:
         for number, collator in enumerate(collators):
             reseed(draw.key("batch", number, seed))
-            yield finish(collator, trace)
+            yield finish(collator, collation, trace)
 
     batches = stream_steps(split.batch_steps, Pipe(collated), trace)
     return iter(batches.map(collation.to_tensors) if split.batch_steps else batches)

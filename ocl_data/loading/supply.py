@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ocl_data.loading import streamed
+from ocl_data.loading.activity import Activity
 from ocl_data.loading.chain import Trace
 from ocl_data.loading.collate import Allocate, CollateFn, Collation, Collator, private
 from ocl_data.loading.memory import Slabs
 from ocl_data.loading.plan import Plan, Seat
 from ocl_data.loading.planned import Missing, Result, Task, planned_batches
-from ocl_data.loading.randomness import isolated
+from ocl_data.loading.randomness import Generators, isolated
+from ocl_data.loading.sources import SequenceSource
 from ocl_data.loading.split import Split
+from ocl_data.loading.traits import use_global_generators
+from ocl_data.loading.watch import watched
 from ocl_data.loading.workers import Pool
 from ocl_data.transforms.streams import batched
 from ocl_data.types import Sample
@@ -47,8 +51,21 @@ class Work:
     def collation(self) -> Collation:
         return Collation.of(self.collate_fn, self.split.options.pad)
 
-    def __call__(self, task: Task, worker: int, workers: int, allocate: Allocate) -> Batches:
+    def generators(self, batches_only: bool = False) -> Generators:
+        """For all of the work or, with `batches_only`, for collation and the batch steps."""
+        sources = [] if batches_only else [part.source for part in self.split.parts]
+        return Generators(
+            self.collation.function is not None
+            or any(isinstance(source, SequenceSource) and source.may_draw for source in sources)
+            or use_global_generators(self.split.batch_steps if batches_only else self.split.chain)
+        )
+
+    def __call__(
+        self, task: Task, worker: int, workers: int, allocate: Allocate, activity: Activity
+    ) -> Batches:
         split, trace = self.split, self.trace or Trace(self.split.options.reading.skip_bad)
+        trace.activity = activity
+        trace.note("planning", f"an epoch of the {split.options.name} split")
 
         def results() -> Iterator[Result]:
             arguments = self.collation, task, worker, workers, allocate, trace
@@ -57,7 +74,8 @@ class Work:
             return streamed.streamed_batches(split, *arguments)
 
         try:
-            yield from isolated(task.draw.context(task.seat.rank, worker, task.turn), results)
+            context = task.draw.context(task.seat.rank, worker, task.turn)
+            yield from isolated(context, results, self.generators())
         finally:
             split.close()
 
@@ -77,14 +95,25 @@ class Supply:
         while self._idle:
             self._idle.pop().close()
 
+    def _here(self, results: Batches, activity: Activity) -> Batches:
+        """Results that this process makes itself."""
+        who = f"The {self._split.options.name} loader, in the main process,"
+        with contextlib.closing(results):
+            yield from watched(results, who, activity, self._running.timeout)
+
     def _results(self, task: Task) -> Generator[Result, None, None]:
         running = self._running
         if not running.num_workers:
-            yield from self._work(task, 0, 1, Slabs().allocate)
+            activity = Activity()
+            yield from self._here(self._work(task, 0, 1, Slabs().allocate, activity), activity)
             return
         pool = self._idle.pop() if self._idle else None
         pool = pool or Pool(
-            self._work, running.num_workers, running.start_method, running.prefetch_factor
+            self._work,
+            running.num_workers,
+            running.start_method,
+            running.prefetch_factor,
+            running.timeout,
         )
         sound = True
         try:
@@ -134,7 +163,9 @@ class Supply:
                 yield from streamed.filled(group, len(group), collation, private, [])
 
         seed, trace = task.draw.key("rest", task.seat.rank, task.turn), Trace()
-        yield from isolated(
+        batches = isolated(
             task.draw.context(seed),
             lambda: streamed.batches_of(split, collation, collators(), task.draw, seed, trace),
+            self._work.generators(batches_only=True),
         )
+        yield from self._here(batches, trace.activity)

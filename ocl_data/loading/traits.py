@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from ocl_data import preprocessing, transforms
 from ocl_data.loading.chain import Step
 from ocl_data.preprocessing.fields import RenameFields
 from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
@@ -31,6 +32,42 @@ def _is_fixed(function: object) -> bool:
     if type(function) is PrepareImage:
         return not function.flip and function.crop in (None, "center")
     return type(function) in (RenameFields, NormalizeImage, PrepareMask)
+
+
+# Ours that draw nothing, or only from the context's seed. Whatever is not listed may draw.
+_STEPS_WITHOUT_GLOBAL_DRAWS = {
+    *(Bucket, ConcatSequences, Mixup, Repeat, Skip, Take, transforms.Balance, transforms.Shuffle),
+    *(transforms.DuplicateFields, transforms.SpatialSlidingWindow, transforms.Unbatch),
+    *(transforms.PickOrientation, transforms.SampleConsecutive, transforms.SampleSlices),
+    *(transforms.SplitConsecutive, transforms.VideoDecoder),
+}
+_MODULES_WITHOUT_DRAWS = {
+    f"ocl_data.preprocessing.{name}"
+    for name in ("audio", "boxes", "fields", "images", "labels", "masks", "video")
+}
+_THEIR_RANDOM_CLASSES = PrepareImage, preprocessing.RandomSample, preprocessing.SpeedPerturb
+
+
+def _never_draws(function: object) -> bool:
+    kind = type(function)
+    return _is_fixed(function) or (
+        kind.__module__ in _MODULES_WITHOUT_DRAWS and kind not in _THEIR_RANDOM_CLASSES
+    )
+
+
+def use_global_generators(steps: Iterable[Step]) -> bool:
+    """Whether any of the steps might. A user's own function always might."""
+
+    def might(transform: Transform) -> bool:
+        if type(transform) is SimpleTransform:
+            return not all(map(_never_draws, transform.transforms.values()))
+        if type(transform) is Map:
+            return not _never_draws(transform.transform)
+        if type(transform) is Filter:
+            return not _never_draws(transform.predicate)
+        return type(transform) not in _STEPS_WITHOUT_GLOBAL_DRAWS
+
+    return any(might(step.transform) for step in steps)
 
 
 def runs_users_code(transform: Transform) -> bool:

@@ -2,82 +2,113 @@
 
 import contextlib
 import gc
+import io
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import queue
+import select
 import socket
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import cloudpickle
 
-from ocl_data.convert.executors import become_worker
+from ocl_data.convert.processes import become_worker, flush_prints, signals_held, use_one_thread
 from ocl_data.errors import OclDataError
+from ocl_data.loading import watch
+from ocl_data.loading.activity import Activity, ActivityFile
+from ocl_data.loading.channel import Idle, receive, send
 from ocl_data.loading.collate import Allocate
-from ocl_data.loading.memory import MAX_NEW_SLABS, Receiver, Sender
+from ocl_data.loading.memory import Receiver, Sender
+from ocl_data.loading.own_generators import global_generators
 
-# Called with the arguments of a run, the worker's number, their count, and where batches go.
-Work = Callable[[Any, int, int, Allocate], Iterator[Any]]
+# Called with the arguments of a run, the worker's number, their count, where batches go, and
+# where to note what it is doing.
+Work = Callable[[Any, int, int, Allocate, Activity], Iterator[Any]]
+_SEND_FAILED = 74  # An exit code.
 
 
 class WorkerTraceback(Exception):
     """Shows, as the cause of an error, where in a worker it happened."""
 
 
-def _send(channel: socket.socket, message: bytes, descriptors: list[int]) -> None:
-    header = len(message).to_bytes(8, "little")
-    if descriptors:
-        socket.send_fds(channel, [header], descriptors)
-        header = b""
-    channel.sendall(header + message)
+def _global_generator(number: int) -> Any:
+    return global_generators()[number]
 
 
-def _receive(channel: socket.socket) -> tuple[bytearray, list[int]]:
-    header, descriptors, _, _ = socket.recv_fds(channel, 8, MAX_NEW_SLABS)
-    if len(header) != 8:
-        raise EOFError
-    message = bytearray(int.from_bytes(header, "little"))
-    rest = memoryview(message)
-    while rest:
-        if not (count := channel.recv_into(rest)):
-            raise EOFError
-        rest = rest[count:]
-    return message, descriptors
+class _WorkPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A step that holds a global generator gets the worker's, as after a fork, and not a copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        for number, generator in enumerate(global_generators()):
+            if value is generator:
+                return _global_generator, (number,)
+        return super().reducer_override(value)
 
 
-def _serve(channel: socket.socket, work: Work | bytes, number: int, count: int) -> None:
-    gc.freeze()  # Collecting inherited objects would copy their pages and run their finalisers.
-    run: Work = cloudpickle.loads(work) if isinstance(work, bytes) else work
-    become_worker()
-    outbox: queue.SimpleQueue[tuple[bytes, list[int]]] = queue.SimpleQueue()
-
-    def post() -> None:  # A full socket must not hold up the next batch.
-        with contextlib.suppress(OSError):
-            while True:
-                message, descriptors = outbox.get()
-                _send(channel, message, descriptors)
-                for descriptor in descriptors:
-                    os.close(descriptor)
-
-    threading.Thread(target=post, daemon=True).start()
-    slabs, results = Sender(), iter(list[Any]())
-    with contextlib.suppress(EOFError, ConnectionError):
+def _post(channel: socket.socket, outbox: queue.SimpleQueue[bytes]) -> None:
+    """Runs on a thread, since a full socket must not hold up the next batch."""
+    try:
         while True:
-            start, released = pickle.loads(_receive(channel)[0])
+            send(channel, outbox.get())
+    except ConnectionError:
+        pass  # The main process has gone.
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(_SEND_FAILED)
+
+
+def _serve(
+    channel: socket.socket,
+    files: socket.socket,
+    notes: ActivityFile,
+    work: Work | None,
+    number: int,
+    count: int,
+) -> None:
+    gc.freeze()  # Collecting inherited objects would copy their pages and run their finalisers.
+    channel.settimeout(None)
+    activity = notes.open()
+    become_worker(outlive_sigterm=True)  # On SIGTERM, Lightning ends its step and saves.
+    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_post, args=(channel, outbox), daemon=True).start()
+    slabs, results = Sender(files), iter(list[Any]())
+    with contextlib.suppress(EOFError, ConnectionError):
+        pickled = b"" if work else receive(channel)
+        while True:
+            start, released = pickle.loads(receive(channel))
             slabs.release(released)
             try:
+                if work is None:
+                    activity.note("unpickling the dataset and its steps", "")
+                    work, pickled = pickle.loads(pickled), b""
+                    use_one_thread()  # A module that this imported may have asked for more.
                 if start is not None:
-                    results = run(start, number, count, slabs.allocate)
-                outbox.put(slabs.pack(("result", next(results))))
+                    results = work(start, number, count, slabs.allocate, activity)
+                message = _packed(slabs, next(results), activity)
             except StopIteration:
-                outbox.put(slabs.pack(("end", None)))
+                message = slabs.pack(("end", None))
             except Exception as error:
-                outbox.put(slabs.pack(("error", (_portable(error), traceback.format_exc()))))
+                message = slabs.pack(("error", (_portable(error), traceback.format_exc())))
+            flush_prints()
+            outbox.put(message)
     os._exit(0)
+
+
+def _packed(slabs: Sender, result: Any, activity: Activity) -> bytes:
+    activity.note("sending")
+    try:
+        return slabs.pack(("result", result))
+    except Exception as error:
+        raise OclDataError(
+            f"A loader worker failed in {activity.read()}: {type(error).__name__}: {error}. A "
+            "batch may hold only what can be pickled. Drop the rest, or set num_workers=0."
+        ) from error
 
 
 def _portable(error: Exception) -> Exception:
@@ -89,62 +120,112 @@ def _portable(error: Exception) -> Exception:
 
 
 class _Worker:
-    def __init__(self, context: Any, work: Work | bytes, number: int, count: int) -> None:
-        self.channel, theirs = socket.socketpair()
-        self.channel.settimeout(None)
-        with theirs:
-            theirs.settimeout(None)
-            arguments = theirs, work, number, count
+    def __init__(
+        self, context: Any, work: Work | None, number: int, count: int, timeout: float | None
+    ) -> None:
+        (self.channel, theirs), (files, their_files) = socket.socketpair(), socket.socketpair()
+        with theirs, their_files, contextlib.closing(ActivityFile()) as notes:
+            self.activity = notes.open()
+            self.activity.note("starting", "(importing your script and its modules)" * (not work))
+            arguments = theirs, their_files, notes, work, number, count
             self.process = context.Process(target=_serve, args=arguments, daemon=True)
             self.process.start()
-        self.slabs = Receiver()
+        self.channel.setblocking(False)
+        self.name = f"Loader worker {number} (process {self.process.pid})"
+        self.slabs, self.timeout = Receiver(files), timeout
         self.owed = 0
 
+    def _idle(self) -> Idle:
+        """How to wait for one message."""
+        wait = watch.Wait(self.name, self.activity, self.timeout)
+
+        def idle(event: int) -> None:
+            poll = select.poll()
+            poll.register(self.channel, event)
+            while not poll.poll(1000 * watch.TICK):
+                # A process that a step has forked keeps the socket of a dead worker open.
+                if not (self.process.is_alive() or poll.poll(0)):
+                    raise EOFError
+                wait.tick()
+
+        return idle
+
+    def tell(self, message: bytes) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):  # A death shows when an answer is due.
+            send(self.channel, message, self._idle())
+
     def ask(self, start: Any = None) -> None:
-        with contextlib.suppress(ConnectionError):  # A death shows when its answer is due.
-            _send(self.channel, pickle.dumps((start, self.slabs.take_released())), [])
+        self.tell(pickle.dumps((start, self.slabs.take_released())))
         self.owed += 1
 
     def answer(self) -> tuple[str, Any]:
         try:
-            message, descriptors = _receive(self.channel)
+            message = receive(self.channel, self._idle())
         except (EOFError, ConnectionError):
-            self.process.join(5)
-            raise OclDataError(
-                f"Loader worker {self.process.pid} died with exit code {self.process.exitcode}. "
-                "Code -9 usually means that memory ran out: lower `num_workers` or `batch_size`. "
-                "To debug a step, set num_workers=0."
-            ) from None
+            raise self._death() from None
         self.owed -= 1
         try:
-            answer: tuple[str, Any] = self.slabs.unpack(message, descriptors)
-            return answer
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+            answer: tuple[str, Any] = self.slabs.unpack(message)
+        except Exception as error:
+            raise OclDataError(
+                f"{self.name} sent a batch that cannot be received: {type(error).__name__}: "
+                f"{error}. To do without workers, set num_workers=0."
+            ) from error
+        return answer
+
+    def _death(self) -> OclDataError:
+        self.process.join(5)
+        if self.process.exitcode == _SEND_FAILED:
+            return OclDataError(
+                f"{self.name} could not send a batch, and has printed why. If memory is short, "
+                "lower `prefetch_factor` or `batch_size`."
+            )
+        return OclDataError(
+            f"{self.name} died with exit code {self.process.exitcode} while "
+            f"{self.activity.read()}. Code -9 usually means that memory ran out: lower "
+            "`num_workers` or `batch_size`. To debug a step, set num_workers=0."
+        )
 
 
-def _stop(workers: list[_Worker], owner: int) -> None:
-    if os.getpid() != owner:
-        return
+def _stop(workers: list[_Worker]) -> None:
     for worker in workers:
         worker.process.kill()  # Workers only read, so there is nothing for them to finish.
     while workers:
         worker = workers.pop()
-        worker.channel.close()
-        worker.process.join()
-        worker.process.close()
+        for resource in (worker.channel, worker.slabs, worker.activity):
+            resource.close()
+        worker.process.join(5)  # A read from a dead network disk can outlast even a kill.
+        if worker.process.exitcode is not None:
+            worker.process.close()
 
 
 class Pool:
-    def __init__(self, work: Work, count: int, start_method: str | None, ahead: int) -> None:
+    def __init__(
+        self,
+        work: Work,
+        count: int,
+        start_method: str | None,
+        ahead: int,
+        timeout: float | None = None,
+    ) -> None:
         context = multiprocessing.get_context(start_method)
-        sent = work if context.get_start_method() == "fork" else cloudpickle.dumps(work)
+        method, pickled = context.get_start_method(), io.BytesIO()
+        if method != "fork":
+            _WorkPickler(pickled).dump(work)
         self._workers: list[_Worker] = []
         self._ahead = ahead
-        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
-        for number in range(count):
-            self._workers.append(_Worker(context, sent, number, count))
+        # At exit this runs before multiprocessing sends SIGTERM, which workers outlive, and waits.
+        self.close = multiprocessing.util.Finalize(self, _stop, [self._workers], exitpriority=0)
+        try:
+            with signals_held(method):
+                for number in range(count):
+                    inherited = work if method == "fork" else None
+                    self._workers.append(_Worker(context, inherited, number, count, timeout))
+            for worker in self._workers if method != "fork" else ():
+                worker.tell(pickled.getvalue())  # As an argument, it would block `start` unwatched.
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, arguments: Any) -> Generator[Any, None, None]:
         """The workers' results in turn, which makes their order independent of timing."""

@@ -34,7 +34,10 @@ class Transform(ABC):
 
         @functools.wraps(call)
         def on_pipes(self: Transform, input_pipe: Iterable[Sample]) -> Pipe:
-            return _as_pipe(call(self, _as_pipe(input_pipe)))
+            if self.one_to_one:
+                return _as_pipe(call(self, _as_pipe(input_pipe)))
+            step, what = functools.partial(call, self), f"The step {type(self).__name__}"
+            return _as_pipe(_as_pipe(input_pipe)._through(step, what))
 
         cls.__call__ = on_pipes  # type: ignore[method-assign]
 

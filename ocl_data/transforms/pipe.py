@@ -18,7 +18,7 @@ from ocl_data.storage import urls
 from ocl_data.storage.lines import read_lines
 from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
-from ocl_data.transforms import context, streams
+from ocl_data.transforms import context, endless, streams
 from ocl_data.transforms.context import Asking, Context
 from ocl_data.types import Location, Url
 
@@ -129,6 +129,30 @@ class Pipe:
         pipe._resumable = all(getattr(p, "_resumable", True) for p in (self, *others))
         return pipe
 
+    def _wrapped(self, wrap: Callable[["Pipe"], Iterable[Any]]) -> "Pipe":
+        """The same stream, with the same seeds, seen through `wrap`."""
+        pipe = Pipe(self)
+        pipe._make = lambda: wrap(self)
+        return pipe
+
+    def _through(self, step: Callable[["Pipe"], Iterable[Any]], what: str) -> Iterable[Any]:
+        """What `step` makes of this stream. It fails if it drops all of an endless one."""
+        guard = endless.Guard(what)
+        inputs = self._wrapped(guard.inputs)
+        made = link = step(inputs)
+        if not isinstance(made, Pipe):
+            return (
+                guard.outputs(made)
+                if isinstance(made, Iterator)
+                else Pipe(made)._wrapped(guard.outputs)
+            )
+        while link is not inputs and isinstance(link, Pipe) and link._parent is not None:
+            link = link._parent
+        if link is not inputs:
+            return made._wrapped(guard.outputs)
+        inputs._make = lambda: self  # It is made of Pipe's operations, which guard themselves.
+        return made
+
     def seeded(self, seed: int, *, epoch: int | None = None, shuffle: bool = True) -> "Pipe":
         """Fix the seed of everything before this point, or turn all of its shuffles off."""
 
@@ -144,7 +168,8 @@ class Pipe:
     def then(self, fn: Callable[..., Iterable[Any]]) -> "Pipe":
         """Pass the whole stream through a generator function or a transform."""
         asking = Asking(fn)
-        return self._then(lambda: asking(self))
+        what = "The generator"
+        return self._then(lambda: self._through(asking, what))
 
     def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> "Pipe":
         """Replace each item by `fn(item)`. With `input_col`, do so for that one entry of it."""
@@ -166,9 +191,11 @@ class Pipe:
 
     def filter(self, filter_fn: Callable[[Any], Any], input_col: Any = None) -> "Pipe":
         """Keep the items for which `filter_fn` holds, on the item or on its entry `input_col`."""
-        return self._then(
-            lambda: (x for x in self if filter_fn(x if input_col is None else x[input_col]))
-        )
+
+        def kept(items: Pipe) -> Iterator[Any]:
+            return (x for x in items if filter_fn(x if input_col is None else x[input_col]))
+
+        return self._then(lambda: self._through(kept, "The filter"))
 
     def flatmap(self, fn: Callable[..., Iterable[Any]]) -> "Pipe":
         """Replace each item by all the items of `fn(item)`."""
@@ -183,7 +210,7 @@ class Pipe:
     def take(self, count: int) -> "Pipe":
         """The first `count` items."""
         require_count(count=count)
-        return self._then(lambda: itertools.islice(self, count))
+        return self._then(lambda: itertools.islice(endless.finite(self), count))
 
     def skip(self, count: int) -> "Pipe":
         """All but the first `count` items."""
@@ -236,7 +263,10 @@ class Pipe:
                 )
             return batch
 
-        return self._then(lambda: (item for batch in self for item in items(batch)))
+        def flat(batches: Pipe) -> Iterator[Any]:
+            return (item for batch in batches for item in items(batch))
+
+        return self._then(lambda: self._through(flat, "The step, which makes only empty lists,"))
 
     def zip(
         self,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ocl_data.errors import DataError
+from ocl_data.transforms import endless
 from ocl_data.transforms.context import Context, current, derive_seed
 
 T = TypeVar("T")
@@ -75,11 +76,13 @@ def repeated(items: Iterable[T], times: int | None, lane: int) -> Iterator[T]:
             yield item
         if empty:
             return
+        if times is None:
+            endless.round_ended()
 
 
 def zipped(sources: Sequence[Iterable[Any]], mode: str, fill: Any) -> Iterator[tuple[Any, ...]]:
     if mode == "shortest":
-        yield from zip(*sources, strict=False)
+        yield from zip(*endless.ending_together(sources), strict=False)
         return
     for count, items in enumerate(itertools.zip_longest(*sources, fillvalue=_END)):
         ended = [number for number, item in enumerate(items) if item is _END]

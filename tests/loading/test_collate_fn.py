@@ -40,9 +40,8 @@ def data(tmp_path_factory):
 
 def loader(data, collate_fn, steps=(), workers=0, training=False, **options):
     module = WebdatasetDataModule(data, data, None, 4, None, steps, steps, workers, **options)
-    made = module.train_dataloader() if training else module.val_dataloader()
-    made._work.collate_fn = collate_fn
-    return made
+    module.collate_fn = collate_fn
+    return module.train_dataloader() if training else module.val_dataloader()
 
 
 def as_tuple(samples):

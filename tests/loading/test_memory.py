@@ -99,7 +99,7 @@ def test_a_step_that_changes_or_shares_its_place_in_the_batch():
 def test_any_tensor_of_a_batch_step_crosses_over():
     def odd(batch):
         image = batch["image"]
-        many = [image + number for number in range(memory.MAX_NEW_SLABS + 5)]
+        many = [image + number for number in range(400)]
         return {
             "view": image[1:, :, ::2].mT,
             "half": image.bfloat16().float(),
@@ -117,7 +117,7 @@ def test_without_shared_memory_batches_go_through_the_socket(monkeypatch):
         raise OSError("no space left")
 
     wanted = list(module().val_dataloader())
-    monkeypatch.setattr(memory, "_new_file", refuse)
+    monkeypatch.setattr(memory, "new_file", refuse)
     assert_same(list(module().val_dataloader()), wanted)
 
 
