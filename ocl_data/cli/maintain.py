@@ -105,12 +105,12 @@ def compact(shards: str) -> None:
 def log(shards: str) -> None:
     """List a split's versions with their fingerprints, the newest first."""
     from ocl_data.shards import manifest
-    from ocl_data.shards.columns import open_for_change
     from ocl_data.storage.store import Store
 
-    table = open_for_change(Store(), urls.normalise(shards), compacting=True)
-    for version in reversed(manifest.history(Store(), table.folder, table.manifest)):
-        gone = "  (compacted away)" if version.version < table.manifest.oldest else ""
+    folder = urls.normalise(shards)
+    newest = manifest.require(Store(), folder)
+    for version in reversed(manifest.history(Store(), folder, newest)):
+        gone = "  (compacted away)" if version.version < newest.oldest else ""
         time = f"{version.time[:19]:19}"
         click.echo(
             f"{version.version:3}  {version.fingerprint}  {time}  "

@@ -1,5 +1,6 @@
 """Computes a column on the conversion runner: one task per shard, each with a receipt."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,10 +11,10 @@ import msgspec
 import xxhash
 
 from ocl_data.convert.executors import Executor
-from ocl_data.convert.output import ShardTask, read_receipt
+from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
 from ocl_data.progress import progress_bar
-from ocl_data.shards import columns
+from ocl_data.shards import columns, manifest, writer
 from ocl_data.shards.catalog import Table, field_of, missing_field
 from ocl_data.shards.columns import Change, open_for_change
 from ocl_data.shards.encoding import Encoded, encode_sample
@@ -23,6 +24,7 @@ from ocl_data.shards.manifest import UNFINISHED, Shard
 from ocl_data.shards.selection import Selection
 from ocl_data.shards.stored import files_of, read_stored
 from ocl_data.shards.stream import StreamReader
+from ocl_data.shards.turn import Turn, doomed_files, in_turn
 from ocl_data.storage import urls
 from ocl_data.storage.cache import File
 from ocl_data.storage.ranges import RangeReader
@@ -131,6 +133,29 @@ def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[
     return ["", *used]
 
 
+def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str, Shard]:
+    """The shards that a stopped run of this work finished, by receipt.
+
+    What else earlier runs left of the column is deleted first, to make room.
+    """
+    folder, doomed = table.folder, doomed_files(store, table.folder)
+    files = {path: size for path, size in store.sizes(folder).items() if path not in doomed}
+    receipts = [path for path in files if path.startswith(work) and path.endswith(".receipt")]
+    done = {r: shard for r in receipts if (shard := finished_shard(store, folder, r, files))}
+    left = {
+        path for path in files if path.startswith((f"columns/{name}/", f"{UNFINISHED}/{name}."))
+    }
+    left -= {*done, *(shard.path for shard in done.values()), *table.manifest.paths()}
+    if left := manifest.unnamed(store, folder, table.manifest, left):
+
+        def discard(turn: Turn) -> None:
+            if turn.newest == table.manifest:
+                turn.remove(sorted(left))
+
+        in_turn(store, folder, discard)
+    return done
+
+
 def derive_column(
     store: Store, folder: str, name: str, derivation: Derivation, executor: Executor, refresh: bool
 ) -> str:
@@ -142,13 +167,16 @@ def derive_column(
     reads = _layers_read(table, name, derivation.fields)
     numbers = list(range(len(found.base.shards)))
     if refresh:
+        column = found.columns.get(name)  # It may have changed since its settings were read.
+        if column is None or column.derived.get("identity") != derivation.record.get("identity"):
+            raise manifest.conflict(folder)
         stale = table.indexes[name].arrays["stale"]
         numbers = [n for n in numbers if stale[table.starts[n] : table.starts[n + 1]].any()]
         if not numbers:
             return found.fingerprint
     basis = json.dumps([name, derivation.signature, found.fingerprint, refresh]).encode()
-    work = f"{UNFINISHED}/{change.version}-{xxhash.xxh3_64_hexdigest(basis)}"
-    receipts, present = {n: f"{work}/{n:06d}.receipt" for n in numbers}, store.sizes(folder)
+    work = f"{UNFINISHED}/{name}.{change.version}-{xxhash.xxh3_64_hexdigest(basis)}/"
+    receipts = {number: f"{work}{number:06d}.receipt" for number in numbers}
     taken = {
         stored: f"the column {layer!r}" if layer else "the split"
         for layer, other in found.layers.items()
@@ -161,11 +189,9 @@ def derive_column(
 
     def tasks(advance: Callable[[int], None]) -> Iterator[ShardTask]:
         for number, receipt in receipts.items():
-            if receipt in present:
-                done = read_receipt(store, urls.join(folder, receipt)).shard
-                if present.get(done.path) == done.size:
-                    advance(done.samples)
-                    continue
+            if receipt in done:
+                advance(done[receipt].samples)
+                continue
             inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
             fresh = None
             if refresh:
@@ -174,13 +200,15 @@ def derive_column(
                     [r for r in table.rows(name, number) if not r.stale],
                 )
             samples = _ColumnShard(store, derivation, inputs, fresh, taken)
-            yield ShardTask(store, folder, change.path(name, number), receipt, metadata, samples)
+            path = change.path(name, number, resumable=True)
+            yield ShardTask(store, folder, path, receipt, metadata, samples)
 
     def finished() -> Iterator[tuple[int, Shard, Sequence[Row]]]:
         for number, receipt in receipts.items():
             yield number, *msgspec.structs.astuple(read_receipt(store, urls.join(folder, receipt)))  # type: ignore[misc]
 
     with change:
+        done = _finished_work(store, table, name, work)
         with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
             for shard in executor.run(tasks(advance)):
                 advance(shard.samples)
@@ -197,7 +225,15 @@ def derive_column(
             },
         )
         fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
-    store.remove(folder, list(receipts.values()))
+    with contextlib.suppress(OSError):  # Else `compact` deletes them.
+        store.remove(folder, list(receipts.values()))
+    if not refresh:
+        writer.warn_of_unknown_fields(
+            change.layers[name],
+            f"{urls.redact(folder)}, column {name!r}",
+            frame_fields=derivation.frame_fields,
+            metadata_fields=metadata,
+        )
     return fingerprint
 
 
@@ -209,6 +245,6 @@ def drop_column(url: Url, name: str, *, storage_options: Mapping[str, Any] | Non
     for other, column in table.manifest.columns.items():
         if name in column.derived["reads"]:
             raise ConfigError(f"The column {other!r} is derived from {name!r}. Drop that first.")
-    change = Change(store, table)
-    del change.layers[name]
-    return change.commit(f"drop {name}")
+    with Change(store, table) as change:
+        del change.layers[name]
+        return change.commit(f"drop {name}")

@@ -1,153 +1,144 @@
 """One split's folder while it is written: what is finished, and how it is published.
 
-A new split's shards go straight to their final names. When a published split is replaced they
-wait under `.unfinished/`, so that the old one stays whole until one write of the manifest.
+A conversion holds the split's turn from start to end. In a new split, shards go straight to their
+plain names. Where there is a split already, they get names of their own under `changes/`, so that
+the old one stays whole until the commit, and are then folded as in a compaction.
 """
 
 import contextlib
+import logging
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
+from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, ConflictError, DataError
-from ocl_data.shards import manifest, writer
+from ocl_data.shards import compact, manifest, writer
 from ocl_data.shards.catalog import Table
 from ocl_data.shards.encoding import Encoded
-from ocl_data.shards.index import Index, Row, checksum
-from ocl_data.shards.manifest import UNFINISHED, Manifest, Shard, shard_name
-from ocl_data.storage import local, urls
+from ocl_data.shards.index import Index
+from ocl_data.shards.manifest import STARTED, UNFINISHED, Manifest, Shard, shard_name
+from ocl_data.shards.turn import Turn, in_turn, is_abandoned
+from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 
-_MARKER = f"{UNFINISHED}/job"
-_OURS = re.compile(
-    r"shard-\d{6,}\.tar|index-[0-9a-f]{16}\.npz|\.tmp-.*|(\.unfinished|versions|changes|columns)/.*"
-)
-
-
-class Receipt(msgspec.Struct):
-    """Proof that a shard is finished, with its rows of the index."""
-
-    shard: Shard
-    rows: list[Row]
-
-
-def read_receipt(store: Store, url: str) -> Receipt:
-    data = store.read(url)
-    if checksum(data[8:]).to_bytes(8, "little") != data[:8]:
-        raise DataError(f"{urls.redact(url)} is damaged. Delete it and run again.")
-    return msgspec.msgpack.decode(data[8:], type=Receipt)
-
-
-@dataclass(frozen=True)
-class ShardTask:
-    """Writes one shard, then its receipt. Running it twice does no harm."""
-
-    store: Store
-    folder: str
-    path: str
-    receipt: str
-    metadata_fields: tuple[str, ...] | None
-    samples: Callable[[], Iterable[Encoded]]
-
-    def __call__(self) -> Shard:
-        shard, rows = writer.write_shard(
-            self.store, self.folder, self.path, self.samples(), self.metadata_fields
-        )
-        data = msgspec.msgpack.encode(Receipt(shard, rows))
-        self.store.write(
-            urls.join(self.folder, self.receipt), checksum(data).to_bytes(8, "little") + data
-        )
-        return shard
+log = logging.getLogger(__name__)
+_WORK = re.compile(r"(\.unfinished|changes)/[0-9a-f]{32}/.*")  # Of any conversion.
 
 
 class Output:
-    """`work` identifies the input and the options. Work under another name is discarded."""
+    """`work` identifies the input and the options. Work under another name is discarded.
+
+    With None for `work`, the input cannot be recognised again, so a failed run is not resumed.
+    """
 
     def __init__(
-        self, store: Store, folder: str, source: dict[str, Any], overwrite: bool, work: str
+        self, store: Store, folder: str, source: dict[str, Any], overwrite: bool, work: str | None
     ) -> None:
         self.store, self.folder, self.source = store, folder, source
-        self._files = store.sizes(folder)
-        self._claim = f"A conversion is under way: {uuid.uuid4().hex}\n".encode()
-        self._work = f"{UNFINISHED}/{work}"
-        self.old = self._published(overwrite)
-        self._same = self.old is not None and self.old.source.get("signature") == work
-        changed = self.old is not None and self.old.version > 1
-        if changed and self.old and not overwrite and not (self._same and self._intact()):
-            raise ConfigError(
-                f"{urls.redact(folder)} has columns or updates that writing it anew would discard "
-                "(`ocl-data log` lists them). Use `ocl_data.update` to change samples, or pass "
-                "--overwrite (overwrite=True)."
-            )
+        self._work, self._resumable = work or uuid.uuid4().hex, work is not None
+        self._token = uuid.uuid4().hex[:12]
+        self._turn = Turn(store, folder, wait=False, replace_damaged=overwrite)
+        self.old, self._files = self._published(overwrite), store.sizes(folder)
+        if self._published(overwrite) != self.old:
+            raise manifest.conflict(folder)
+        self._same = self.old is not None and self.old.source.get("signature") == self._work
+        if not overwrite:
+            self._refuse_to_discard()
         self._same &= not overwrite
-        self._prefix = f"{self._work}/" if self.old and not self._same else ""
 
     def _published(self, overwrite: bool) -> Manifest | None:
         try:
-            old = manifest.load(self.store, self.folder)
+            return manifest.load(self.store, self.folder)
         except DataError:
             if not overwrite:
                 raise
-            old = None
-        started = _MARKER in self._files
-        others = [path for path in self._files if "/" not in path and path.endswith(".tar")]
-        foreign = "indexed" in old.source if old else others and not started
-        if foreign and not overwrite:
+            return None
+
+    def _has_foreign_tars(self) -> bool:
+        if self.old:
+            return "indexed" in self.old.source
+        tars = any("/" not in path and path.endswith(".tar") for path in self._files)
+        return tars and STARTED not in self._files
+
+    def _refuse_to_discard(self) -> None:
+        if self._has_foreign_tars():
             raise ConfigError(
                 f"{urls.redact(self.folder)} holds shards that another program wrote. Choose "
                 "another folder, or replace them with --overwrite (overwrite=True)."
             )
-        return old
+        if self.old and not self.old.is_as_written and not (self._same and self._intact()):
+            raise ConfigError(
+                f"{urls.redact(self.folder)} has columns or updates that writing it anew would "
+                "discard (`ocl-data log` lists them). Use `ocl_data.update` to change samples, or "
+                "pass --overwrite (overwrite=True)."
+            )
 
     def _intact(self) -> bool:
         layers = self.old.layers.values() if self.old else ()
         files = [file for layer in layers for file in (layer.index, *layer.shards)]
         return all(self._files.get(file.path) == file.size for file in files)
 
+    def _is_own(self, path: str) -> bool:
+        return path.startswith((f"{UNFINISHED}/{self._work}/", f"changes/{self._work}/"))
+
     def finished(self) -> Manifest | None:
         """The published split, if it is whole and was made from the same input."""
         if not (self.old and self._same and self._intact()):
             return None
-        if _MARKER not in self._files or self.old.version > 1:
-            return self.old
-        with self.locked():  # The last run was stopped between publishing and tidying.
-            return self._tidy(self.old)
+        untidy = self.old.compacting or any(
+            path == STARTED or self._is_own(path) or is_abandoned(path) for path in self._files
+        )
+        if untidy and self.old.is_as_written:  # The last run was stopped after its commit.
+            with self._turn:
+                self._require_unchanged()
+                compact.fold(self._turn)
+                self._remove_other_shards(self._turn.newest or self.old)
+                compact.tidy(self._turn)
+            return self._turn.newest
+        return self.old
+
+    def _require_unchanged(self) -> None:
+        if self._turn.newest != self.old:
+            raise manifest.conflict(self.folder)
+
+    def _remove_other_shards(self, made: Manifest) -> None:
+        plain = filter(compact.PLAIN_SHARD.fullmatch, self._turn.files)
+        self._turn.remove(sorted(set(plain) - set(made.names)))
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Mark the folder as being written. On a local disk, a second writer is refused."""
-        self.store.write(urls.join(self.folder, _MARKER), self._claim)
-        if not urls.is_local(self.folder):
-            yield
-            return
-        with local.locked(self.folder, wait=False) as mine:
-            if not mine:
-                raise ConflictError(
-                    f"Another process is writing {self.folder}. Wait for it, or stop it."
-                )
-            yield
-
-    def _check_claim(self) -> None:
-        """Object storage has no locks, so there the writer that began first gives way."""
-        marker = urls.join(self.folder, _MARKER)
-        if not urls.is_local(marker) and self.store.read_optional(marker) != self._claim:
-            raise ConflictError(
-                f"Another process has begun to write {urls.redact(self.folder)}, so this one stops."
-            )
-
-    def discard_other_work(self) -> None:
-        """Receipts for other input would vouch for shards that are about to be overwritten."""
-        live = self.old.paths() if self.old else set()
-        mine = (f"{self._work}/", _MARKER)
-        stale = [p for p in self._files if p.startswith(UNFINISHED) and not p.startswith(mine)]
-        self.store.remove(self.folder, sorted(set(stale) - live))
+    def writing(self) -> Iterator[None]:
+        """Hold the turn. On a disk with locks, this is refused while another writer has it."""
+        turn = self._turn
+        try:
+            with turn:
+                self._require_unchanged()
+                self._files = {p: size for p, size in turn.files.items() if p not in turn.doomed}
+                is_new = manifest.NAME not in turn.files and not self._has_foreign_tars()
+                self._in_place = is_new and all("/" in path for path in turn.doomed)
+                # Their receipts would vouch for shards that are about to be overwritten.
+                turn.discard(p for p in turn.files if _WORK.fullmatch(p) and not self._is_own(p))
+                if is_new:
+                    turn.claim.write(STARTED, b"A conversion is under way.\n")
+                yield
+        except BaseException:
+            if not (self._resumable or turn.may_have_committed):
+                with contextlib.suppress(OSError):  # The space may be needed for the next try.
+                    own = list(filter(self._is_own, self.store.sizes(self.folder)))
+                    self.store.remove(self.folder, own)
+            raise
+        if turn.newest and turn.newest.compacting:
+            self._finish_folding()
 
     def _receipt(self, number: int) -> str:
-        return f"{self._work}/{number:06d}.receipt"
+        return f"{UNFINISHED}/{self._work}/{number:06d}.receipt"
+
+    def _place(self) -> tuple[writer.Publisher, str]:
+        """What writes this run's files, and what their paths begin with."""
+        if self._in_place:
+            return self._turn.claim, ""
+        return self.store, f"changes/{self._work}/{self._token}-"
 
     def _kept(self, number: int) -> bool:
         """Whether a published shard of the same input is still there, with its index."""
@@ -159,10 +150,9 @@ class Output:
     def is_finished(self, number: int) -> bool:
         if self._kept(number):
             return True
-        if self._receipt(number) not in self._files:
-            return False
-        shard = read_receipt(self.store, urls.join(self.folder, self._receipt(number))).shard
-        return self._files.get(shard.path) == shard.size
+        shard = finished_shard(self.store, self.folder, self._receipt(number), self._files)
+        # Once a split is published, a plain name may hold another shard of the same size.
+        return shard is not None and (self._in_place or "/" in shard.path)
 
     def task(
         self,
@@ -170,13 +160,14 @@ class Output:
         samples: Callable[[], Iterable[Encoded]],
         metadata_fields: tuple[str, ...] | None,
     ) -> ShardTask:
-        self._check_claim()
-        path, receipt = self._prefix + shard_name(number), self._receipt(number)
-        return ShardTask(self.store, self.folder, path, receipt, metadata_fields, samples)
+        claim = self._turn.claim
+        claim.check()
+        publisher, prefix = self._place()
+        path, receipt = prefix + shard_name(number), self._receipt(number)
+        return ShardTask(publisher, self.folder, path, receipt, metadata_fields, samples, claim)
 
     def publish(self, count: int, **described: Any) -> Manifest:
         """Index the first `count` shards and make them the split."""
-        self._check_claim()
         shards: list[Shard] = []
 
         def pieces() -> Iterator[tuple[Index, int, int]]:
@@ -191,32 +182,29 @@ class Output:
                 shards.append(receipt.shard)
                 yield Index.from_rows(receipt.rows), 0, len(receipt.rows)
 
-        base = writer.write_layer(self.store, self.folder, "", shards, pieces(), **described)
-        made = Manifest(base, self.source, change=self.source.get("command", "write_shards"))
-        self._check_claim()
-        self._forget_versions()
-        self.store.write(urls.join(self.folder, manifest.NAME), manifest.dump(made))
-        return self._tidy(made)
+        publisher, prefix = self._place()
+        base = writer.write_layer(publisher, self.folder, prefix, shards, pieces(), **described)
+        # The count goes on until the fold, so that the old split keeps its history until now.
+        version = self.old.version + 1 if self.old else 1
+        change, folding = self.source.get("command", "write_shards"), not self._in_place
+        made = Manifest(base, self.source, {}, version, change, oldest=version, compacting=folding)
+        if self._in_place:
+            self._remove_other_shards(made)
+        self._turn.commit(made)
+        with contextlib.suppress(OSError, DataError, ConflictError):  # See `_finish_folding`.
+            files = self.store.sizes(self.folder).items()
+            self._turn.files |= {p: n for p, n in files if p == STARTED or self._is_own(p)}
+            compact.tidy(self._turn)
+        return self._turn.newest or made
 
-    def _forget_versions(self) -> None:
-        """Old versions would be mistaken for successors of the new first one."""
-        if self.old:
-            self.store.write(urls.join(self.folder, manifest.NAME), manifest.dump(self.old))
-        self.store.remove(self.folder, [p for p in self._files if p.startswith("versions/")])
-
-    def _tidy(self, made: Manifest) -> Manifest:
-        """Move waiting shards to their final names and delete what no manifest names."""
-        shards = []
-        for number, shard in enumerate(made.base.shards):
-            name = shard_name(number)
-            if shard.path != name:
-                self.store.copy(urls.join(self.folder, shard.path), urls.join(self.folder, name))
-            shards.append(msgspec.structs.replace(shard, path=name))
-        if shards != made.base.shards:
-            base = msgspec.structs.replace(made.base, shards=shards)
-            made = msgspec.structs.replace(made, base=base)
-            self.store.write(urls.join(self.folder, manifest.NAME), manifest.dump(made))
-        self._check_claim()
-        leftovers = set(filter(_OURS.fullmatch, self.store.sizes(self.folder))) - made.paths()
-        self.store.remove(self.folder, sorted(leftovers, key=_MARKER.__eq__))
-        return made
+    def _finish_folding(self) -> None:
+        """Try again after another writer or a failure stopped the fold. The split is published."""
+        try:
+            if manifest.require(self.store, self.folder).compacting:
+                in_turn(self.store, self.folder, compact.finish_compaction)
+        except (OSError, ConflictError) as error:
+            log.warning(
+                "%s is written, but not all its shards have their plain names, which other "
+                "programs read (%s). Run `ocl-data compact` on it.",
+                *(urls.redact(self.folder), error),
+            )

@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import itertools
-import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ocl_data.convert.executors import Executor
-from ocl_data.convert.output import Output, ShardTask
+from ocl_data.convert.output import Output
+from ocl_data.convert.receipts import ShardTask
 from ocl_data.errors import DataError, require_positive
 from ocl_data.progress import progress_bar
 from ocl_data.shards.encoding import Encoded, encode_sample
 from ocl_data.shards.manifest import Manifest
+from ocl_data.shards.writer import warn_of_unknown_fields
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Sample, Url, names
@@ -128,8 +129,7 @@ def run_job(
 
     with contextlib.ExitStack() as stack:
         for split in counts:
-            stack.enter_context(outputs[split].locked())
-            outputs[split].discard_other_work()
+            stack.enter_context(outputs[split].writing())
         with progress_bar(title, total) as advance:
             for shard in executor.run(tasks()):
                 advance(shard.samples)
@@ -139,6 +139,9 @@ def run_job(
                 frame_fields=list(job.frame_fields),
                 metadata_fields=None if job.metadata_fields is None else list(job.metadata_fields),
             )
+    for split in counts:
+        where = urls.redact(outputs[split].folder)
+        warn_of_unknown_fields(made[split].base, where, frame_fields=job.frame_fields)
     return made
 
 
@@ -189,5 +192,8 @@ def write_shards(
     )
     folder = urls.normalise(url)
     # An arbitrary iterable cannot be recognised again, so no earlier work counts as finished.
-    output = Output(Store(storage_options), folder, {}, overwrite, work=uuid.uuid4().hex)
-    return run_job(job, {"": output}, Executor(), urls.name(folder))[""].fingerprint
+    output = Output(Store(storage_options), folder, {}, overwrite, work=None)
+    made = run_job(job, {"": output}, Executor(), urls.name(folder))[""]
+    # Not in `run_job`: a converter names the metadata of all its splits, and some may lack a field.
+    warn_of_unknown_fields(made.base, urls.redact(folder), metadata_fields=job.metadata_fields)
+    return made.fingerprint

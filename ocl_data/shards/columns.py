@@ -4,6 +4,7 @@ A column's index has one row for each row of the base, so readers join by positi
 a digest of the members that it was derived from, and is stale when theirs has become another.
 """
 
+import contextlib
 import functools
 import graphlib
 import uuid
@@ -12,13 +13,15 @@ from typing import Any
 
 import msgspec
 
-from ocl_data.errors import ConfigError, ConflictError, DataError, NotFoundError
+from ocl_data.errors import ConfigError, DataError
 from ocl_data.shards import manifest, writer
 from ocl_data.shards.catalog import Table
+from ocl_data.shards.compact import finish_compaction
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
-from ocl_data.shards.manifest import Layer, Shard
+from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.selection import Selection
 from ocl_data.shards.stored import read_stored
+from ocl_data.shards.turn import Turn, in_turn
 from ocl_data.storage import urls
 from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
@@ -47,19 +50,31 @@ def in_order(columns: Mapping[str, Layer]) -> dict[str, Layer]:
     return {name: columns[name] for name in graphlib.TopologicalSorter(reads).static_order()}
 
 
-def open_for_change(store: Store, folder: str, *, compacting: bool = False) -> Table:
-    found = manifest.load(store, folder)
-    if found is None:
-        raise NotFoundError(
-            f"{urls.redact(folder)} has no {manifest.NAME}. Name one split's folder; give another "
-            "program's shards an index with `ocl-data index` first."
-        )
-    if found.compacting and not compacting:
-        raise ConflictError(
-            f"{urls.redact(folder)} is being compacted. Wait for that or, if it was stopped, "
-            "finish it with `ocl-data compact`."
-        )
-    return Table(store, folder, found)
+def open_for_change(store: Store, folder: str) -> Table:
+    found = manifest.require(store, folder)
+    if found.compacting:
+        in_turn(store, folder, finish_compaction)
+        if (found := manifest.require(store, folder)).compacting:
+            raise manifest.conflict(folder)
+    try:
+        return Table(store, folder, found)
+    except (OSError, DataError) as error:
+        if _is_anothers_doing(error, store, folder, found):
+            raise manifest.conflict(folder) from error
+        raise
+
+
+def _is_anothers_doing(error: Exception, store: Store, folder: str, opened: Manifest) -> bool:
+    """Whether a file vanished or changed because of another writer."""
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+        return False
+    newest = manifest.load(store, folder)
+    if newest is None or not opened.paths() <= newest.paths() or newest.oldest != opened.oldest:
+        return True
+    if isinstance(error, DataError):
+        return newest.base != opened.base
+    # If the split lacks nothing, the file was this writer's own, and another has tidied it away.
+    return opened.paths() <= store.sizes(folder).keys()
 
 
 def _refuse_repeats_within_shards(table: Table) -> None:
@@ -75,32 +90,44 @@ def _refuse_repeats_within_shards(table: Table) -> None:
 
 
 class Change:
-    """The next version of a split, while its files are written. Nothing shows until `commit`."""
+    """The next version of a split, while its files are written. Nothing shows until `commit`.
+
+    Its files have names that no other writer uses, so it needs a turn only to commit.
+    """
 
     def __init__(self, store: Store, table: Table) -> None:
         _refuse_repeats_within_shards(table)
         self.store, self.table, self.folder = store, table, table.folder
         self.layers = dict(table.manifest.layers)
         self.version = f"v{table.manifest.version + 1}"
-        self._token = uuid.uuid4().hex[:8]  # So that two writers never share a file.
+        self._tag = f"{self.version}-{uuid.uuid4().hex[:12]}"
         self._changed: dict[str, set[int]] = {}
+        self._resumable: set[str] = set()
+        self._turns: list[Turn] = []
 
     def __enter__(self) -> "Change":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        """A file that vanished or changed is most likely another writer's doing."""
-        if (
-            isinstance(error, OSError | DataError)
-            and manifest.load(self.store, self.folder) != self.table.manifest
+        if error is None or any(turn.may_have_committed for turn in self._turns):
+            return
+        with contextlib.suppress(OSError):  # The space may be needed for the next try.
+            own = {path for path in self.store.sizes(self.folder) if self._tag in path}
+            self.store.remove(self.folder, sorted(own - self._resumable))
+        if isinstance(error, OSError | DataError) and _is_anothers_doing(
+            error, self.store, self.folder, self.table.manifest
         ):
             raise manifest.conflict(self.folder) from error
 
     def _subfolder(self, layer: str) -> str:
         return f"columns/{layer}" if layer else "changes"
 
-    def path(self, layer: str, number: int) -> str:
-        return f"{self._subfolder(layer)}/shard-{number:06d}.{self.version}-{self._token}.tar"
+    def path(self, layer: str, number: int, *, resumable: bool = False) -> str:
+        """Where to write a shard. It is deleted if the change fails, unless it is `resumable`."""
+        path = f"{self._subfolder(layer)}/shard-{number:06d}.{self._tag}.tar"
+        if resumable:
+            self._resumable.add(path)
+        return path
 
     def _current(self) -> Table:
         base, *columns = self.layers.items()
@@ -134,7 +161,7 @@ class Change:
         if old is not None:
             kept = {"frame_fields": old.frame_fields, "metadata_fields": old.metadata_fields}
             described = {**kept, "derived": old.derived, **described}
-        prefix = f"{self._subfolder(layer)}/{self.version}-"
+        prefix = f"{self._subfolder(layer)}/{self._tag}-"
         self.layers[layer] = writer.write_layer(
             self.store, self.folder, prefix, shards, pieces(), unique_keys=False, **described
         )
@@ -185,32 +212,54 @@ class Change:
             if numbers and name not in self._changed:
                 self.replace(name, self._realigned(name, numbers), len(base[1].shards))
 
+    def _applied_to(self, newest: Manifest | None) -> dict[str, Layer]:
+        """The layers of `newest` with this change, if only unrelated columns changed meanwhile."""
+        before = self.table.manifest
+        mine, theirs = _differences(before, self.layers), dict[str, Layer | None]()
+        if newest is not None:
+            theirs = _differences(before, newest.layers)
+        if (
+            newest is None
+            or (newest.oldest, newest.compacting) != (before.oldest, False)
+            or _depends_on(mine, theirs)
+            or _depends_on(theirs, mine)
+        ):
+            raise manifest.conflict(self.folder)
+        return {name: layer for name, layer in (newest.layers | mine).items() if layer}
+
+    def _commit(self, description: str, turn: Turn) -> Manifest:
+        self._turns.append(turn)
+        layers = self._applied_to(turn.newest)
+        assert turn.newest is not None
+        changed = {"base": layers.pop(""), "columns": in_order(layers)}
+        after = manifest.successor(turn.newest, description, **changed)
+        new = after.paths() - turn.newest.paths()
+        unlisted = (urls.join(self.folder, path) for path in new - turn.files.keys())
+        # Another writer may have tidied files away. A listing also leaves out linked folders.
+        if new & turn.doomed or not all(map(self.store.exists, unlisted)):
+            raise manifest.conflict(self.folder)
+        return turn.commit(after)
+
     def commit(self, description: str) -> str:
         """Publish, and return the fingerprint. A change to other columns meanwhile is kept."""
         self._follow()
-        before = self.table.manifest
-        mine = {n: self.layers.get(n) for n in {*self.layers, *before.layers}}
-        mine = {name: layer for name, layer in mine.items() if layer != before.layers.get(name)}
-        used = {
-            *mine,
-            "",
-            *(r for layer in mine.values() if layer for r in layer.derived.get("reads", ())),
-        }
-        latest = before
-        while True:
-            base, *columns = ((n, layer) for n, layer in (latest.layers | mine).items() if layer)
-            try:
-                changed = {"base": base[1], "columns": in_order(dict(columns))}
-                return manifest.commit(
-                    self.store, self.folder, latest, description, **changed
-                ).fingerprint
-            except ConflictError:
-                found = manifest.load(self.store, self.folder)
-                if found is None or found == latest or found.oldest != before.oldest:
-                    raise
-                others = (c for n, c in found.columns.items() if c != before.columns.get(n))
-                if any(found.layers.get(n) != before.layers.get(n) for n in used) or any(
-                    {"", *column.derived["reads"]} & set(mine) for column in others
-                ):
-                    raise
-                latest = found
+        self._applied_to(manifest.load(self.store, self.folder))  # Fail without stopping others.
+        commit = functools.partial(self._commit, description)
+        return in_turn(self.store, self.folder, commit).fingerprint
+
+
+def _differences(before: Manifest, layers: Mapping[str, Layer]) -> dict[str, Layer | None]:
+    """The layers that are not as `before` has them, with None for those that are gone."""
+    names = dict.fromkeys([*layers, *before.layers])
+    return {n: layers.get(n) for n in names if layers.get(n) != before.layers.get(n)}
+
+
+def _depends_on(one: Mapping[str, Layer | None], other: Mapping[str, Layer | None]) -> bool:
+    """Whether `other` changed a layer that `one` changed or read, or took a field name of it."""
+    written = [layer for layer in one.values() if layer]
+    used = {*one, *(name for layer in written for name in layer.derived.get("reads", ()))}
+    fields = {field for layer in written for field in layer.fields}
+    return bool(one) and any(
+        name == "" or name in used or (layer and fields & layer.fields.keys())
+        for name, layer in other.items()
+    )

@@ -1,58 +1,119 @@
-"""Folds changed shards back into plainly named ones, and frees earlier versions."""
+"""Gives a split's live files their plain names, and frees earlier versions."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from ocl_data.shards import manifest
-from ocl_data.shards.columns import open_for_change
-from ocl_data.shards.manifest import Layer, Manifest
+from ocl_data.shards.manifest import Manifest, Stored
+from ocl_data.shards.turn import TURNS, Turn, is_abandoned
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Url
 
-_REMOVABLE = re.compile(r"(changes|columns|\.unfinished)/.*|index-[0-9a-f]{16}\.npz")
-_VERSION = re.compile(r"[./]v(\d+)-[^/]*(/[^/]*\.receipt)?$")
+log = logging.getLogger(__name__)
+PLAIN_SHARD = re.compile(r"shard-\d{6,}\.tar")
+_REMOVABLE = re.compile(
+    r"(changes|columns|\.unfinished)/.*|index-[0-9a-f]{16}\.npz|\.tmp-([0-9a-f]{32}|ocl_data-.*)"
+)
 
 
-def _plain_paths(found: Manifest, layer: str) -> list[str]:
-    numbers = range(len(found.base.shards))
-    return [f"columns/{layer}/{manifest.shard_name(n)}" for n in numbers] if layer else found.names
+def moves(found: Manifest) -> dict[str, str]:
+    """The plain name of each live file that lies under another."""
+    names = {shard.path: name for shard, name in zip(found.base.shards, found.names, strict=True)}
+    for name, column in found.columns.items():
+        for number, shard in enumerate(column.shards):
+            names[shard.path] = f"columns/{name}/{manifest.shard_name(number)}"
+    if found.is_as_written:
+        names[found.base.index.path] = manifest.index_name(found.base.index.checksum)
+    return {path: name for path, name in names.items() if path != name}
 
 
-def _fold(store: Store, folder: str, layer: Layer, paths: list[str]) -> Layer:
-    for shard, path in zip(layer.shards, paths, strict=True):
-        if shard.path != path:
-            store.copy(urls.join(folder, shard.path), urls.join(folder, path))
-    shards = [msgspec.structs.replace(s, path=p) for s, p in zip(layer.shards, paths, strict=True)]
-    return msgspec.structs.replace(layer, shards=shards)
+def _renamed(found: Manifest, names: Mapping[str, str]) -> dict[str, Any]:
+    def moved(file: Stored) -> Stored:
+        return replace(file, path=names.get(file.path, file.path))
+
+    layers = {
+        name: replace(layer, index=moved(layer.index), shards=list(map(moved, layer.shards)))
+        for name, layer in found.layers.items()
+    }
+    return {"base": layers.pop(""), "columns": layers}
+
+
+def fold(turn: Turn) -> None:
+    """Copy live files to their plain names, and commit those. No earlier version may be live."""
+    found = turn.newest
+    assert found is not None and found.oldest == found.version
+    if not ((names := moves(found)) or found.compacting):
+        return
+    if found.is_as_written and "indexed" not in found.source:
+        # First, so that other programs never see shards of the old split among the new ones.
+        turn.discard([path for path in turn.files if PLAIN_SHARD.fullmatch(path)])
+    for path, name in names.items():
+        turn.claim.copy(path, name)
+    if unsafe := turn.doomed.intersection(names.values()):
+        log.warning(
+            "%s keeps a second copy of %d file(s), because a writer that was stopped may still "
+            "delete the first. Once that job has ended, delete the folder %s and run "
+            "`ocl-data compact`.",
+            *(urls.redact(turn.folder), len(unsafe), TURNS),
+        )
+    safe = {path: name for path, name in names.items() if name not in unsafe}
+    folded = replace(found, compacting=False, **_renamed(found, safe))
+    if not found.is_as_written:
+        turn.commit(manifest.successor(folded, "compact", oldest=found.version + 1))
+    elif any(map(manifest.version_of, turn.doomed)):  # Those numbers must not be used again.
+        turn.commit(folded)
+    else:  # The count starts again, so that the folder equals one that was written only once.
+        turn.commit(replace(folded, version=1, oldest=1))
+
+
+def unused(found: Manifest, files: Iterable[str]) -> list[str]:
+    """Our files that `found` does not name: earlier versions' and unfinished work."""
+    live, has_history = {*found.paths(), *moves(found).values()}, not found.is_as_written
+    return [
+        path
+        for path in files
+        if (_REMOVABLE.fullmatch(path) or (path.startswith("versions/") and not has_history))
+        and path not in live
+        and not path.startswith(f"{TURNS}/")
+    ]
+
+
+def tidy(turn: Turn) -> None:
+    """Fold, and delete what is then unused. Files that others wrote during this turn stay."""
+    fold(turn)
+    assert turn.newest is not None
+    turn.discard(unused(turn.newest, turn.files))
+
+
+def finish_compaction(turn: Turn) -> None:
+    """Finish what a stopped compaction or conversion began, if one did."""
+    if (before := turn.newest) and before.compacting:
+        fold(turn)
+        turn.discard(moves(before))
 
 
 def compact(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> int:
     """Give all live shards their plain names again, and delete earlier versions' files.
 
+    The files of unfinished runs go too, so a writer that is still running gets a `ConflictError`.
     The fingerprint stays the same. Returns the number of bytes by which the folder shrank.
     """
     store, folder = Store(storage_options), urls.normalise(url)
-    files = store.sizes(folder)
-    found = open_for_change(store, folder, compacting=True).manifest
-    if found.version > found.oldest and not found.compacting:
-        # From here on no live version uses a plain name that is about to be overwritten.
-        given_up = {"oldest": found.version + 1, "compacting": True}
-        found = manifest.commit(store, folder, found, "compact (begun)", **given_up)
-    if found.compacting:
-        base, *columns = (
-            (name, _fold(store, folder, layer, _plain_paths(found, name)))
-            for name, layer in found.layers.items()
-        )
-        folded = {"base": base[1], "columns": dict(columns), "compacting": False}
-        found = manifest.commit(store, folder, found, "compact", oldest=found.version + 1, **folded)
-    unused = set(filter(_REMOVABLE.fullmatch, store.sizes(folder))) - found.paths()
-    # A file for a later version belongs to a writer that has begun since.
-    versions = {path: int(m[1]) if (m := _VERSION.search(path)) else 0 for path in unused}
-    store.remove(
-        folder, [p for p, v in versions.items() if v <= found.oldest and (v or p in files)]
-    )
+    found, files = manifest.require(store, folder), store.sizes(folder)
+    is_compact = found.version == found.oldest and not (found.compacting or moves(found))
+    if is_compact and not (unused(found, files) or any(map(is_abandoned, files))):
+        return 0
+    with Turn(store, folder) as turn:
+        if (newest := turn.newest) is None:
+            raise manifest.conflict(folder)
+        if newest.version > newest.oldest:
+            # From here on no live version uses a plain name that is about to be overwritten.
+            given_up = {"oldest": newest.version + 1, "compacting": True}
+            turn.commit(manifest.successor(newest, "compact (begun)", **given_up))
+        tidy(turn)
     return sum(files.values()) - sum(store.sizes(folder).values())

@@ -85,7 +85,7 @@ class Finder:
             return None
         if folder not in self.manifests:
             self.manifests[folder] = manifest.load(self._store, folder, hidden_is_absent=optional)
-            marker = urls.join(folder, manifest.UNFINISHED, "job")
+            marker = urls.join(folder, manifest.STARTED)
             if not self.manifests[folder] and self._store.read_optional(
                 marker, hidden_is_absent=True
             ):

@@ -1,8 +1,8 @@
 """The manifest: the one file that names a split's live shards, indexes and columns."""
 
-import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import msgspec
 import xxhash
 
-from ocl_data.errors import ConflictError, DataError
-from ocl_data.storage import local, urls
+from ocl_data.errors import ConflictError, DataError, NotFoundError
+from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 
 NAME = "ocl-manifest.json"
-UNFINISHED = ".unfinished"  # The folder in which a conversion keeps its progress.
+UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.
+STARTED = f"{UNFINISHED}/job"  # Without a manifest, it says that the shards are not all there.
 FORMAT_VERSION = 1
 
 
@@ -46,9 +47,14 @@ class Manifest(msgspec.Struct, frozen=True):
     columns: dict[str, Layer] = {}  # A column comes after those that it reads.
     version: int = 1
     change: str = "written"
-    time: str = ""  # Empty in version 1, so that converting twice gives the same bytes.
+    time: str = ""  # Empty until a change, so that converting twice gives the same bytes.
     oldest: int = 1  # The earliest version whose files still exist.
-    compacting: bool = False
+    compacting: bool = False  # Whether files are being copied to their plain names.
+
+    @property
+    def is_as_written(self) -> bool:
+        """Whether nothing was changed since the split was converted, written or indexed."""
+        return not self.time
 
     @property
     def layers(self) -> dict[str, Layer]:
@@ -84,6 +90,16 @@ def fingerprint(digests: Iterable[str]) -> str:
 
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
+
+
+def index_name(checksum: str) -> str:
+    return f"index-{checksum[:16]}.npz"
+
+
+def version_of(path: str) -> int:
+    """The number of a file in `versions/`, and 0 for any other file."""
+    found = re.fullmatch(r"versions/(\d+)\.json", path)
+    return int(found[1]) if found else 0
 
 
 def version_path(version: int) -> str:
@@ -128,46 +144,57 @@ def parse(data: bytes, url: str) -> Manifest:
         ) from error
 
 
-def _read(store: Store, url: str, hidden_is_absent: bool) -> Manifest | None:
-    data = store.read_optional(url, hidden_is_absent=hidden_is_absent)
-    return None if data is None else parse(data, url)
+def _read_version(store: Store, folder: str, version: int) -> Manifest | None:
+    url = urls.join(folder, version_path(version))
+    data = store.read_optional(url, hidden_is_absent=True)
+    try:
+        json.loads(data or b"")
+    except (ValueError, RecursionError):
+        return None  # Absent, or cut: on a full disk an earlier release left such, and failed.
+    return parse(data or b"", url)
 
 
 def load(store: Store, folder: str, *, hidden_is_absent: bool = False) -> Manifest | None:
     """The split's newest version, or None if the folder has no manifest."""
-    newest = _read(store, urls.join(folder, NAME), hidden_is_absent)
-    while newest is not None:
-        # A writer that was killed may have committed a version without copying it to `NAME`.
-        later = _read(store, urls.join(folder, version_path(newest.version + 1)), True)
-        if later is None:
-            break
+    url = urls.join(folder, NAME)
+    if (data := store.read_optional(url, hidden_is_absent=hidden_is_absent)) is None:
+        return None
+    newest = parse(data, url)
+    # An earlier release committed in `versions/`, and may have been killed before it wrote `NAME`.
+    while later := _read_version(store, folder, newest.version + 1):
         newest = later
     return newest
 
 
-def history(store: Store, folder: str, newest: Manifest) -> list[Manifest]:
+def require(store: Store, folder: str) -> Manifest:
+    """The newest version of a split that must exist."""
+    if (found := load(store, folder)) is None:
+        raise NotFoundError(
+            f"{urls.redact(folder)} has no {NAME}. Name one split's folder; give another "
+            "program's shards an index with `ocl-data index` first."
+        )
+    return found
+
+
+def history(store: Store, folder: str, newest: Manifest, since: int = 1) -> list[Manifest]:
     """All versions, oldest first. Those before `newest.oldest` no longer have their files."""
-    paths = (version_path(version) for version in range(1, newest.version))
-    found = (_read(store, urls.join(folder, path), True) for path in paths)
+    found = (_read_version(store, folder, version) for version in range(since, newest.version))
     return [*filter(None, found), newest]
 
 
-def commit(store: Store, folder: str, before: Manifest, change: str, **changed: Any) -> Manifest:
-    """Publish the version after `before`. Of several writers, exactly one can create its file."""
+def unnamed(store: Store, folder: str, newest: Manifest, paths: Iterable[str]) -> set[str]:
+    """Those of the paths that no live version names."""
+    if not (left := set(paths) - newest.paths()):
+        return left
+    return left.difference(*(v.paths() for v in history(store, folder, newest, newest.oldest)))
+
+
+def successor(before: Manifest, change: str, **changed: Any) -> Manifest:
+    """The version after `before`, for a writer to commit."""
     time = datetime.now(timezone.utc).isoformat(timespec="microseconds")
-    after = msgspec.structs.replace(
+    return msgspec.structs.replace(
         before, version=before.version + 1, change=change, time=time, **changed
     )
-    # A conversion starts the count again, so the version number alone proves nothing.
-    with local.locked(folder) if urls.is_local(folder) else contextlib.nullcontext():
-        if load(store, folder) != before:
-            raise conflict(folder)
-        if before.version == 1:
-            store.create(urls.join(folder, version_path(1)), dump(before))
-        if not store.create(urls.join(folder, version_path(after.version)), dump(after)):
-            raise conflict(folder)
-        store.write(urls.join(folder, NAME), dump(after))
-    return parse(dump(after), folder)
 
 
 def conflict(folder: str) -> ConflictError:

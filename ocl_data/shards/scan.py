@@ -3,18 +3,20 @@
 import contextlib
 import json
 import logging
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
 
-from ocl_data.errors import ConfigError, DataError, StorageError
+from ocl_data.errors import ConfigError, ConflictError, DataError, StorageError
 from ocl_data.progress import progress_bar
 from ocl_data.shards import arrays, codecs, manifest, tars, writer
 from ocl_data.shards.encoding import Blob
 from ocl_data.shards.index import Index, Member, Row, checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Layer, Manifest, Shard
+from ocl_data.shards.turn import Turn
 from ocl_data.storage import local, urls
 from ocl_data.storage.store import Store
 
@@ -68,7 +70,9 @@ def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
     return Shard(urls.name(url), walk.size, walk.checksum, len(rows)), Index.from_rows(rows)
 
 
-def _index(store: Store, files: Sequence[str], limits: Limits, folder: str) -> Layer:
+def _index(
+    store: Store, files: Sequence[str], limits: Limits, folder: str, turn: Turn | None = None
+) -> Layer:
     shards: list[Shard] = []
 
     def pieces() -> Iterator[tuple[Index, int, int]]:
@@ -79,7 +83,12 @@ def _index(store: Store, files: Sequence[str], limits: Limits, folder: str) -> L
                 yield index, 0, len(index)
                 advance(1)
 
-    return writer.write_layer(store, folder, "", shards, pieces(), unique_keys=False)
+    # A stopped writer may still delete an index of the usual name.
+    doomed = turn and any(path.startswith("index-") for path in turn.doomed)
+    prefix, publisher = f"changes/{uuid.uuid4().hex[:12]}-" if doomed else "", turn and turn.claim
+    return writer.write_layer(
+        publisher or store, folder, prefix, shards, pieces(), unique_keys=False
+    )
 
 
 def _source(files: Sequence[str]) -> dict[str, Any]:
@@ -111,22 +120,39 @@ def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[
         return str(folder), made
 
 
-def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limits) -> Manifest:
-    """Write an index and a manifest beside tars, which stay untouched."""
-    old = None
+def _replaceable(store: Store, folder: str) -> Manifest | None:
+    """The folder's manifest, if it has one. Raises if a new index would lose something."""
+    old, present = None, store.sizes(folder)
     with contextlib.suppress(DataError):
         old = manifest.load(store, folder)
-    if old is not None and (old.version > 1 or not old.source.get("indexed")):
+    if old is not None and not (old.is_as_written and old.source.get("indexed")):
         raise ConfigError(
             f"{urls.redact(folder)} already has an index that records more than a scan would "
             "find. Check it with `ocl-data verify`."
         )
-    if old is not None:  # A folder has one index, so what it covered stays covered.
-        present = store.sizes(folder)
-        earlier = (urls.join(folder, name) for name in old.names if name in present)
-        files = list(dict.fromkeys([*earlier, *files]))
-    made = Manifest(_index(store, files, limits, folder), _source(files), change="indexed")
-    store.write(urls.join(folder, manifest.NAME), manifest.dump(made))
-    if old is not None and old.base.index != made.base.index:
-        store.remove(folder, [old.base.index.path])
+    if old is None and (last := max(map(manifest.version_of, present), default=0)) > 1:
+        raise DataError(
+            f"{urls.redact(folder)} has changes that a new index would discard, and its manifest "
+            f"is missing or damaged. Copy {manifest.version_path(last)} to {manifest.NAME}."
+        )
+    if old is None and manifest.STARTED in present:
+        raise ConflictError(
+            f"{urls.redact(folder)} is being written, or that was stopped. Wait for its "
+            f"conversion or run it again. To index the shards as they are, delete "
+            f"{manifest.STARTED} first."
+        )
+    return old
+
+
+def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limits) -> Manifest:
+    """Write an index and a manifest beside tars, which stay untouched."""
+    _replaceable(store, folder)  # Fail without stopping other writers.
+    with Turn(store, folder, replace_damaged=True) as turn:
+        if old := _replaceable(store, folder):  # A folder has one index: what it covered stays so.
+            earlier = (urls.join(folder, name) for name in old.names if name in turn.files)
+            files = list(dict.fromkeys([*earlier, *files]))
+        base = _index(store, files, limits, folder, turn)
+        made = turn.commit(Manifest(base, _source(files), change="indexed"))
+        with contextlib.suppress(OSError, ConflictError):  # Else `compact` deletes it.
+            turn.discard([old.base.index.path] if old else [])
     return made

@@ -1,5 +1,6 @@
 """Replaces, adds and removes samples by key."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from ocl_data.storage import urls
 from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
 from ocl_data.types import Url, names
+
+log = logging.getLogger(__name__)
 
 
 def _encode(table: Table, sample: Any) -> Encoded:
@@ -46,6 +49,21 @@ def _edited(
             )
 
 
+def _lost_fields(old: Row, new: Encoded) -> set[str]:
+    return {field_of(m.name) for m in old.members} - {field_of(blob.name) for blob in new.blobs}
+
+
+def _warn_of_lost_fields(table: Table, lost: Mapping[str, set[str]]) -> None:
+    log.warning(
+        "%s: the update drops the fields %s from %d sample(s), such as %r, because a new sample "
+        "replaces the whole old one. Pass merge=True to keep the fields that it lacks. Until "
+        "`compact`, the old samples can be read with fingerprint=%r.",
+        urls.redact(table.folder),
+        sorted(set().union(*lost.values())),
+        *(len(lost), next(iter(lost)), table.manifest.fingerprint),
+    )
+
+
 def update(
     url: Url,
     samples: Iterable[Mapping[str, Any]] = (),
@@ -64,7 +82,8 @@ def update(
         samples: As for `write_shards`, each with a `__key__`. One with a known key replaces that
             sample, and the others are added at the end.
         remove: The keys of samples to remove.
-        merge: Keep the fields of a replaced sample that the new one lacks.
+        merge: Keep the fields of a replaced sample that the new one lacks. Without it they are
+            dropped, with a warning.
         storage_options: Passed to fsspec.
     """
     store = Store(storage_options)
@@ -72,6 +91,7 @@ def update(
     base, seen = table.manifest.base, set[str]()
     edits: dict[int, dict[str, Encoded | None]] = defaultdict(dict)
     added: list[Encoded] = []
+    lost: dict[str, set[str]] = {}
     given = [(new.key, new) for new in (_encode(table, sample) for sample in samples)]
     for key, new in (*given, *((str(key), None) for key in names(remove))):
         rows = table.indexes[""].find(key)
@@ -82,6 +102,8 @@ def update(
         seen.add(key)
         if rows:
             edits[int(table.starts.searchsorted(rows[0], "right")) - 1][key] = new
+            if new and not merge and (gone := _lost_fields(table.indexes[""].row(rows[0]), new)):
+                lost[key] = gone
         elif new is not None:
             added.append(new)
         else:
@@ -110,6 +132,9 @@ def update(
     with change:
         change.replace("", shards(), len(base.shards) + len(more))
         removed = len(seen) - len(given)
-        return change.commit(
+        fingerprint = change.commit(
             f"update: {len(given) - len(added)} replaced, {len(added)} added, {removed} removed"
         )
+    if lost:
+        _warn_of_lost_fields(table, lost)
+    return fingerprint

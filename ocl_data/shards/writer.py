@@ -1,25 +1,33 @@
 """Writes one shard, or one index, and describes what it wrote."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 import xxhash
 
-from ocl_data.errors import DataError
+from ocl_data.errors import DataError, suggest
 from ocl_data.shards import codecs
 from ocl_data.shards.encoding import Blob, Encoded
 from ocl_data.shards.index import Index, Member, Row, checksum
 from ocl_data.shards.index_writer import IndexWriter
-from ocl_data.shards.manifest import Layer, Shard, Stored
+from ocl_data.shards.manifest import Layer, Shard, Stored, index_name
 from ocl_data.storage import urls
-from ocl_data.storage.store import Store
 
+log = logging.getLogger(__name__)
 _BLOCK = 512
 _SMALL_METADATA = 256
+
+
+class Publisher(Protocol):
+    """A `Store` for a name that only this writer uses, and a `Claim` for a shared one."""
+
+    def publishing(self, url: str) -> AbstractContextManager[Path]: ...
 
 
 class _Hashing:
@@ -33,7 +41,7 @@ class _Hashing:
 
 
 def write_shard(
-    store: Store,
+    store: Publisher,
     folder: str,
     path: str,
     samples: Iterable[Encoded],
@@ -99,7 +107,7 @@ def file_checksum(path: str | Path) -> str:
 
 
 def write_layer(
-    store: Store,
+    store: Publisher,
     folder: str,
     prefix: str,
     shards: Sequence[Shard],
@@ -118,10 +126,20 @@ def write_layer(
         index, digest = Index.open(str(local)), file_checksum(local)
         if unique_keys:
             _refuse_repeated_keys(index, folder)
-        stored = Stored(f"{prefix}index-{digest[:16]}.npz", local.stat().st_size, digest)
+        stored = Stored(prefix + index_name(digest), local.stat().st_size, digest)
         with store.publishing(urls.join(folder, stored.path)) as target:
             shutil.copyfile(local, target)
         return Layer(stored, list(shards), summarise_fields(index), **described)
+
+
+def warn_of_unknown_fields(layer: Layer, where: str, **options: Collection[str] | None) -> None:
+    """Warn of each name in an option, such as `frame_fields`, that no sample has as a field."""
+    for option, names in options.items() if layer.fields else ():
+        for name in sorted(set(names or ()) - set(layer.fields)):
+            log.warning(
+                "%s: `%s` names %r, but the fields are %s, so the name has no effect.%s",
+                *(where, option, name, list(layer.fields), suggest(name, layer.fields)),
+            )
 
 
 def _refuse_repeated_keys(index: Index, folder: str) -> None:

@@ -2,8 +2,9 @@
 
 import fcntl
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,39 +21,79 @@ def _drop_inherited_locks() -> None:
 os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
+def files_below(folder: str) -> Iterator[tuple[str, int]]:
+    """The relative path and size of each file. Other writers may add and delete some meanwhile."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    for entry in entries:
+        with suppress(FileNotFoundError):
+            if entry.is_dir(follow_symlinks=False):
+                yield from ((f"{entry.name}/{p}", size) for p, size in files_below(entry.path))
+            elif entry.is_file():
+                yield entry.name, entry.stat().st_size
+
+
+def in_folder(path: Path, create: Callable[[], object]) -> None:
+    """Make the folder of `path`, and call `create`, which puts a file there.
+
+    Another writer may remove the folder while it is empty, so this is tried a few times.
+    """
+    for _ in range(5):
+        with suppress(FileNotFoundError, FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            create()
+            return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    create()
+
+
 @contextmanager
-def atomic(path: str | Path, *, exclusive: bool = False) -> Iterator[Path]:
-    """Give a temporary path, which becomes `path` in one step if the block succeeds."""
+def atomic(path: str | Path) -> Iterator[Path]:
+    """Give an empty temporary file, which becomes `path` in one step if the block succeeds."""
     target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(TEMPORARY + uuid.uuid4().hex)
     try:
+        in_folder(temporary, temporary.touch)
         yield temporary
         with temporary.open("rb") as file:
             os.fsync(file.fileno())
-        (os.link if exclusive else os.replace)(temporary, target)
+        os.replace(temporary, target)
     finally:
         with suppress(FileNotFoundError):
             temporary.unlink()
 
 
-@contextmanager
-def locked(path: str | Path, *, wait: bool = True) -> Iterator[bool]:
-    """Lock a folder or a lock file. Gives False if it is taken and `wait` is off.
+def _flock(descriptor: int, wait: bool | float) -> bool:
+    deadline = time.monotonic() + wait
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait is True else fcntl.LOCK_NB))
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.01)
+            continue
+        except OSError:
+            pass  # The filesystem has no locks.
+        return True
 
-    The lock ends with its process, so a kill leaves none behind. Some cluster filesystems have
-    no locks; there the block runs unlocked, and callers rely on atomic renames alone.
+
+@contextmanager
+def locked(path: str | Path, *, wait: bool | float = True) -> Iterator[bool]:
+    """Lock a folder or a lock file. Gives False if it is still taken after `wait` seconds.
+
+    `wait=True` has no limit. The lock ends with its process, so a kill leaves none behind. Some
+    cluster filesystems have no locks; there the block runs unlocked, and callers rely on atomic
+    renames alone.
     """
     flags = os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT
     descriptor = os.open(path, flags, 0o666)
     _held.add(descriptor)
     try:
-        taken = False
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:
-            taken = isinstance(error, BlockingIOError)
-        yield not taken
+        yield _flock(descriptor, wait)
     finally:
         if descriptor in _held:
             _held.discard(descriptor)

@@ -19,6 +19,7 @@ from ocl_data.storage.retry import Attempts, RefusedError, retrying, timeout
 from ocl_data.types import Url
 
 _BLOCK = 4 << 20
+_LARGEST_S3_COPY = 5 << 30
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # Keyed by process. A forked child keeps its parent's entries alive on purpose: finalising them
 # would close connections that the parent still uses.
@@ -176,6 +177,16 @@ class Store:
                 return None
             raise
 
+    def exists(self, url: str) -> bool:
+        try:
+            if urls.is_local(url):  # Unlike `stat`, `open` is never answered from NFS's cache.
+                self.open(url).close()
+            else:
+                self.stat(url)
+        except NotFoundError:
+            return False
+        return True
+
     def glob(self, pattern: str) -> list[str]:
         if urls.is_local(pattern):
             return sorted(glob.glob(pattern, recursive=True))
@@ -186,12 +197,7 @@ class Store:
     def sizes(self, folder: str) -> dict[str, int]:
         """Every file below a folder, by relative path. Empty if there is no such folder."""
         if urls.is_local(folder):
-            found = {}
-            for path in Path(folder).rglob("*"):
-                with suppress(FileNotFoundError):  # Another writer's temporary file.
-                    if path.is_file():
-                        found[path.relative_to(folder).as_posix()] = path.stat().st_size
-            return found
+            return dict(local.files_below(folder))
         fs = self._fs(folder)
         root = fs._strip_protocol(folder).rstrip("/") + "/"
         with suppress(NotFoundError):
@@ -215,42 +221,54 @@ class Store:
                 return
             temporary = urls.join(urls.parent(url), local.TEMPORARY + path.parent.name)
             retrying(url, lambda: fs.makedirs(urls.parent(url), exist_ok=True))
-            retrying(url, lambda: fs.put_file(str(path), temporary))
-            retrying(url, lambda: fs.mv(temporary, url))
+            try:
+                retrying(url, lambda: fs.put_file(str(path), temporary))
+                retrying(url, lambda: fs.mv(temporary, url))
+            except BaseException:
+                with suppress(OSError):
+                    self.remove(urls.parent(url), [urls.name(temporary)])
+                raise
 
     def write(self, url: str, data: bytes) -> None:
         with self.publishing(url) as path:
             path.write_bytes(data)
 
-    def create(self, url: str, data: bytes) -> bool:
-        """Write a file unless it exists, in one atomic step. True if it now holds `data`."""
-
-        def attempt() -> None:
-            with suppress(FileExistsError):
-                if urls.is_local(url):
-                    with local.atomic(url, exclusive=True) as path:
-                        path.write_bytes(data)
-                    return
-                if url.partition("://")[0] not in _EXTRAS:
-                    self._fs(url).makedirs(urls.parent(url), exist_ok=True)
-                try:
-                    self._fs(url).pipe_file(url, data, mode="create")
-                except OSError:  # Servers word a failed precondition in many ways.
-                    if not self._fs(url).exists(url):
-                        raise
-
-        retrying(url, attempt)
-        return self.read(url) == data  # A retried request may have met its own first try.
-
     def copy(self, source: str, target: str) -> None:
-        if not urls.is_local(target):
-            retrying(source, lambda: self._fs(target).cp_file(source, target))
+        """Copy within one storage, to a new name. It appears whole or not at all."""
+        if target.partition("://")[0] in _EXTRAS:
+            retrying(source, lambda: self._copy_object(source, target))
             return
-        with local.atomic(target) as path:
-            try:
-                os.link(source, path)
-            except OSError:
-                retrying(source, lambda: shutil.copyfile(source, path))
+        if urls.is_local(target):
+            with suppress(OSError):  # A hard link takes no space, where the filesystem has them.
+                return local.in_folder(Path(target), lambda: os.link(source, target))
+        with self.open(source) as given, self.publishing(target) as path, path.open("wb") as file:
+            shutil.copyfileobj(given, file, _BLOCK)
+
+    def _copy_object(self, source: str, target: str) -> None:
+        fs = self._fs(target)
+        if _EXTRAS[target.partition("://")[0]] != "s3" or fs.size(source) > _LARGEST_S3_COPY:
+            fs.cp_file(source, target)
+            return
+        # s3fs copies large files in parts, and that can still be completed when the source is gone.
+        given, (bucket, key, _) = fs.split_path(source), fs.split_path(target)
+        copied = {"Bucket": given[0], "Key": given[1]}
+        fs.call_s3("copy_object", Bucket=bucket, Key=key, CopySource=copied)
+
+    def move(self, source: str, target: str) -> None:
+        """Replace `target` in one step. Fails if `source` has been deleted."""
+        if urls.is_local(target):
+            retrying(
+                target, lambda: local.in_folder(Path(target), lambda: os.replace(source, target))
+            )
+        elif target.partition("://")[0] in _EXTRAS:
+            self.copy(source, target)
+        else:
+            fs = self._fs(target)
+            retrying(target, lambda: fs.makedirs(urls.parent(target), exist_ok=True))
+            retrying(target, lambda: fs.mv(source, target))
+            return
+        with suppress(OSError):  # A rename also leaves its source, if both are links to one file.
+            self.remove(urls.parent(source), [urls.name(source)])
 
     def remove(self, folder: str, paths: list[str]) -> None:
         """Delete files below a folder, and the subfolders that this empties."""

@@ -10,6 +10,7 @@ import pytest
 
 import ocl_data
 from ocl_data import compact, derive, open_shards, update
+from ocl_data.convert.derive import derive_column
 from ocl_data.errors import (
     ConflictError,
     OclDataError,
@@ -58,7 +59,7 @@ def killed_at(moment, change, url):
             if next(count) == moment:
                 os.kill(os.getpid(), 9)
 
-        for name in ("publishing", "create", "copy", "remove"):
+        for name in ("publishing", "move", "copy", "remove"):
             original = getattr(Store, name)
             setattr(Store, name, lambda *args, call=original: tick() or call(*args))
         change(url)
@@ -114,7 +115,6 @@ def test_a_kill_at_each_stage_leaves_the_old_split_or_the_new(fresh, name):
 def test_a_first_change_that_was_killed_does_not_block_the_next(fresh):
     url, store = fresh(column=False), Store()
     store.write(f"{url}/{manifest.version_path(1)}", store.read(f"{url}/{manifest.NAME}"))
-    assert not store.create(f"{url}/{manifest.version_path(1)}", b"other")
     removed(url)
     assert len(open_shards(url)) == 5
 
@@ -126,11 +126,29 @@ def test_a_change_during_a_derive(fresh):
     url = fresh()
     derive(url, "y", meanwhile(lambda: derive(url, "z", lambda sample: {"z": 2})), fields=["x"])
     assert open_shards(url).fields == ["double", "label", "x", "y", "z"]
+    same_field = meanwhile(lambda: derive(url, "z", lambda sample: {"y": 2}))
+    url = fresh()
+    with pytest.raises(ConflictError, match="Run it again"):
+        derive(url, "y", same_field, fields=["x"])
     for other in (removed, compact):
         url = fresh()
         with pytest.raises(ConflictError, match="Run it again"):
             derive(url, "y", meanwhile(lambda: other(url)), fields=["x"])  # noqa: B023
         assert "y" not in open_shards(url).fields and content(url)
+
+
+def test_a_refresh_of_a_column_that_was_derived_anew_meanwhile(fresh, monkeypatch):
+    def overtaken(*args):
+        monkeypatch.setattr("ocl_data.config.deriving.derive_column", derive_column)
+        derive(url, "c", lambda sample: {"double": 3 * sample["x"]}, fields=["x"])
+        update(url, [{"__key__": "1", "x": np.ones(3)}], merge=True)
+        return derive_column(*args)
+
+    url = fresh()
+    update(url, [{"__key__": "1", "x": np.zeros(3)}], merge=True)
+    monkeypatch.setattr("ocl_data.config.deriving.derive_column", overtaken)
+    with pytest.raises(ConflictError, match="Run it again"):
+        derive(url, "c", double, refresh=True)
 
 
 def test_racing_writers_lose_no_acknowledged_update(fresh):

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import CSVLogger
 
-from ocl_data import compact, derive, drop_column, open_shards, update
+from ocl_data import compact, derive, drop_column, open_shards, update, write_shards
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import (
@@ -146,6 +146,40 @@ def test_adding_removing_and_merging(tmp_path):
     drop_column(tmp_path, "c")
     compact(tmp_path)
     assert open_shards(tmp_path).fields == ["label", "x"] and not (tmp_path / "columns").exists()
+
+
+def test_an_update_says_which_fields_it_drops(tmp_path, caplog):
+    before = open_shards(write_numbered(tmp_path, 4)).fingerprint
+    update(tmp_path, numbered(2, 3), remove=["0"])
+    kept = update(tmp_path, [{"__key__": "1", "label": 7}], merge=True)
+    assert not caplog.text and kept != before
+    update(tmp_path, [{"__key__": "2", "label": 7}])
+    assert re.search(rf"\['x'\] from 1 sample.*'2'.*merge=True.*{kept}", caplog.text)
+    assert "x" not in open_shards(tmp_path).by_key("2")
+    assert open_shards(tmp_path, fingerprint=kept).by_key("2")["x"][0] == 2
+
+
+@pytest.mark.parametrize("option", ["frame_fields", "metadata_fields"])
+def test_a_name_that_is_no_field_is_pointed_out(tmp_path, caplog, option):
+    for suffix in ("", "s"):
+        assert not caplog.text
+        write_shards(
+            [{"video": np.zeros((2, 2))}], tmp_path / f"a{suffix}", **{option: [f"video{suffix}"]}
+        )
+        derive(
+            tmp_path / f"a{suffix}",
+            "c",
+            lambda s: {"clip": s["video"]},
+            **{option: [f"clip{suffix}"]},
+        )
+    for field in ("video", "clip"):
+        assert re.search(f"`{option}` names '{field}s'.*Did you mean '{field}'", caplog.text)
+
+
+def test_repacking_points_out_a_frame_field_that_is_no_field(tmp_path, caplog):
+    write_videos(tmp_path / "in")
+    convert("webdataset", raw=tmp_path / "in", out=tmp_path / "out", frame_fields="vidoe")
+    assert "`frame_fields` names 'vidoe'" in caplog.text
 
 
 def test_only_the_needed_columns_are_read_and_frames_stay_addressable(tmp_path):

@@ -1,0 +1,70 @@
+"""The task that writes one shard, and the receipt by which a later run knows that it is done."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from ocl_data.errors import DataError, NotFoundError
+from ocl_data.shards import writer
+from ocl_data.shards.encoding import Encoded
+from ocl_data.shards.index import Row, checksum
+from ocl_data.shards.manifest import Shard
+from ocl_data.shards.turn import Claim
+from ocl_data.storage import urls
+from ocl_data.storage.store import Store
+
+
+class Receipt(msgspec.Struct):
+    """Proof that a shard is finished, with its rows of the index."""
+
+    shard: Shard
+    rows: list[Row]
+
+
+def read_receipt(store: Store, url: str) -> Receipt:
+    data = store.read(url)
+    if checksum(data[8:]).to_bytes(8, "little") != data[:8]:
+        raise DataError(f"{urls.redact(url)} is damaged. Delete it and run again.")
+    return msgspec.msgpack.decode(data[8:], type=Receipt)
+
+
+def finished_shard(
+    store: Store, folder: str, receipt: str, files: Mapping[str, int]
+) -> Shard | None:
+    """The shard that a receipt stands for, if both are among `files`, which gives sizes."""
+    if receipt not in files:
+        return None
+    try:
+        shard = read_receipt(store, urls.join(folder, receipt)).shard
+    except NotFoundError:
+        return None
+    return shard if files.get(shard.path) == shard.size else None
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    """Writes one shard, then its receipt. Running it twice does no harm.
+
+    With a `claim`, the receipt is written only while that is held, so that it cannot replace the
+    receipt of a later run.
+    """
+
+    publisher: writer.Publisher
+    folder: str
+    path: str
+    receipt: str
+    metadata_fields: tuple[str, ...] | None
+    samples: Callable[[], Iterable[Encoded]]
+    claim: Claim | None = None
+
+    def __call__(self) -> Shard:
+        shard, rows = writer.write_shard(
+            self.publisher, self.folder, self.path, self.samples(), self.metadata_fields
+        )
+        data = msgspec.msgpack.encode(Receipt(shard, rows))
+        with (self.claim or self.publisher).publishing(
+            urls.join(self.folder, self.receipt)
+        ) as path:
+            path.write_bytes(checksum(data).to_bytes(8, "little") + data)
+        return shard
