@@ -3,6 +3,7 @@
 import numpy as np
 
 from ocl_data import preprocessing as P
+from ocl_data import transforms as T
 from ocl_data.convert import files
 from ocl_data.datasets import Mix, WebdatasetDataModule
 from tests.support.data import make_tar, write_numbered
@@ -24,3 +25,18 @@ def test_keys_lists_and_captions():
 def test_the_files_to_keep_of_an_archive(tmp_path):
     make_tar(tmp_path / "a.tgz", {"a.png": b"", "b.txt": b""}, "w:gz")
     assert files.Files(files.unpack(tmp_path / "a.tgz", "*.png")).list() == ["a.png"]
+
+
+class Labels(T.Transform):
+    fields = "label"
+
+    def __call__(self, samples):
+        return samples
+
+
+def test_the_fields_of_a_users_step_and_of_a_pipe(tmp_path):
+    split = write_numbered(tmp_path / "split", 4)
+    made = WebdatasetDataModule(split, batch_size=4, train_transforms=[Labels()], num_workers=0)
+    assert set(next(iter(made.train_dataloader()))) == {"__key__", "batch_size", "label"}
+    make_tar(tmp_path / "a.tgz", {"1.label.cls": b"1", "1.area.cls": b"2"}, "w:gz")
+    assert list(T.Pipe.from_shards(tmp_path / "a.tgz", "label")) == [{"__key__": "1", "label": 1}]

@@ -21,8 +21,8 @@ from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, require_positive, suggest
 from ocl_data.loading.chain import Step, Trace, apply_steps, named_steps
 from ocl_data.loading.collate import collate, map_leaves
-from ocl_data.loading.randomness import isolated, reseed
-from ocl_data.loading.traits import declared_fields
+from ocl_data.loading.randomness import Generators, isolated, reseed
+from ocl_data.loading.traits import declared_fields, use_global_generators
 from ocl_data.shards.columns import open_for_change
 from ocl_data.shards.limits import Limits
 from ocl_data.storage import urls
@@ -95,7 +95,9 @@ class _Compute:
         trace = Trace()
         trace.saw("", shard)
         groups = (self._group(group, trace) for group in batched(samples, self.batch_size or 1))
-        for group in isolated(Context(0, 0, training=False, shuffle=False), lambda: groups):
+        context = Context(0, 0, training=False, shuffle=False)
+        generators = Generators(use_global_generators(self.steps))
+        for group in isolated(context, lambda: groups, generators):
             yield from group
 
 

@@ -15,7 +15,7 @@ import torch
 
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
-from ocl_data.datasets.device import device_steps, run_on_device
+from ocl_data.datasets.device import DeviceSteps, device_steps, run_on_device
 from ocl_data.datasets.evaluation_sets import DataSet, named_sets
 from ocl_data.datasets.trainers import callers, fit_loop, lightning
 from ocl_data.datasets.trainers.dataloader import make_loader
@@ -219,7 +219,7 @@ class WebdatasetDataModule(DataModule):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _device_steps=DeviceSteps(state["_device_steps"]))
         self._hook_device_steps()
 
     def __str__(self) -> str:

@@ -126,6 +126,7 @@ class Part:
             found = load(number, trace)
             pairs = zip(step.transform.fields, stored, strict=True)
             sample = found | {field: found[name] for field, name in pairs if name in found}
+            trace.enter(step, sample)
             try:
                 return function(sample)
             except Exception as error:
@@ -198,6 +199,7 @@ class Part:
             label, frames = pieces[number]
             clip = apply_steps(self._before_slicer, load(number, trace), trace)
             is_whole = read[number] == range(lengths[number])
+            trace.enter(step, clip)
             try:
                 sample = slicer.cut(clip, label, frames if is_whole else range(len(frames)))
             except Exception as error:

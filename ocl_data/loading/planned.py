@@ -67,13 +67,17 @@ class Fetched:
         draw: Draw,
         trace: Trace | None = None,
     ) -> None:
-        self._seeds = draw.seeds(items)
+        self._seeds = video_seeds = draw.seeds(items)
+        if items["slot"].any():  # The pieces of a video share one seed, as in a streamed epoch.
+            videos = items.copy()
+            videos["slot"] = 0
+            video_seeds = draw.seeds(videos)
         self._loads: list[Any] = [None] * len(items)
         for number in np.unique(items["part"]).tolist():
             chosen, part = np.flatnonzero(items["part"] == number).tolist(), parts[number]
             if trace is not None:
                 trace.note("starting to read", f"samples of {part.source.name}")
-            load = part.fetch(items[chosen], [self._seeds[position] for position in chosen])
+            load = part.fetch(items[chosen], [video_seeds[position] for position in chosen])
             random = part.draws_randomly
             for within, position in enumerate(chosen):
                 self._loads[position] = load, within, random

@@ -12,6 +12,7 @@ from ocl_data.transforms.basic import Filter, Map, SimpleTransform
 from ocl_data.transforms.bucketing import Bucket
 from ocl_data.transforms.combining import ConcatSequences, Mixup
 from ocl_data.transforms.counting import Repeat, Skip, Take
+from ocl_data.types import names
 
 
 def renames(transform: Transform) -> Mapping[str, str] | None:
@@ -85,7 +86,7 @@ def declared_fields(steps: Iterable[Step]) -> list[str]:
     declared: dict[str, None] = {}
     replaced: set[str] = set()
     for _, transform in steps:
-        wanted = (*transform.fields, *getattr(transform, "mirror", ()))
+        wanted = (*names(transform.fields), *getattr(transform, "mirror", ()))
         declared |= dict.fromkeys(name for name in wanted if name not in replaced)
         mapping = renames(transform) or {}
         replaced |= set(mapping.values()) - set(mapping)

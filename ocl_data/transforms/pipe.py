@@ -20,7 +20,7 @@ from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
 from ocl_data.transforms import context, endless, streams
 from ocl_data.transforms.context import Asking, Context
-from ocl_data.types import Location, Url
+from ocl_data.types import Location, Url, names
 
 
 class Pipe:
@@ -84,6 +84,7 @@ class Pipe:
     ) -> "Pipe":
         """Decoded samples in stored order, also from compressed shards and those with no index."""
         store, limits = Store(storage_options), Limits()
+        fields = None if fields is None else names(fields)
         opened = locations.resolve(url, store, limits)
         if isinstance(opened, Catalog):
             return cls(Shards(checked_reader(opened, fields, RangeReader(store), limits)))

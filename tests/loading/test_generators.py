@@ -240,3 +240,13 @@ def test_random_steps_beside_threads_warn_unless_workers_run_them(data):
             warnings.simplefilter("error", RuntimeWarning)
             drawn(module(data, [*steps, PASS], 1))
         ended.set()
+
+
+def test_a_planned_filter_with_its_own_generator_keeps_the_same_samples_on_every_rank():
+    def kept():
+        own = np.random.default_rng()
+        steps = [T.Filter(lambda x: own.random() < 0.5, ["x"])]
+        made = WebdatasetDataModule(None, [{"x": 0}] * 60, eval_transforms=steps, num_workers=0)
+        return [key for batch in made.val_dataloader() for key in batch["__key__"]]
+
+    assert kept() == kept() and 10 < len(kept()) < 50

@@ -99,3 +99,14 @@ def test_pick_orientation_mirrors_arrays_and_tensors(kind):
     assert {int(sample["first"]) for sample in picked} == {1, 2}
     for sample in picked:
         assert type(sample["clip"]) is type(clip) and sample["clip"][0, 0, 0, 0] == sample["first"]
+
+
+class Dealt(Ranges):
+    def piece(self, key, length, slot, seed):
+        return slot, self.ranges[(seed + slot) % length]
+
+
+@pytest.mark.parametrize("before", [[], [STREAM]])
+def test_the_pieces_of_a_video_share_their_seed(split, before):
+    _, samples = load(split, *before, Dealt([range(n, n + 1) for n in range(8)]))
+    assert sorted(sample["zipped"].max() for sample in samples[:8]) == list(range(8))
