@@ -17,10 +17,13 @@ def _pin(value: Any) -> Any:
 def pinned(batches: Iterator[Any]) -> Iterator[Any]:
     """Copy into torch's pinned memory, which torch reuses only after pending transfers end."""
     device = torch.cuda.current_device() if torch.cuda.is_available() else -1
-    with ThreadPoolExecutor(1, "ocl_data-pin", torch.cuda.set_device, (device,)) as thread:
+    thread = ThreadPoolExecutor(1, "ocl_data-pin", torch.cuda.set_device, (device,))
+    try:
         waiting = []
         for batch in batches:
             waiting.append(thread.submit(map_leaves, batch, _pin))
             if len(waiting) > 1:
                 yield waiting.pop(0).result()
         yield from (future.result() for future in waiting)
+    finally:
+        thread.shutdown(wait=False)  # Waiting could deadlock if the garbage collector runs this.

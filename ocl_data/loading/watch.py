@@ -79,6 +79,7 @@ def watched(
             yield found.pop()  # No local keeps the batch, so its memory can be reused.
     finally:
         ended.set()
-        # The garbage collector may run this on any thread, and at exit.
+        # The garbage collector may run this on any thread, at exit, or while it holds a lock that
+        # the thread needs in order to end.
         if not (sys.is_finalizing() or thread is threading.current_thread()):
-            thread.join()
+            thread.join(1)

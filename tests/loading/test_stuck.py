@@ -165,3 +165,14 @@ def test_a_death_is_seen_though_a_child_of_the_worker_keeps_its_socket(data, tmp
             list(loader(data, [T.Map(dies, [], False)], 1))
     finally:
         (tmp_path / "go").touch()
+
+
+@pytest.mark.timeout(30)
+def test_a_pass_that_is_collected_while_threading_holds_its_lock_does_not_hang():
+    batches = iter(
+        WebdatasetDataModule([{"x": 0}] * 9, None, None, 1, num_workers=0).train_dataloader()
+    )
+    next(batches)
+    with threading._active_limbo_lock:  # As when `threading.enumerate` sets off a collection.
+        batches.close()
+    assert next(batches, None) is None
