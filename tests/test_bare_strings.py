@@ -5,6 +5,7 @@ import numpy as np
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.convert import files
+from ocl_data.convert.source import Job
 from ocl_data.datasets import Mix, WebdatasetDataModule
 from tests.support.data import make_tar, write_numbered
 
@@ -40,3 +41,8 @@ def test_the_fields_of_a_users_step_and_of_a_pipe(tmp_path):
     assert set(next(iter(made.train_dataloader()))) == {"__key__", "batch_size", "label"}
     make_tar(tmp_path / "a.tgz", {"1.label.cls": b"1", "1.area.cls": b"2"}, "w:gz")
     assert list(T.Pipe.from_shards(tmp_path / "a.tgz", "label")) == [{"__key__": "1", "label": 1}]
+
+
+def test_the_fields_of_a_sources_job():
+    job = Job.of("train", list, frame_fields="video", metadata_fields="label")
+    assert (job.frame_fields, job.metadata_fields) == (("video",), ("label",))

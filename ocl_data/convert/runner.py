@@ -19,6 +19,8 @@ from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Sample, Url, names
 
+_MAX_HELD = 256 << 20  # Bytes of records that are collected for one worker's shard.
+
 
 def _same(record: Any) -> Any:
     return record
@@ -51,6 +53,11 @@ class Job:
     frame_fields: tuple[str, ...] = ()
     metadata_fields: tuple[str, ...] | None = None
     labels: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "frame_fields", names(self.frame_fields))
+        if self.metadata_fields is not None:
+            object.__setattr__(self, "metadata_fields", names(self.metadata_fields))
 
     @classmethod
     def of(cls, split: str, records: Callable[[], Iterable[Any]], *args: Any, **kw: Any) -> "Job":
@@ -97,10 +104,17 @@ def _groups(
             yield split, itertools.chain([first], rest)
         return
     waiting: dict[str, list[Any]] = {}
+    held = 0
     for split, record in wanted:
         waiting.setdefault(split, []).append(record)
+        held += sum(len(blob.data) for blob in record.blobs) if isinstance(record, Encoded) else 0
         if len(waiting[split]) == size:
+            held = 0
             yield split, waiting.pop(split)
+        elif held > _MAX_HELD and len(splits) == 1:
+            held, left = 0, size - len(waiting[split])
+            rest = (record for _, record in itertools.islice(wanted, left))
+            yield split, itertools.chain(waiting.pop(split), rest)
     yield from waiting.items()
 
 
@@ -125,7 +139,11 @@ def run_job(
                 advance(sum(1 for _ in group))
                 continue
             samples = functools.partial(_encode, job.make, job.frame_fields, group)
-            yield outputs[split].task(number, samples, job.metadata_fields)
+            task = outputs[split].task(number, samples, job.metadata_fields)
+            if executor.in_process or isinstance(group, list):
+                yield task
+            else:  # It is too large to send to a worker, so it is written here as it is read.
+                advance(task().samples)
 
     with contextlib.ExitStack() as stack:
         for split in counts:

@@ -1,6 +1,7 @@
 import io
 import json
 
+import cloudpickle
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,7 +12,15 @@ from ocl_data import transforms as T
 from ocl_data.convert.text import read_list, read_xml
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
-from tests.support.data import assert_same, convert, foreign_numbered, make_tar, npy, picture
+from tests.support.data import (
+    assert_same,
+    convert,
+    foreign_numbered,
+    make_tar,
+    npy,
+    picture,
+    snapshot,
+)
 
 SQUARE = np.zeros((12, 16), np.uint8)
 SQUARE[2:6, 3:9] = 1
@@ -213,3 +222,16 @@ def test_repacking_records_its_frame_fields_for_later_updates(tmp_path):
     steps = [T.SampleSlices(-1, ["video"])]
     made = WebdatasetDataModule(tmp_path / "out", train_transforms=steps, batch_size=1)
     assert made.train_dataloader().planned and len(made.train_dataloader()) == 8
+
+
+def test_repacking_sends_workers_no_shard_that_is_too_large_to_hold(tmp_path, monkeypatch):
+    sizes = [1, 1, 1, 1, 1, *[50_000] * 7, 1, 1]
+    make_tar(tmp_path / "raw/a.tar", {f"{n:02d}.bin": bytes(size) for n, size in enumerate(sizes)})
+    options = {"raw": tmp_path / "raw", "samples_per_shard": 4}
+    convert("webdataset", **options, out=tmp_path / "alone")
+    sent, dumps = [], cloudpickle.dumps
+    monkeypatch.setattr(cloudpickle, "dumps", lambda task: sent.append(dumps(task)) or sent[-1])
+    monkeypatch.setattr("ocl_data.convert.runner._MAX_HELD", 60_000)
+    convert("webdataset", **options, out=tmp_path / "pool", workers=2)
+    assert len(sent) == 2 and max(map(len, sent)) < 60_000
+    assert snapshot(tmp_path / "pool") == snapshot(tmp_path / "alone")

@@ -213,7 +213,7 @@ def test_a_resumed_fit_equals_the_unbroken_one(setup, stops):
         for number, (hook, call, how, when) in enumerate(stops):
             early = setup
             if how == "max_steps":
-                early = replace(setup, max_steps=min(when, unbroken.global_step or 1))
+                early = replace(setup, max_steps=min(when, unbroken.global_step) or setup.max_steps)
             stop_after = when if how == "should_stop" else None
             saving = Path(folder, str(number)), {hook, "after_fit"}
             # The checkpoint's seed wins over that of a later run.

@@ -165,7 +165,7 @@ class _Movi(Source):
                     urls.is_local(place) and Files(Path(place)).stamp(*paths),
                 ],
                 samples_per_shard=max(32 * 128**2 // max(self.resolution, 128) ** 2, 4),
-                frame_fields=_VIDEOS,
+                frame_fields=tuple(name for name in _VIDEOS if name in leaves),
                 metadata_fields=("metadata", "background"),
                 labels=labels,
             )
