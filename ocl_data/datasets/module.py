@@ -189,7 +189,7 @@ class WebdatasetDataModule(DataModule):
         self._given_seed = seed
         self._seed_fixed = self._agreed = False
         self._progress = TrainerProgress(0, allow_data_change)
-        self._splits: dict[str, Split] = {}
+        self._splits: dict[str, tuple[object, Split, DataSet]] = {}
         self._loaders: dict[str, Loader] = {}
         self._hook_device_steps()
         for split in SPLITS:
@@ -263,10 +263,13 @@ class WebdatasetDataModule(DataModule):
         return self._set(name).batch_size or usual
 
     def _open(self, name: str) -> Split:
-        if name in self._splits:
-            return self._splits[name]
+        """The split as the attributes describe it now. It is opened again only if they change."""
         given, training = self._set(name), name == "train"
         shuffle = training and self.shuffle_train
+        shards = given.shards if isinstance(given.shards, str | os.PathLike) else id(given.shards)
+        settings = shards, shuffle, self.shuffle_buffer_size
+        if name in self._splits and self._splits[name][0] == settings:
+            return self._splits[name][1]
         options = SplitOptions(
             name=name,
             reading=dataclasses.replace(self._reading, scattered=shuffle and not self._window),
@@ -280,7 +283,8 @@ class WebdatasetDataModule(DataModule):
             fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
         )
-        split = self._splits[name] = Split(given.shards, self._steps_of(name), options)
+        split = Split(given.shards, self._steps_of(name), options)
+        self._splits[name] = settings, split, given  # While `given` lives, no other has its id.
         how = f"streamed, because {split.cause}" if split.cause else "planned"
         log.info("The %s split is %s.", name, how)
         if (size := getattr(self, f"{name}_size", None)) is not None:

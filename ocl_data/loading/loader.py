@@ -159,11 +159,14 @@ class Loader:
 
     def _pass(self) -> Batches:
         self._prepare()
+        if self._progress.empty_pass:
+            self._progress.empty_pass = False
+            return
         position = self._progress.start()
         with contextlib.closing(self._numbered(position)) as batches:
             for step, last, batch in batches:
                 after = position.next_epoch() if last else position._replace(step=step)
-                self._progress.delivered(after)
+                self._progress.delivered(after, last)
                 yield batch
         self._progress.delivered(position.next_epoch())
 

@@ -17,6 +17,9 @@ class Progress:
 
     saved: State | None = None  # A loaded state, until training has gone on from it.
     ranks_agree = False  # On the seed and the data.
+    empty_pass = False  # The next pass is the rest of an epoch that has no batch left.
+    _in_last_step = False  # The loop has an epoch's last batch, and has not asked for more.
+    _loop_counts_anew = False
     on_device = False  # Device steps have run on a training batch.
 
     def __init__(self, seed: int, allow_data_change: bool = False) -> None:
@@ -37,20 +40,32 @@ class Progress:
             self.position = self.position.next_epoch()
         return self.position
 
-    def delivered(self, position: Position) -> None:
-        self.position, self.saved = position, None
+    def delivered(self, position: Position, last: bool = False) -> None:
+        self.position, self.saved, self._in_last_step = position, None, last
 
     def set_epoch(self, epoch: int) -> None:
-        if not (self.saved and epoch == self.position.epoch):
-            self.position, self.saved = Position(epoch), None
+        """After a state from an epoch's last step, a loop that enters that epoch finds it empty."""
+        self.empty_pass = (
+            bool(self.saved and self._in_last_step) and epoch + 1 == self.position.epoch
+        )
+        if not (self.empty_pass or (self.saved and epoch == self.position.epoch)):
+            self.delivered(Position(epoch))
+
+    def follow_epoch(self, epoch: int) -> None:
+        """As `set_epoch`, but a loop that counts from 0 again after a resume is ignored."""
+        if self.saved:
+            self._loop_counts_anew = epoch < self.position.epoch - self._in_last_step
+        if not self._loop_counts_anew:
+            self.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return State(self.seed, self.now(), self.layout).to_dict()
+        state = State(self.seed, self.now(), self.layout).to_dict()
+        return state | {"in_last_step": True} if self._in_last_step else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved = State.from_dict(state)
         self.seed, self.position, self.layout = self.saved
-        self.resumed = True
+        self.resumed, self._in_last_step = True, state.get("in_last_step", False)
 
     def adapt(self, layout: Layout, steps_left: StepsLeft) -> None:
         """Carry a loaded position over to the data, ranks and workers of this run."""

@@ -237,3 +237,35 @@ def test_a_bare_loader_warns_if_its_device_steps_are_not_run(data, recwarn, appl
     made = module(data, device_transforms=[T.Map(dict, [], True)])
     trainer(max_epochs=1).fit(Applies(), made.train_dataloader())
     assert any("have not run" in str(warning.message) for warning in recwarn) != applied
+
+
+@KINDS
+@pytest.mark.parametrize("through_sampler", [False, True])
+@pytest.mark.parametrize("taken", [3, 6, 12])
+def test_a_loop_that_sets_its_epochs_resumes_from_any_step(data, kind, through_sampler, taken):
+    def loop(loader, epochs):
+        for epoch in epochs:
+            (loader.sampler if through_sampler else loader).set_epoch(epoch)
+            yield from ((batch["__key__"], epoch, loader.state_dict()) for batch in loader)
+
+    whole = list(loop(module(data, kind).train_dataloader(), [10, 20, 21]))
+    resumed, (_, epoch, state) = module(data, kind).train_dataloader(), whole[taken - 1]
+    resumed.load_state_dict(state)
+    rest = loop(resumed, [one for one in (10, 20, 21) if one >= epoch])
+    assert [step[:2] for step in rest] == [step[:2] for step in whole[taken:]]
+
+
+def test_a_sampler_ignores_a_loop_that_counts_from_zero_after_a_resume(data):
+    loader, resumed = module(data).train_dataloader(), module(data).train_dataloader()
+    list(loader), list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    for epoch in range(4):
+        resumed.sampler.set_epoch(epoch)
+        assert keys(resumed) == keys(loader)
+
+
+def test_a_new_loader_follows_the_datamodules_attributes(data, tmp_path):
+    made = module(data)
+    made.train_dataloader()
+    made.train_shards, made.shuffle_train = write_numbered(tmp_path, 8), False
+    assert keys(made.train_dataloader()) == list("01234567")

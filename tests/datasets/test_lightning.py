@@ -5,7 +5,7 @@ import psutil
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LearningRateFinder, ModelCheckpoint
 
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
@@ -297,3 +297,33 @@ def test_steps_that_fetch_for_themselves_resume_or_are_refused(data, tmp_path, p
 def test_a_state_that_cannot_be_read_is_refused(data, state, message):
     with pytest.raises(ConfigError, match=message):
         module(data).train_dataloader().load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["planned", "unsized"])
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_train_epoch_start"])
+def test_a_look_at_the_data_does_not_move_a_resume(data, tmp_path, kind, hook):
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole, model = fit(module(data, kind), saving=saving, **EPOCHS).steps, Model()
+    made = module(data, kind)
+    setattr(model, hook, lambda: next(iter(made.train_dataloader())))
+    assert fit(made, tmp_path / "step=6.ckpt", model=model, **EPOCHS).steps == whole[6:]
+
+
+@pytest.mark.parametrize("kind", ["planned", "unsized"])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_search_for_the_learning_rate_between_epochs_moves_nothing(data, tmp_path, kind, bare):
+    class Finder(LearningRateFinder):
+        def on_fit_start(self, trainer, model):
+            pass
+
+        def on_train_epoch_start(self, trainer, model):
+            if trainer.current_epoch == 1:
+                before = len(model.steps)
+                self.lr_find(trainer, model)
+                del model.steps[before:]
+
+    model, made = Model(), module(data, kind)
+    model.lr, finder = 0.1, Finder(max_lr=1e-3, num_training_steps=10, update_attr=False)
+    options = {"default_root_dir": tmp_path, "limit_val_batches": 0, **QUIET, **EPOCHS}
+    pl.Trainer(callbacks=finder, **options).fit(model, made.train_dataloader() if bare else made)
+    assert model.steps == plain(module(data, kind), 3)

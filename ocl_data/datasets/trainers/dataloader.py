@@ -52,9 +52,9 @@ class _Sampler(DistributedSampler[int], SequentialSampler):
 
     def set_epoch(self, epoch: int) -> None:
         call = callers.lightning_call()
-        if not call.direct:  # A loop that counts from 0 after a resume must not undo that.
-            if not (self.progress.resumed or self.progress.is_following):
-                self.progress.set_epoch(epoch)
+        if not call.direct:
+            if not fit_loop.is_fitting(self.progress.trainer):
+                self.progress.follow_epoch(epoch)
         elif call.trainer is not None and call.objects[-1] is call.trainer.fit_loop:
             samplers = _samplers(call.trainer)
             if self is next(filter(None, samplers), None):  # Once for all loaders.
@@ -93,8 +93,7 @@ class _Fetches(Iterator[Any]):
         self._batches, self._progress = batches, progress
 
     def __next__(self) -> Any:
-        if self._progress.epoch is not None:
-            self._progress.epoch.note_fetch()
+        self._progress.note_fetch()
         return next(self._batches)
 
 
@@ -202,6 +201,7 @@ class TrainerLoader(Loader, DataLoader[Any]):
             if (trainer := self._fitting_trainer()) is None:
                 return super().__iter__()
             self._progress.fit_begins(trainer)
+            self._progress.trainer = trainer
             if not self._progress.is_following:
                 _load_saved_states(trainer)
                 self._progress.reopen_epoch(trainer)
@@ -212,7 +212,7 @@ class TrainerLoader(Loader, DataLoader[Any]):
         return _Fetches(self._closable(self._fit_pass(trainer)), self._progress)
 
     def _fit_pass(self, trainer: Any) -> Batches:
-        record = self._progress.begin_pass(trainer)
+        record = self._progress.begin_pass()
         start = record.start._replace(epoch=0) if trainer.overfit_batches else record.start
         with contextlib.closing(self._numbered(start)) as batches:
             for _, _, batch in batches:
@@ -248,6 +248,14 @@ class TrainerLoader(Loader, DataLoader[Any]):
     def use_stateful_dataloader(self) -> bool:
         """Makes `save_state` and `load_state` include the position."""
         return self._options.split.options.training
+
+    @property
+    def total_batch_size(self) -> int:
+        return self._options.batch_size * self._place()[1]
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
 
     def _numbered(self, position: Position) -> Numbered:
         numbered = super()._numbered(position)

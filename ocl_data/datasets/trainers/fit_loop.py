@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ocl_data.datasets.trainers import callers
 from ocl_data.errors import OclDataError
 
 SUPPORTED = "2.5.0 to 2.6"  # As in pyproject.toml.
@@ -69,6 +70,11 @@ def combined_loader(trainer: Any) -> Any:
     """The `CombinedLoader` in which Lightning keeps its training loaders, even a single one."""
     check_supported(trainer)
     return trainer.fit_loop._combined_loader
+
+
+def is_in_epoch(trainer: Any) -> bool:
+    """Whether this call comes from the steps of a training epoch, and not from its set-up."""
+    return callers.lightning_call().through(trainer.fit_loop.epoch_loop)
 
 
 def is_restored(trainer: Any) -> bool:

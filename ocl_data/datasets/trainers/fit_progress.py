@@ -30,12 +30,13 @@ class TrainerProgress(Progress):
     """Follows a trainer from the first epoch that it announces, and else counts as a plain loop."""
 
     epoch: FitEpoch | None = None  # The trainer's epoch that began at `position`.
+    trainer: Any = None  # The one that last asked for batches.
     _passes: Sequence[FitPass] = ()
     _passes_are_early = False  # They began before Lightning announced their epoch.
     _saved_extras: Mapping[str, Any] = {}  # What a loaded state says of the trainer.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"position": self.now(), "epoch": None, "_passes": ()}
+        return vars(self) | {"position": self.now(), "epoch": None, "trainer": None, "_passes": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -54,8 +55,10 @@ class TrainerProgress(Progress):
         return self.epoch.trained() if self.epoch and self.epoch.is_current else None
 
     def now(self) -> Position:
-        if not (self.epoch and (count := self._count())):
+        if not self.epoch:
             return self.position
+        if not (count := self._count()):
+            return Position(fit_loop.current_epoch(self.epoch.trainer))
         if count.epoch > self.epoch.start.epoch:
             return self.position.next_epoch()
         position, left = self.position, count.batches - self.epoch.start.batches
@@ -69,7 +72,9 @@ class TrainerProgress(Progress):
         self.position, self.epoch, self._passes = self.now(), None, ()
 
     def start(self) -> Position:
-        if self.is_following:  # A look at the data from a hook, which moves nothing.
+        if fit_loop.is_fitting(
+            self.trainer
+        ):  # A look at the data from a hook, which moves nothing.
             position = self.now()
             return position if position.step != self._length else Position(position.epoch)
         self._stop_following()
@@ -79,9 +84,9 @@ class TrainerProgress(Progress):
     def _length(self) -> int | None:
         return self.layout.length if self.layout else None
 
-    def delivered(self, position: Position) -> None:
-        if not self.is_following:
-            super().delivered(position)
+    def delivered(self, position: Position, last: bool = False) -> None:
+        if not fit_loop.is_fitting(self.trainer):
+            super().delivered(position, last)
 
     def set_epoch(self, epoch: int) -> None:
         if not self.is_following:
@@ -118,7 +123,14 @@ class TrainerProgress(Progress):
         if not (self.saved or (self.epoch and self.epoch.trainer is trainer)):
             self.position, self.epoch = Position(fit_loop.current_epoch(trainer)), None
 
-    def begin_pass(self, trainer: Any) -> FitPass:
+    def note_fetch(self) -> None:
+        """A `Tuner` that runs in a hook restores the trainer, which then announces no epoch."""
+        if not self._count() and fit_loop.is_in_epoch(self.trainer):
+            self._follow(FitEpoch(self.trainer), self.now())
+        if self.epoch:
+            self.epoch.note_fetch()
+
+    def begin_pass(self) -> FitPass:
         """The trainer takes the first batch from a new iterator."""
         count = self._count()
         early = not (self.epoch and count and count.epoch == self.epoch.start.epoch)
