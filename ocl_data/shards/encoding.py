@@ -1,5 +1,6 @@
 """From a sample's values to the bytes of its members. What would not read back is refused."""
 
+import enum
 import functools
 import json
 import re
@@ -40,9 +41,21 @@ class Encoded(NamedTuple):
     inputs: int = 0  # In a column: the digest of what the row was derived from.
 
 
+def key_text(key: Any) -> str:
+    """The text that a key is stored as."""
+    if isinstance(plain := _unwrapped(key), np.ndarray):
+        if plain.ndim:
+            raise DataError(f"The key {key!r} is an array. Give one text or number.")
+        plain = plain[()]
+    try:
+        return str(plain, "utf-8") if isinstance(plain, _BYTES) else str(plain)
+    except UnicodeDecodeError:
+        raise DataError(f"The key {key!r} is not UTF-8. Make it a text, as with `hex`.") from None
+
+
 def encode_sample(sample: Mapping[str, Any], frame_fields: Collection[str] = ()) -> Encoded:
     """A name with a format's extension picks that format; otherwise the value's type does."""
-    key = str(sample["__key__"])
+    key = key_text(sample["__key__"])
     if not key or key.startswith("__") or any(sign in key for sign in "./\0"):
         raise DataError(
             f"The key {key!r} cannot name a tar member. Keys must not be empty, begin with '__' "
@@ -79,7 +92,7 @@ def _refuse_false_frames(key: str, members: Sequence[str]) -> None:
 def _encode(name: str, value: Any, frame_fields: Collection[str]) -> Blob:
     if not isinstance(name, str) or not name or any(sign in name for sign in "/*\0"):
         raise DataError("a field's name must be a text without '/' and '*'")
-    codec, value = codecs.codec_of(name), _without_tensor(value)
+    codec, value = codecs.codec_of(name), _unwrapped(value)
     if name.startswith("_") and not isinstance(value, str | TextFile):
         raise DataError("a name that begins with '_' is read back as text; rename the field")
     if isinstance(value, _BYTES):
@@ -101,7 +114,9 @@ def _encode(name: str, value: Any, frame_fields: Collection[str]) -> Blob:
     return stored_blob(name, arrays.compress(data) if codec.zipped else data)
 
 
-def _without_tensor(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
+    """An enum's value, a tensor's array, and anything else as it is."""
+    value = value.value if isinstance(value, enum.Enum) else value
     return value.detach().cpu().numpy() if hasattr(value, "detach") else value
 
 
@@ -132,6 +147,8 @@ def _file(name: str, value: bytes | bytearray | memoryview, framed: bool) -> Blo
 def _fits(kind: str, value: Any) -> bool:
     """Whether the format that a name's last part suggests can hold the value."""
     if kind == "int":
+        if isinstance(value, np.ndarray):
+            return not value.ndim and value.dtype.kind in "iu"
         return isinstance(value, int | np.integer) and not isinstance(value, bool | np.timedelta64)
     if kind == "text":
         return isinstance(value, str)
@@ -155,14 +172,14 @@ def _serialise(kind: str, name: str, value: Any, is_chosen: bool) -> bytes:
         return _image(value, name.lower().removesuffix(".gz").rpartition(".")[2])
     if kind == "npz":
         validation.check_keys(value.keys())
-        entries = {key: validation.as_array(_without_tensor(item)) for key, item in value.items()}
+        entries = {key: validation.as_array(_unwrapped(item)) for key, item in value.items()}
         return arrays.encode_npz(entries)
     if kind == "json":
         text = _JSON[is_chosen].encode(value)
         if isinstance(value, dict | list | tuple) and "{" in text:
             validation.check_json(value)
         return text.encode()
-    return str.encode(value if kind == "text" else str(int(value)))  # `str` of an enum is its name.
+    return str.encode(value if kind == "text" else str(int(value)))
 
 
 def _image(pixels: Any, extension: str) -> bytes:
@@ -171,7 +188,10 @@ def _image(pixels: Any, extension: str) -> bytes:
 
 
 def _plain(value: Any, arrays_too: bool) -> Any:
-    """A NumPy or torch value as JSON holds it. Arrays become lists only if JSON was asked for."""
+    """An enum or a NumPy or torch value for JSON. Arrays become lists only if it was asked for."""
+    if isinstance(value, enum.Enum):
+        validation.check_json([value.value])
+        return value.value
     is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M")
     if not hasattr(value, "tolist") or is_time:
         raise DataError(
@@ -221,7 +241,7 @@ def _image_frames(name: str, frames: Sequence[Any]) -> Blob:
     files = [
         _file(name, frame, False)
         if isinstance(frame, _BYTES)
-        else stored_blob(name, _image(_without_tensor(frame), extension.lower()))
+        else stored_blob(name, _image(_unwrapped(frame), extension.lower()))
         for frame in frames
     ]
     layouts = {file.layout for file in files}

@@ -51,9 +51,18 @@ def check_file(codec: codecs.Codec, data: bytes) -> None:
 
 
 def check_pixels(image: Any, extension: str) -> None:
-    """Raise if reading the image back as RGB would do more than repeat a grey channel."""
+    """Raise if reading the image back as RGB would lose anything but an opaque alpha channel."""
     if isinstance(image, Image.Image):
         if not image.mode.startswith(("I", "F")):
+            if (
+                image.has_transparency_data
+                and np.asarray(image.convert("RGBA"))[..., 3].min() < 255
+            ):
+                raise DataError(
+                    "images are read as RGB, so it would lose its transparency; give "
+                    "`image.convert('RGB')`, or `np.array(image.convert('RGBA'))` under a name "
+                    "without an extension"
+                )
             return
         image = np.asarray(image)
         if image.dtype.kind in "iu" and np.array_equal(image, image.astype(np.uint16)):
@@ -65,7 +74,8 @@ def check_pixels(image: Any, extension: str) -> None:
     is_opaque = channels in (2, 4) and image.dtype == np.uint8 and (image[..., -1] == 255).all()
     if image.dtype == np.uint8 and (channels in (1, 3) or is_opaque):
         return
-    if not (image.dtype == np.uint16 and channels == 1 and extension == "png"):
+    is_deep = image.dtype == np.uint16 and extension == "png"
+    if not (channels == 1 and (is_deep or image.dtype == bool)):
         raise DataError(
             f"{image.dtype} pixels of the shape {image.shape} would not read back from a "
             f".{extension}, which holds uint8 grey or RGB (a .png also uint16 grey). Drop the "

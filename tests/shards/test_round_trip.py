@@ -23,6 +23,7 @@ from ocl_data.storage.store import Store
 from tests.support.data import convert, npy, picture
 
 Colour = enum.Enum("Colour", {"RED": "red"}, type=str)
+Plain = enum.Enum("Plain", {"WORD": "a", "NUMBER": 3, "TABLE": {1: 2}})
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
 WORDS = "x", "X", "ü 1", "_x", "id", "ID", "text", "count", "json", "png", "npy", "gz", "000000"
 EXTENSIONS = "txt", "id", "json", "JSON", "npy", "npz", "png", "PNG", "gz", "bin", "000000", ""
@@ -78,7 +79,7 @@ def same(got, wanted, lists=False):
 
 
 def as_rgb(pixels):
-    pixels = np.atleast_3d(pixels)
+    pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
     if pixels.shape[2] in (2, 4):
         assert (pixels[..., -1] == 255).all()
         pixels = pixels[..., :-1]
@@ -182,6 +183,12 @@ def test_a_file_must_be_whole_and_of_its_format(tmp_path, extension):
         ({"x.png": np.int32([[70_000]])}, "int32 pixels"),
         ({"x": Image.fromarray(np.int32([[70_000]]))}, "int32 pixels"),
         ({"x.png": np.zeros((2, 2, 4), np.uint8)}, "would not read back"),
+        ({"x": Image.new("RGBA", (2, 2), (1, 2, 3, 254))}, "lose its transparency"),
+        ({"v.png": [Image.new("LA", (2, 2))]}, "lose its transparency"),
+        ({"x.png": Image.new("RGBA", (2, 2)).convert("P")}, "lose its transparency"),
+        ({"x": [Plain.TABLE]}, "the key 1"),
+        ({"__key__": torch.tensor([3]), "x": 1}, "is an array"),
+        ({"__key__": b"\xff", "x": 1}, "not UTF-8"),
         ({"video.000000.jpg": picture()}, "a list under 'video.jpg'"),
         ({"v.png": [PIXELS], "v.000001.png": PIXELS}, "a list under 'v.png'"),
         ({"v.jpg": [picture(64, 64), picture(64, 64)[:-99]]}, "truncated"),
@@ -191,6 +198,29 @@ def test_a_file_must_be_whole_and_of_its_format(tmp_path, extension):
 def test_a_refusal_says_why(tmp_path, sample, message):
     with pytest.raises(DataError, match=message):
         write_shards([sample], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "wanted"),
+    [
+        ("x", Plain.WORD, "a"),
+        ("x", {"a": [Plain.NUMBER]}, {"a": [3]}),
+        ("x.cls", Plain.NUMBER, 3),
+        ("x.cls", torch.tensor(3), 3),
+        ("x.png", np.array([[True, False]]), np.uint8([[[255] * 3, [0] * 3]])),
+        ("x", Image.new("RGBA", (1, 1), (1, 2, 3, 255)), np.uint8([[[1, 2, 3]]])),
+    ],
+)
+def test_a_conversion_of_the_manual(tmp_path, name, value, wanted):
+    write_shards([{name: value}], tmp_path)
+    got = open_shards(tmp_path)[0]["x"]
+    assert type(got) is type(wanted) and same(got, wanted)
+
+
+def test_keys_become_the_text_of_their_value(tmp_path):
+    keys = torch.tensor(1), np.array(2), Plain.NUMBER, "ü".encode(), np.array(b"b"), Colour.RED
+    write_shards([{"__key__": key, "x": 1} for key in keys], tmp_path)
+    assert [sample["__key__"] for sample in open_shards(tmp_path)] == [*"123üb", "red"]
 
 
 SOUND = {
