@@ -226,14 +226,14 @@ def derive(
     read = names(settings.get("fields") or (() if refresh else declared_fields(steps))) or None
     compute = _Compute(steps, size, device, is_chain)
     identity = Identity((is_chain, *(step.transform for step in steps)))
-    digest = identity.digest
+    record = identity.record()
     if refresh:
         doubt = identity.doubt(old)
         if is_named_otherwise(old, given, spelled, text) if doubt else not identity.matches(old):
             raise refusal(name, old)
         spelled = old.get("transform")
         if not doubt:
-            digest = old["identity"]
+            record = {key: old[key] for key in ("identity", "earlier_identities") if key in old}
         else:
             table = open_for_change(store, folder)
             if not table.indexes[name].arrays["stale"].any():
@@ -241,11 +241,11 @@ def derive(
             log.warning("Computing all rows of %r, not only the stale ones, as %s.", name, doubt)
             refresh = False
     metadata = settings.get("metadata_fields")
-    record = {"transform": spelled, "identity": digest, "batch_size": size}
+    record = {"transform": spelled, **record, "batch_size": size}
     derivation = Derivation(
         compute,
         read,
-        f"{digest or uuid.uuid4().hex} {device} {read} {sorted(settings.items())}",
+        f"{record['identity'] or uuid.uuid4().hex} {device} {read} {sorted(settings.items())}",
         names(settings.get("frame_fields") or ()),
         None if metadata is None else names(metadata),
         record | {"aligned_with": settings.get("aligned_with")},

@@ -5,6 +5,7 @@ attributes, classes, arrays and tensors. It stops at libraries. Those of `Origin
 name, so that upgrading them changes nothing, and other installed ones by their source file.
 """
 
+import argparse
 import builtins
 import copyreg
 import functools
@@ -29,11 +30,12 @@ from ocl_data.types import Array
 
 # Digests of different schemes cannot be compared. Raise the number whenever the digest of an
 # unchanged transform changes. Bytecode differs between versions of Python.
-SCHEME = f"2-{sys.implementation.cache_tag}-"
+SCHEME = f"3-{sys.implementation.cache_tag}-"
 
 _ATOMS = (type(None), bool, float, complex, type(...), type(NotImplemented))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _CACHED_FUNCTION = type(functools.cache(int))
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _HEAP_TYPE = 1 << 9  # In a class's flags: it was made at run time.
 _SET_DEPTH = 4  # Objects that refer to each other through sets take exponential time beyond it.
 
@@ -167,6 +169,10 @@ def _contents(value: Any) -> list[Any]:
         return ["module", _sorted({n: v for n, v in vars(value).items() if n[:2] != "__"})]
     if isinstance(value, types.MethodType):
         return ["method", value.__func__, value.__self__]
+    if isinstance(value, _CACHED_FUNCTION) and value.cache_info().currsize:
+        raise UnknownIdentityError("it uses results that `functools` has cached")
+    if type(value).__module__.startswith("numba."):  # It keeps globals as they once were.
+        raise UnknownIdentityError("it uses code that Numba compiles")
     if isinstance(value, staticmethod | classmethod | _CACHED_FUNCTION):
         return ["wrapper", type(value), value.__wrapped__]
     if isinstance(value, property):
@@ -271,6 +277,8 @@ def _function(function: types.FunctionType) -> list[Any]:
     variables = dict(_closure(function))
     parts = ["function", function.__code__, function.__defaults__, function.__kwdefaults__]
     if origin_of(module) is Origin.USER:
+        if lookup := uses.lookup_by_name():
+            raise UnknownIdentityError(f"{function.__qualname__} finds code through `{lookup}`")
         used = uses.globals & function.__globals__.keys()
         variables |= {f"global {name}": function.__globals__[name] for name in used}
         variables |= {f"import {n}": found for n, found in enumerate(_imports(function, uses))}
@@ -300,7 +308,9 @@ def _imports(function: types.FunctionType, uses: Uses) -> Iterator[types.ModuleT
 
 
 def _used_part(value: Any, names: set[str], outer: tuple[Any, ...]) -> Any:
-    """Of a user's module, only the globals that a function names. Any other value as it is."""
+    """Of a user's module or a namespace, only what a function names. Any other value as it is."""
+    if type(value) in _NAMESPACES and not outer and names.isdisjoint(dir(type(value))):
+        return _sorted({name: vars(value)[name] for name in names & vars(value).keys()})
     if not isinstance(value, types.ModuleType) or origin_of(value.__name__) is not Origin.USER:
         return value
     if value in outer:

@@ -92,3 +92,9 @@ class Uses:
                         self.passed.add(step.argval)
                     if not (is_attribute and after.argval in ("append", "add")):
                         self.read.add(step.argval)
+
+    def lookup_by_name(self) -> str:
+        """What it uses to reach code by a name that is computed as it runs. Empty if nothing."""
+        found = self.globals & {"globals", "eval", "exec"}  # As an attribute, `eval` is a model's.
+        found |= self.names & {"__import__", "import_module", "resolve_name"}
+        return "sys.modules" if {"sys", "modules"} <= self.names else min(found, default="")

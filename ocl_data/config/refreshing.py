@@ -46,8 +46,14 @@ class Identity:
             return "another version of ocl_data or of Python recorded its transform"
         return ""
 
+    def record(self) -> dict[str, Any]:
+        """What a column keeps. Another process starts with one of the earlier identities."""
+        earlier = sorted(_EARLIER[str(self.digest)] - {self.digest})
+        return {"identity": self.digest} | ({"earlier_identities": earlier} if earlier else {})
+
     def matches(self, old: Mapping[str, Any]) -> bool:
-        return old["identity"] in (self.digest, *_EARLIER[str(self.digest)])
+        theirs = {old["identity"], *old.get("earlier_identities", ())}
+        return not theirs.isdisjoint({self.digest, *_EARLIER[str(self.digest)]})
 
 
 def is_named_otherwise(old: Mapping[str, Any], given: Any, spelled: str | None, text: str) -> bool:
@@ -64,5 +70,6 @@ def refusal(name: str, old: Mapping[str, Any]) -> ConfigError:
     return ConfigError(
         f"The column {name!r} was derived with {old['transform'] or 'a function'}, whose code, "
         "settings or weights were other than those given now. Refresh it with the same, or derive "
-        "it whole. If only a cache or a counter differs, leave that out in `__getstate__`."
+        "it whole by leaving out `refresh`. Every global and attribute that it uses counts, even "
+        "a start time or a counter, and so does all of an object that it keeps or hands on."
     )

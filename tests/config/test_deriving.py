@@ -1,3 +1,4 @@
+import argparse
 import functools
 import shutil
 
@@ -8,6 +9,7 @@ import torch
 from ocl_data import derive, open_shards, update, write_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
+from ocl_data.config import refreshing
 from ocl_data.errors import ConfigError, DataError
 from tests.release.cases import total
 from tests.support.data import ROOT, cli
@@ -93,16 +95,67 @@ def test_what_a_function_does_to_itself_is_no_other_setting(split):
             derive(split, "c", other, refresh=True)
 
 
-def test_a_function_without_an_identity_refreshes_all_rows(split, caplog):
-    def made(k):
-        factors = (k for _ in range(99))
-        return lambda sample: scale(sample, next(factors))
+def test_a_new_process_refreshes_what_a_used_function_derived(split, tmp_path):
+    used, first = Lazy(2), shutil.copytree(split, tmp_path / "first")
+    for url in (first, split):
+        derive(url, "c", used, fields=["x"])
+    for value in (3, 4):
+        refreshing._EARLIER.clear()  # All that a process remembers.
+        update(split, [{"__key__": "2", "x": np.full(3, value)}], merge=True)
+        with pytest.raises(ConfigError, match="derive it whole"):
+            derive(split, "c", Lazy(3), refresh=True)
+        derive(split, "c", fresh := Lazy(2), refresh=True)
+        assert column(split) == [2, 2, 2 * value, 2] and fresh._calls == 1
 
+
+def test_flags_that_a_function_does_not_read_may_change(split, caplog):
+    def function(sample):
+        return scale(sample, args.k)
+
+    args = argparse.Namespace(k=2, refresh=False)
+    derive(split, "c", function, fields=["x"])
+    change(split)
+    args.refresh = True
+    derive(split, "c", function, refresh=True)
+    assert column(split) == [2, 2, 10, 2] and not caplog.messages
+
+
+def with_generator(k):
+    factors = (k for _ in range(99))
+    return lambda sample: scale(sample, next(factors))
+
+
+def with_cached_model(k):
+    model = functools.cache(lambda: torch.nn.Linear(1, 1, bias=False))
+    model().load_state_dict({"weight": torch.full((1, 1), k)})
+    return lambda sample: scale(sample, model().weight.item())
+
+
+def with_lookup(k):
+    names = {"scale": scale, "K": k}
+    return eval("lambda sample: scale(sample, globals()['K'])", names)
+
+
+def with_numba(k):
+    factor = pytest.importorskip("numba").njit(lambda: k)
+    return lambda sample: scale(sample, factor())
+
+
+@pytest.mark.parametrize(
+    ("made", "reason"),
+    [
+        (with_generator, "holds a generator"),
+        (with_cached_model, "has cached"),
+        (with_lookup, "through `globals`"),
+        (with_numba, "Numba"),
+    ],
+)
+def test_a_function_without_an_identity_refreshes_all_rows(split, caplog, made, reason):
     before = derive(split, "c", made(1), fields=["x"])
     assert derive(split, "c", made(1), refresh=True) == before and not caplog.messages
     change(split)
     derive(split, "c", made(2), refresh=True)
-    assert column(split) == [2, 2, 10, 2] and "holds a generator" in caplog.text
+    assert column(split) == [2, 2, 10, 2] and reason in caplog.text
 
 
 def test_a_chains_interpolations_count_and_its_comments_do_not(split, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A transform's identity changes with all that can change its results, and with nothing else."""
 
+import argparse
 import collections
 import dataclasses
 import enum
@@ -126,6 +127,13 @@ CASES = {
     "global list": lambda k: run("def f():\n  K.append(0)\n  return K[0]", K=[k]),
     "global model": lambda k: run("f = lambda x: g(x)", g=run("f = lambda x: M(x)", M=network(k))),
     "module": lambda k: run("f = lambda: settings.K", settings=module_with(k)),
+    "flag": lambda k: run("f = lambda: A.k", A=argparse.Namespace(k=k)),
+    "flags handed on": lambda k: run("f = lambda: (A.j, g(A))", A=argparse.Namespace(j=0, k=k)),
+    "flags as a dict": lambda k: run("f = lambda: A.__dict__", A=argparse.Namespace(k=k)),
+    "flags of a module": lambda k: run(
+        "f = lambda: g(settings.K)", settings=module_with(argparse.Namespace(k=k))
+    ),
+    "methods like lookups": lambda k: run("f = lambda: M.eval().modules()", M=network(k)),
     "function attribute": lambda k: run(f"def f(): return f.k\nf.k = {k}"),
     "base class": lambda k: run(BASE.format(k)),
     "class attribute": lambda k: run(f"class C:\n  k = {k}\nf = C()"),
@@ -170,7 +178,7 @@ def test_the_identity_of_our_own_steps_is_pinned():
     """If this fails, stored columns can no longer be refreshed: mend that, or raise `SCHEME`."""
     image = T.SimpleTransform({"image": P.PrepareImage(224, "bicubic", normalize=False)}, False)
     steps = image, T.Map(P.RenameFields({"a": "b"}), ["a"], False), P.DinoFeatures("b")
-    assert SCHEME.startswith("2-")
+    assert SCHEME.startswith("3-")
     assert identity_of(steps) == f"{SCHEME}78cf006f057d38f60ba6adb416d1f25a"
 
 
@@ -208,3 +216,11 @@ def test_what_cannot_be_read_has_no_identity():
         for value in (file, (n for n in "ab"), np.frompyfunc(abs, 1, 1), torch.ones(1).to("meta")):
             with pytest.raises(UnknownIdentityError, match=type(value).__name__):
                 identity_of(nested(value, 20))
+
+
+@pytest.mark.parametrize(
+    "lookup", ["globals", "eval", "exec", "__import__", "import_module", "sys.modules"]
+)
+def test_code_that_is_found_by_name_has_no_identity(lookup):
+    with pytest.raises(UnknownIdentityError, match=f"g finds code through `{lookup}`"):
+        identity_of(run(f"def g(): return {lookup}\nf = lambda: g()"))
