@@ -14,7 +14,7 @@ from ocl_data.convert.executors import Executor
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
 from ocl_data.progress import progress_bar
-from ocl_data.shards import columns, manifest, writer
+from ocl_data.shards import columns, manifest, ownership, writer
 from ocl_data.shards.catalog import Table, field_of, missing_field
 from ocl_data.shards.columns import Change, open_for_change
 from ocl_data.shards.encoding import Encoded, encode_sample
@@ -142,9 +142,8 @@ def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str
     files = {path: size for path, size in store.sizes(folder).items() if path not in doomed}
     receipts = [path for path in files if path.startswith(work) and path.endswith(".receipt")]
     done = {r: shard for r in receipts if (shard := finished_shard(store, folder, r, files))}
-    left = {
-        path for path in files if path.startswith((f"columns/{name}/", f"{UNFINISHED}/{name}."))
-    }
+    places = f"columns/{name}/", f"{UNFINISHED}/{name}."
+    left = {path for path in ownership.own_files(files) if path.startswith(places)}
     left -= {*done, *(shard.path for shard in done.values()), *table.manifest.paths()}
     if left := manifest.unnamed(store, folder, table.manifest, left):
 
@@ -164,6 +163,12 @@ def derive_column(
     table = open_for_change(store, folder)
     change = Change(store, table)
     found = table.manifest
+    place = urls.join(folder, "columns", name)
+    if name not in found.columns and store.exists(urls.join(place, manifest.NAME)):
+        raise ConfigError(
+            f"{urls.redact(place)} holds another split, whose shards the column {name!r} would "
+            "replace. Give the column another name, or move that split."
+        )
     reads = _layers_read(table, name, derivation.fields)
     numbers = list(range(len(found.base.shards)))
     if refresh:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, ConflictError, DataError
-from ocl_data.shards import compact, manifest, writer
+from ocl_data.shards import compact, manifest, ownership, writer
 from ocl_data.shards.catalog import Table
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index
@@ -40,7 +40,8 @@ class Output:
         self._work, self._resumable = work or uuid.uuid4().hex, work is not None
         self._token = uuid.uuid4().hex[:12]
         self._turn = Turn(store, folder, wait=False, replace_damaged=overwrite)
-        self.old, self._files = self._published(overwrite), store.sizes(folder)
+        self.old = self._published(overwrite)
+        self._files = ownership.sizes(store, folder, self.old)
         if self._published(overwrite) != self.old:
             raise manifest.conflict(folder)
         self._same = self.old is not None and self.old.source.get("signature") == self._work
@@ -104,7 +105,7 @@ class Output:
             raise manifest.conflict(self.folder)
 
     def _remove_other_shards(self, made: Manifest) -> None:
-        plain = filter(compact.PLAIN_SHARD.fullmatch, self._turn.files)
+        plain = filter(ownership.PLAIN_SHARD.fullmatch, self._turn.files)
         self._turn.remove(sorted(set(plain) - set(made.names)))
 
     @contextlib.contextmanager
@@ -192,7 +193,7 @@ class Output:
             self._remove_other_shards(made)
         self._turn.commit(made)
         with contextlib.suppress(OSError, DataError, ConflictError):  # See `_finish_folding`.
-            files = self.store.sizes(self.folder).items()
+            files = ownership.sizes(self.store, self.folder, made).items()
             self._turn.files |= {p: n for p, n in files if p == STARTED or self._is_own(p)}
             compact.tidy(self._turn)
         return self._turn.newest or made

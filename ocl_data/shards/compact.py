@@ -1,24 +1,20 @@
 """Gives a split's live files their plain names, and frees earlier versions."""
 
 import logging
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from ocl_data.shards import manifest
+from ocl_data.shards import manifest, ownership
 from ocl_data.shards.manifest import Manifest, Stored
+from ocl_data.shards.ownership import PLAIN_SHARD
 from ocl_data.shards.turn import TURNS, Turn, is_abandoned
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Url
 
 log = logging.getLogger(__name__)
-PLAIN_SHARD = re.compile(r"shard-\d{6,}\.tar")
-_REMOVABLE = re.compile(
-    r"(changes|columns|\.unfinished)/.*|index-[0-9a-f]{16}\.npz|\.tmp-([0-9a-f]{32}|ocl_data-.*)"
-)
 
 
 def moves(found: Manifest) -> dict[str, str]:
@@ -71,15 +67,15 @@ def fold(turn: Turn) -> None:
         turn.commit(replace(folded, version=1, oldest=1))
 
 
-def unused(found: Manifest, files: Iterable[str]) -> list[str]:
+def unused(found: Manifest, files: Collection[str]) -> list[str]:
     """Our files that `found` does not name: earlier versions' and unfinished work."""
     live, has_history = {*found.paths(), *moves(found).values()}, not found.is_as_written
     return [
         path
-        for path in files
-        if (_REMOVABLE.fullmatch(path) or (path.startswith("versions/") and not has_history))
-        and path not in live
-        and not path.startswith(f"{TURNS}/")
+        for path in ownership.own_files(files)
+        if path not in live
+        and not PLAIN_SHARD.fullmatch(path)  # It may be another program's.
+        and not (has_history and path.startswith("versions/"))
     ]
 
 
@@ -104,7 +100,8 @@ def compact(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> in
     The fingerprint stays the same. Returns the number of bytes by which the folder shrank.
     """
     store, folder = Store(storage_options), urls.normalise(url)
-    found, files = manifest.require(store, folder), store.sizes(folder)
+    found = manifest.require(store, folder)
+    files = ownership.sizes(store, folder, found)
     is_compact = found.version == found.oldest and not (found.compacting or moves(found))
     if is_compact and not (unused(found, files) or any(map(is_abandoned, files))):
         return 0
@@ -116,4 +113,4 @@ def compact(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> in
             given_up = {"oldest": newest.version + 1, "compacting": True}
             turn.commit(manifest.successor(newest, "compact (begun)", **given_up))
         tidy(turn)
-    return sum(files.values()) - sum(store.sizes(folder).values())
+    return sum(files.values()) - sum(ownership.sizes(store, folder, turn.newest).values())

@@ -18,6 +18,9 @@ NAME = "ocl-manifest.json"
 UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.
 STARTED = f"{UNFINISHED}/job"  # Without a manifest, it says that the shards are not all there.
 FORMAT_VERSION = 1
+VERSION_NAME = (
+    r"0\d{5}\.json"  # With the zero, so that no file named after a date is taken for one.
+)
 
 
 class Stored(msgspec.Struct, frozen=True):
@@ -50,6 +53,12 @@ class Manifest(msgspec.Struct, frozen=True):
     time: str = ""  # Empty until a change, so that converting twice gives the same bytes.
     oldest: int = 1  # The earliest version whose files still exist.
     compacting: bool = False  # Whether files are being copied to their plain names.
+    parent: str | msgspec.UnsetType = msgspec.UNSET  # The `stamp` of the version before.
+
+    @property
+    def stamp(self) -> str:
+        """Tells this version from one with the same number in an earlier split at its place."""
+        return f"{self.fingerprint}@{self.time}"
 
     @property
     def is_as_written(self) -> bool:
@@ -98,8 +107,8 @@ def index_name(checksum: str) -> str:
 
 def version_of(path: str) -> int:
     """The number of a file in `versions/`, and 0 for any other file."""
-    found = re.fullmatch(r"versions/(\d+)\.json", path)
-    return int(found[1]) if found else 0
+    is_version = re.fullmatch(f"versions/{VERSION_NAME}", path)
+    return int(urls.name(path).removesuffix(".json")) if is_version else 0
 
 
 def version_path(version: int) -> str:
@@ -154,14 +163,35 @@ def _read_version(store: Store, folder: str, version: int) -> Manifest | None:
     return parse(data or b"", url)
 
 
+def _descends(later: Manifest, earlier: Manifest) -> bool:
+    """Whether `later` is a change of `earlier`. The first release recorded no parent."""
+    if later.parent:
+        return later.parent == earlier.stamp
+    return not later.is_as_written and later.source == earlier.source
+
+
+def _unpublished_successor(store: Store, folder: str, found: Manifest) -> Manifest | None:
+    """The next version, if the first release stored it and was killed before it wrote `NAME`.
+
+    Any other is left over from a split that was replaced, as in a mirror that never deletes.
+    """
+    later = _read_version(store, folder, found.version + 1)
+    if later is None or later.parent or not _descends(later, found):
+        return None  # A writer that records a parent writes `NAME` first.
+    if (stored := _read_version(store, folder, found.version)) and stored.stamp != found.stamp:
+        return None
+    # Clocks differ between machines, but a shard with a random token in its name is proof.
+    shared = any(re.search(r"\.v\d+-\w+\.tar$", path) for path in later.paths() & found.paths())
+    return later if shared or later.time > found.time else None
+
+
 def load(store: Store, folder: str, *, hidden_is_absent: bool = False) -> Manifest | None:
     """The split's newest version, or None if the folder has no manifest."""
     url = urls.join(folder, NAME)
     if (data := store.read_optional(url, hidden_is_absent=hidden_is_absent)) is None:
         return None
     newest = parse(data, url)
-    # An earlier release committed in `versions/`, and may have been killed before it wrote `NAME`.
-    while later := _read_version(store, folder, newest.version + 1):
+    while later := _unpublished_successor(store, folder, newest):
         newest = later
     return newest
 
@@ -177,9 +207,12 @@ def require(store: Store, folder: str) -> Manifest:
 
 
 def history(store: Store, folder: str, newest: Manifest, since: int = 1) -> list[Manifest]:
-    """All versions, oldest first. Those before `newest.oldest` no longer have their files."""
-    found = (_read_version(store, folder, version) for version in range(since, newest.version))
-    return [*filter(None, found), newest]
+    """`newest` and its ancestors, oldest first. Those before `newest.oldest` have no files."""
+    found = [newest]
+    for version in reversed(range(since, newest.version)):
+        if (earlier := _read_version(store, folder, version)) and _descends(found[-1], earlier):
+            found.append(earlier)
+    return found[::-1]
 
 
 def unnamed(store: Store, folder: str, newest: Manifest, paths: Iterable[str]) -> set[str]:
@@ -193,7 +226,7 @@ def successor(before: Manifest, change: str, **changed: Any) -> Manifest:
     """The version after `before`, for a writer to commit."""
     time = datetime.now(timezone.utc).isoformat(timespec="microseconds")
     return msgspec.structs.replace(
-        before, version=before.version + 1, change=change, time=time, **changed
+        before, version=before.version + 1, change=change, time=time, parent=before.stamp, **changed
     )
 
 

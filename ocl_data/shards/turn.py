@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ocl_data.errors import ConflictError, DataError
-from ocl_data.shards import manifest
+from ocl_data.shards import manifest, ownership
 from ocl_data.shards.manifest import Manifest
 from ocl_data.storage import local, processes, urls
 from ocl_data.storage.retry import timeout
@@ -134,6 +134,7 @@ class Turn:
             except DataError:
                 if not self._replace_damaged:
                     raise
+            self.files |= ownership.linked_files(self.store, self.folder, self.newest)
             self.claim.check()
             self._stack = stack.pop_all()
         return self
@@ -206,10 +207,11 @@ class Turn:
         """Make `after` the newest version, by replacing the manifest. An error means it is not."""
         before, data = self.newest, manifest.dump(after)
         after = manifest.parse(data, self.folder)
+        # Readers could take these for later versions, above all once `before` is in the history.
+        last = min(after.version, (before or after).version)
+        self.remove(p for p in self.files if manifest.version_of(p) > last)
         if before and after.time:
             self._keep_in_history(before)
-        # Readers would take these for later versions.
-        self.remove(p for p in self.files if manifest.version_of(p) > after.version)
         earlier, self.may_have_committed = self.may_have_committed, True
         try:
             self.claim.write(manifest.NAME, data)
@@ -245,8 +247,10 @@ class Turn:
         return any((v.fingerprint, v.change, v.time) == mine for v in versions)
 
     def remove(self, paths: Iterable[str]) -> None:
-        """Delete files, in the order given."""
-        waiting = list(paths)
+        """Delete files, in the order given. Any that are not the split's own stay."""
+        given = list(paths)
+        own = set(ownership.own_files({*self.files, *given})) if given else set()
+        waiting = [path for path in given if path in own]
         for start in range(0, len(waiting), _DELETED_AT_ONCE):
             some = waiting[start : start + _DELETED_AT_ONCE]
             self.store.write(self.claim.url(_DELETING), json.dumps(some).encode())

@@ -212,6 +212,11 @@ class Store:
             with local.atomic(url) as path:
                 yield path
             return
+        if "::" in url.partition("://")[0]:
+            raise ConfigError(
+                f"{urls.redact(url)} cannot be written, because it is a chained URL. Name the "
+                "storage itself: leave out `::` and what comes before it."
+            )
         fs = self._fs(url)
         with tempfile.TemporaryDirectory(prefix="ocl_data-") as folder:
             path = Path(folder, "file")
@@ -239,8 +244,9 @@ class Store:
             retrying(source, lambda: self._copy_object(source, target))
             return
         if urls.is_local(target):
+            real = os.path.realpath(source)  # A relative symbolic link would break in a new folder.
             with suppress(OSError):  # A hard link takes no space, where the filesystem has them.
-                return local.in_folder(Path(target), lambda: os.link(source, target))
+                return local.in_folder(Path(target), lambda: os.link(real, target))
         with self.open(source) as given, self.publishing(target) as path, path.open("wb") as file:
             shutil.copyfileobj(given, file, _BLOCK)
 
@@ -258,7 +264,7 @@ class Store:
         """Replace `target` in one step. Fails if `source` has been deleted."""
         if urls.is_local(target):
             retrying(
-                target, lambda: local.in_folder(Path(target), lambda: os.replace(source, target))
+                target, lambda: local.in_folder(Path(target), lambda: local.replace(source, target))
             )
         elif target.partition("://")[0] in _EXTRAS:
             self.copy(source, target)

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import fsspec
+import msgspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from msgspec.structs import replace
@@ -165,6 +166,8 @@ def test_a_writer_does_not_wait_for_a_lock_for_ever(world, monkeypatch):
 
 
 def committed_in_versions_only(url, newest):
+    released = replace(newest, parent=msgspec.UNSET)
+    (url / manifest.version_path(newest.version)).write_bytes(manifest.dump(released))
     shutil.copy(url / manifest.version_path(newest.version - 1), url / manifest.NAME)
 
 
@@ -174,6 +177,7 @@ def cut_version(url, newest):
 
 def compaction_begun(url, newest):
     begun = replace(newest, version=newest.version + 1, oldest=newest.version + 1, compacting=True)
+    begun = replace(begun, parent=msgspec.UNSET)
     for path in (manifest.version_path(begun.version), manifest.NAME):
         (url / path).write_bytes(manifest.dump(begun))
 

@@ -1,0 +1,76 @@
+"""Which files in a split's folder are the split's own. No other file is ever deleted."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from ocl_data.shards import manifest
+from ocl_data.shards.manifest import Manifest
+from ocl_data.storage import urls
+from ocl_data.storage.store import Store
+
+_SHARD, _INDEX = r"shard-\d{6,}\.tar", r"index-[0-9a-f]{16}\.npz"
+_COLUMN, _WORK = r"\w[\w-]*", "[0-9a-f]{32}"
+# The first release had tokens of 8 digits, and none in the name of an index.
+_CHANGED = rf"shard-\d{{6,}}\.v\d+-[0-9a-f]{{8,12}}\.tar|v\d+-([0-9a-f]{{12}}-)?{_INDEX}"
+_TEMPORARY = r"\.tmp-([0-9a-f]{32}|ocl_data-\w+)"
+_NAMES_BY_FOLDER = {
+    "": f"{_SHARD}|{_INDEX}",
+    "versions/": manifest.VERSION_NAME,
+    "changes/": f"{_CHANGED}|[0-9a-f]{{12}}-{_INDEX}",
+    f"changes/{_WORK}/": f"[0-9a-f]{{12}}-({_SHARD}|{_INDEX})",
+    f"columns/{_COLUMN}/": f"{_SHARD}|{_CHANGED}",
+    r"\.unfinished/": "job",
+    rf"\.unfinished/({_WORK}|({_COLUMN}\.)?v\d+-[0-9a-f]{{16}})/": rf"\d{{6,}}\.receipt|{_SHARD}",
+}
+_OWN = re.compile("|".join(f"{at}({names}|{_TEMPORARY})" for at, names in _NAMES_BY_FOLDER.items()))
+_SIGNS_OF_A_SPLIT = manifest.NAME, manifest.STARTED
+PLAIN_SHARD = re.compile(_SHARD)
+
+
+def nested_splits(files: Collection[str]) -> tuple[str, ...]:
+    """The subfolders, each with its slash, that hold another split, finished or not."""
+    return tuple(
+        path.removesuffix(sign)
+        for sign in _SIGNS_OF_A_SPLIT
+        for path in files
+        if path.endswith(f"/{sign}")
+    )
+
+
+def own_files(files: Collection[str]) -> list[str]:
+    """Of all paths in a folder, those that have one of our names and lie in no other split."""
+    nested = nested_splits(files)
+    return [path for path in files if _OWN.fullmatch(path) and not path.startswith(nested)]
+
+
+def linked_files(store: Store, folder: str, newest: Manifest | None) -> dict[str, int]:
+    """The split's files in subfolders that are symbolic links, which a listing leaves out.
+
+    Other splits may use such a folder too, so only files that a version of this one names count,
+    and none that lie within another split.
+    """
+    if newest is None or not urls.is_local(folder):
+        return {}
+    root = Path(folder).resolve()
+    if not any(map(os.path.islink, [root / "changes", root / "columns", *root.glob("columns/*")])):
+        return {}
+    layers = (
+        layer for old in manifest.history(store, folder, newest) for layer in old.layers.values()
+    )
+    found = {}
+    for file in {file for layer in layers for file in (layer.index, *layer.shards)}:
+        path = root / file.path
+        real = path.parent.resolve()
+        if real == path.parent or not path.is_file() or path.stat().st_size != file.size:
+            continue
+        around = {real, *real.parents} - {root, *root.parents}
+        if not any(os.path.exists(above / sign) for above in around for sign in _SIGNS_OF_A_SPLIT):
+            found[file.path] = file.size
+    return found
+
+
+def sizes(store: Store, folder: str, newest: Manifest | None) -> dict[str, int]:
+    """Every file below a split's folder, and its `linked_files`."""
+    return store.sizes(folder) | linked_files(store, folder, newest)
