@@ -9,14 +9,14 @@ from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.shards import writer
 from ocl_data.shards.catalog import Table, field_of
 from ocl_data.shards.columns import Change, open_for_change
-from ocl_data.shards.encoding import Encoded, encode_sample
+from ocl_data.shards.encoding import Encoded, encode_sample, key_text
 from ocl_data.shards.index import Row
 from ocl_data.shards.manifest import Shard
 from ocl_data.shards.stored import read_stored
 from ocl_data.storage import urls
 from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
-from ocl_data.types import Url, names
+from ocl_data.types import Url
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,8 @@ def update(
     added: list[Encoded] = []
     lost: dict[str, set[str]] = {}
     given = [(new.key, new) for new in (_encode(table, sample) for sample in samples)]
-    for key, new in (*given, *((str(key), None) for key in names(remove))):
+    unwanted = [remove] if isinstance(remove, str | bytes) else remove
+    for key, new in (*given, *((key_text(key), None) for key in unwanted)):
         rows = table.indexes[""].find(key)
         if key in seen or len(rows) > 1:
             raise DataError(

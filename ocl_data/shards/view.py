@@ -10,6 +10,7 @@ from ocl_data.errors import ConfigError, MissingFieldError
 from ocl_data.preview.shown import Shown
 from ocl_data.shards import locations, manifest
 from ocl_data.shards.catalog import Catalog, field_of
+from ocl_data.shards.encoding import key_text
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.reader import Reader
 from ocl_data.storage import urls
@@ -100,9 +101,8 @@ class Shards(Sequence[Sample]):
 
     def by_key(self, key: str) -> Sample:
         """The sample with this key, found through the index."""
-        rows = [
-            r for r in self._catalog.find(str(key)) if self._subset is None or r in self._subset
-        ]
+        found = self._catalog.find(key_text(key))
+        rows = [row for row in found if self._subset is None or row in self._subset]
         if not rows:
             raise MissingFieldError(f"No sample has the key {key!r}.")
         if len(rows) > 1:

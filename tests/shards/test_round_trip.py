@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from ocl_data import open_shards, write_shards
+from ocl_data import open_shards, update, write_shards
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
@@ -221,6 +221,10 @@ def test_keys_become_the_text_of_their_value(tmp_path):
     keys = torch.tensor(1), np.array(2), Plain.NUMBER, "ü".encode(), np.array(b"b"), Colour.RED
     write_shards([{"__key__": key, "x": 1} for key in keys], tmp_path)
     assert [sample["__key__"] for sample in open_shards(tmp_path)] == [*"123üb", "red"]
+    assert [open_shards(tmp_path).by_key(key)["__key__"] for key in keys] == [*"123üb", "red"]
+    update(tmp_path, remove=torch.tensor([1, 2]))
+    update(tmp_path, remove="ü".encode())
+    assert [sample["__key__"] for sample in open_shards(tmp_path)] == [*"3b", "red"]
 
 
 SOUND = {
