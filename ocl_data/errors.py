@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from numbers import Integral
 from typing import Any
 
 __all__ = [
@@ -84,3 +85,16 @@ def require_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and (isinstance(value, str) or not 0 < value < math.inf):
             raise ConfigError(f"`{name}` must be a number above zero and finite, not {value!r}.")
+
+
+def require_count(**values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Integral) and value >= 0):
+            raise ConfigError(f"`{name}` must be a whole number from 0 up, but it is {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ConfigError(
+            f"`{name}` is one of {list(choices)}, not {value!r}.{suggest(str(value), choices)}"
+        )

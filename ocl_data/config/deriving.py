@@ -19,17 +19,19 @@ from ocl_data.convert.derive import Derivation, derive_column, recorded
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, require_positive, suggest
-from ocl_data.loading.chain import Step, Trace, apply_steps, named_steps
+from ocl_data.loading.chain import Step, apply_steps, may_draw, named_steps
 from ocl_data.loading.collate import collate, map_leaves
+from ocl_data.loading.fields import fields_to_read
+from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
-from ocl_data.loading.traits import declared_fields, use_global_generators
+from ocl_data.plan.seeds import derive_seed
 from ocl_data.shards.columns import open_for_change
 from ocl_data.shards.limits import Limits
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 from ocl_data.transforms.base import Transform
-from ocl_data.transforms.basic import Map
-from ocl_data.transforms.context import Context, derive_seed
+from ocl_data.transforms.context import Context
+from ocl_data.transforms.functions import Map
 from ocl_data.transforms.streams import batched
 from ocl_data.types import Sample, Url, names
 
@@ -58,13 +60,13 @@ class _Compute:
             if k not in before or not (self.is_chain or v is before[k])
         }
 
-    def _group(self, samples: list[Sample], trace: Trace) -> list[Sample]:
+    def _group(self, samples: list[Sample], monitor: Monitor) -> list[Sample]:
         made = []
         for sample in samples:
             reseed(derive_seed(sample["__key__"]))
             made.append(
                 apply_steps(
-                    [s for s in self.steps if not s.transform.is_batch_transform], sample, trace
+                    [s for s in self.steps if not s.transform.is_batch_transform], sample, monitor
                 )
             )
         results = list(map(self._added, samples, made))
@@ -73,7 +75,7 @@ class _Compute:
         batch = collate(made, pad=False)
         batch = map_leaves(batch, lambda v: v.to(self.device) if isinstance(v, torch.Tensor) else v)
         with torch.no_grad():
-            added = self._added(batch, apply_steps(steps, batch, trace))
+            added = self._added(batch, apply_steps(steps, batch, monitor))
         transposed = any(map(_is_tensor_list, batch.values()))
         for name, values in added.items():
             if (
@@ -92,11 +94,11 @@ class _Compute:
         return [result | {k: v[n] for k, v in added.items()} for n, result in enumerate(results)]
 
     def __call__(self, samples: Iterable[Sample], shard: str) -> Iterator[Sample]:
-        trace = Trace()
-        trace.saw("", shard)
-        groups = (self._group(group, trace) for group in batched(samples, self.batch_size or 1))
+        monitor = Monitor()
+        monitor.origins.note_reading("", shard)
+        groups = (self._group(group, monitor) for group in batched(samples, self.batch_size or 1))
         context = Context(0, 0, training=False, shuffle=False)
-        generators = Generators(use_global_generators(self.steps))
+        generators = Generators(may_draw(self.steps))
         for group in isolated(context, lambda: groups, generators):
             yield from group
 
@@ -223,7 +225,7 @@ def derive(
     for step in steps:
         if not step.transform.one_to_one:
             raise ConfigError(f"The {step} is not one-to-one, and a column has one row per sample.")
-    read = names(settings.get("fields") or (() if refresh else declared_fields(steps))) or None
+    read = names(settings.get("fields") or (() if refresh else fields_to_read(steps))) or None
     compute = _Compute(steps, size, device, is_chain)
     identity = Identity((is_chain, *(step.transform for step in steps)))
     record = identity.record()

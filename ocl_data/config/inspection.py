@@ -8,12 +8,10 @@ import numpy as np
 
 from ocl_data import preprocessing as P
 from ocl_data.config.compose import from_config
+from ocl_data.config.profile import Profile, profile
 from ocl_data.datasets.module import SPLITS, WebdatasetDataModule
 from ocl_data.errors import ConfigError, NotFoundError
-from ocl_data.loading.profile import Profile, profile
-from ocl_data.loading.sources import ShardSource
 from ocl_data.preview.cards import Card, Hints, card, samples_of
-from ocl_data.shards.summary import summarise
 from ocl_data.transforms.base import get_field
 
 
@@ -48,13 +46,12 @@ def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
             absent.append(error)
             found[name] = {"error": str(error)}
             continue
-        sources = [part.source for part in split.parts]
         found[name] = {
-            "stored": [summarise(s.catalog) for s in sources if isinstance(s, ShardSource)],
+            "stored": list(filter(None, (one.source.summary() for one in split.inputs))),
             "fingerprint": split.fingerprint,
             "planned": loader.planned,
-            "streamed_because": split.cause,
-            "samples": split.space.size if loader.planned and not split.space.endless else None,
+            "streamed_because": split.streamed_because,
+            "samples": split.size,
             "batches": len(loader) if hasattr(loader, "__len__") else None,
             "batch": {field: spec._asdict() for field, spec in specs.items()},
         }
@@ -100,7 +97,9 @@ def config_cards(
     """After all chains, in batches of one where possible, so that no padding hides a sample."""
     module = _module(overrides)
     name = _split(module, name, ("val", "train", "test"))
-    hints = _hints([step.transform for step in (*module._open(name).chain, *module._device_steps)])
+    hints = _hints(
+        [step.transform for step in (*module._open(name).all_steps, *module._device_steps)]
+    )
     loader = module._side_loader(name, 1)
     batches = (module.apply_device_transforms(b, training=name == "train") for b in loader)
     samples = itertools.islice(itertools.chain.from_iterable(map(samples_of, batches)), count)
@@ -114,7 +113,7 @@ def config_profile(overrides: Sequence[str], name: str | None, batches: int) -> 
     split = _split(module, name, SPLITS)
     module._open(split)
     return profile(
-        lambda workers, trace: module._side_loader(split, None, workers, trace),
+        lambda workers, timings: module._side_loader(split, None, workers, timings),
         lambda batch: module.apply_device_transforms(batch, training=split == "train"),
         module.num_workers,
         batches,

@@ -1,12 +1,9 @@
 """The DataModules."""
 
-from ocl_data.datasets import moved
 from ocl_data.datasets.dummy import DummyDataModule
 from ocl_data.datasets.module import WebdatasetDataModule
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size
 from ocl_data.loading.mix import Mix
-
-moved.register()
 
 __all__ = [
     "DummyDataModule",

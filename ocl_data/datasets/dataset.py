@@ -8,28 +8,30 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from ocl_data.errors import ConfigError
-from ocl_data.loading import streamed
-from ocl_data.loading.chain import Trace, stream_steps
+from ocl_data.loading.chain import stream_steps
+from ocl_data.loading.epochs.readers import Reader, Streams
+from ocl_data.loading.fetching import Fetched
 from ocl_data.loading.loader import LoaderOptions
-from ocl_data.loading.planned import Fetched
+from ocl_data.loading.monitor import BadSamples, Monitor
+from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import isolated
-from ocl_data.loading.spaces import Draw
-from ocl_data.loading.split import Split
+from ocl_data.plan.seeds import EpochSeed
+from ocl_data.transforms.context import Context
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
 
 
-def all_samples(split: Split, seed: int, epoch: int) -> Pipe:
+def all_samples(pipeline: Pipeline, base_seed: int, epoch: int) -> Pipe:
     """The samples of all ranks, in the epoch's order."""
-    options = split.options
-    draw = Draw(seed, epoch if options.training else 0, options.training, options.shuffle)
+    options = pipeline.options
+    seed = EpochSeed(base_seed, epoch if options.training else 0, options.training, options.shuffle)
 
     def samples() -> Pipe:
-        trace = Trace(options.reading.skip_bad, log_bad=True)
-        before = streamed.samples_of(split, draw, streamed.Share(), trace)
-        return stream_steps(split.after_bucket, before, trace)
+        monitor = Monitor(BadSamples(options.reading.skip_bad, log=True))
+        before = Streams(pipeline, seed, monitor).samples(Reader())
+        return stream_steps(pipeline.steps_in_batch, before, monitor)
 
-    return Pipe(lambda: isolated(draw.context("samples"), samples))
+    return Pipe(lambda: isolated(Context.of(seed, "samples"), samples))
 
 
 class SplitDataset(Dataset[Sample]):
@@ -42,12 +44,13 @@ class SplitDataset(Dataset[Sample]):
 
     def __iter__(self) -> Iterator[Sample]:
         progress = self.options.progress
-        return iter(all_samples(self.options.split, progress.seed, progress.now().epoch))
+        return iter(all_samples(self.options.pipeline, progress.seed, progress.now().epoch))
 
     def __getitem__(self, index: int) -> Sample:
         raise ConfigError(
-            f"The {self.options.split.options.name} split is endless or streamed, so its samples "
-            "have no positions. Iterate over the dataset, or index `ocl_data.open_shards(...)`."
+            f"The {self.options.pipeline.options.name} split is endless or streamed, so its "
+            "samples have no positions. Iterate over the dataset, or index "
+            "`ocl_data.open_shards(...)`."
         )
 
 
@@ -62,7 +65,7 @@ class IndexedDataset(SizedDataset):
     """Of a planned split, in stored order. Training samples are augmented anew at each access."""
 
     def __len__(self) -> int:
-        return self.options.split.space.size
+        return self.options.pipeline.items.size
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
@@ -70,16 +73,16 @@ class IndexedDataset(SizedDataset):
     def __getitem__(self, index: int) -> Sample:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no sample {index} among {len(self)}.")
-        split, progress = self.options.split, self.options.progress
-        training = split.options.training
-        draw = Draw(progress.seed, progress.now().epoch if training else 0, training)
-        items = split.space.take(np.array([index % len(self)]), draw)
+        pipeline, progress, monitor = self.options.pipeline, self.options.progress, Monitor()
+        training = pipeline.options.training
+        seed = EpochSeed(progress.seed, progress.now().epoch if training else 0, training)
+        items = pipeline.items.take(np.array([index % len(self)]), seed)
         if training:  # As in any torch dataset, from the process's own generator.
-            draw = draw._replace(seed=random.getrandbits(63))
-        steps = [*split.steps, *split.after_bucket]
+            seed = seed._replace(seed=random.getrandbits(63))
+        steps = [*pipeline.item_steps, *pipeline.steps_in_batch]
         [sample] = isolated(
-            draw.context("sample"),
-            lambda: Fetched(split.parts, items, draw).samples(steps, Trace(), True),
+            Context.of(seed, "sample"),
+            lambda: Fetched(pipeline.inputs, items, seed, monitor).samples(steps, monitor, True),
         )
         return sample
 
@@ -87,4 +90,4 @@ class IndexedDataset(SizedDataset):
 def dataset_of(options: LoaderOptions) -> SplitDataset:
     if not options.has_length:
         return SplitDataset(options)
-    return IndexedDataset(options) if options.split.cause is None else SizedDataset(options)
+    return IndexedDataset(options) if options.pipeline.planned else SizedDataset(options)

@@ -8,8 +8,9 @@ import numpy as np
 
 from ocl_data.datasets.base import DataModule
 from ocl_data.errors import ConfigError
-from ocl_data.loading.chain import Steps, Trace, named_steps, stream_steps
+from ocl_data.loading.chain import Steps, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, to_tensors
+from ocl_data.loading.monitor import Monitor
 from ocl_data.transforms.context import Context, within
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Array
@@ -100,13 +101,13 @@ class DummyDataModule(DataModule):
             }
             for number in range(size)
         ]
-        steps, trace = self._steps[training], Trace()
+        steps, monitor = self._steps[training], Monitor()
         pipe = stream_steps(
-            [s for s in steps if not s.transform.is_batch_transform], Pipe(samples), trace
+            [s for s in steps if not s.transform.is_batch_transform], Pipe(samples), monitor
         )
         pipe = pipe.batch(self.batch_size if training else self.eval_batch_size)
         pipe = pipe.map(collate_with_autopadding)
-        pipe = stream_steps([s for s in steps if s.transform.is_batch_transform], pipe, trace)
+        pipe = stream_steps([s for s in steps if s.transform.is_batch_transform], pipe, monitor)
         context = Context(int(np.random.randint(1 << 31)), 0, training, shuffle=False)
         return _Batches(list(within(context, lambda: pipe.map(to_tensors))))
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ocl_data.errors import ConfigError, require_positive, suggest
+from ocl_data.errors import ConfigError, require_count, require_positive, suggest
 from ocl_data.loading.chain import Step, Steps, named_steps
-from ocl_data.transforms.pipe import require_count
 
 
 @dataclass(frozen=True)

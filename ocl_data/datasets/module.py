@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from ocl_data.convert import registry
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import DeviceSteps, device_steps, run_on_device
@@ -20,30 +21,31 @@ from ocl_data.datasets.evaluation_sets import DataSet, named_sets
 from ocl_data.datasets.trainers import callers, fit_loop, lightning
 from ocl_data.datasets.trainers.dataloader import make_loader
 from ocl_data.datasets.trainers.fit_progress import TrainerProgress
-from ocl_data.errors import ConfigError, require_positive, suggest
+from ocl_data.errors import (
+    ConfigError,
+    NotFoundError,
+    require_choice,
+    require_count,
+    require_positive,
+)
 from ocl_data.loading import ranks, spec
-from ocl_data.loading.chain import Step, Steps, Trace, named_steps
+from ocl_data.loading.chain import Step, Steps, named_steps
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
 from ocl_data.loading.loader import Loader, LoaderOptions
-from ocl_data.loading.sources import Reading
-from ocl_data.loading.spaces import Draw
-from ocl_data.loading.split import Split, SplitOptions
-from ocl_data.loading.supply import Running
+from ocl_data.loading.monitor import Timings
+from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
+from ocl_data.loading.sources.base import ReadOptions
+from ocl_data.loading.workers.producer import WorkerOptions
+from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
+from ocl_data.shards.locations import NoShardsError
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
-from ocl_data.transforms.pipe import Pipe, require_count
+from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Url, names
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test")
-
-
-def _one_of(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ConfigError(
-            f"`{name}` is one of {list(choices)}, not {value!r}.{suggest(str(value), choices)}"
-        )
 
 
 class WebdatasetDataModule(DataModule):
@@ -159,9 +161,11 @@ class WebdatasetDataModule(DataModule):
         require_count(batch_size=batch_size, num_workers=num_workers, train_size=train_size)
         require_count(eval_batch_size=eval_batch_size, seed=seed, prefetch_factor=prefetch_factor)
         if multiprocessing_context is not None:
-            _one_of("multiprocessing_context", multiprocessing_context, get_all_start_methods())
-        _one_of("shuffle", shuffle, ("global", "window"))
-        _one_of("on_error", on_error, ("raise", "skip"))
+            require_choice(
+                "multiprocessing_context", multiprocessing_context, get_all_start_methods()
+            )
+        require_choice("shuffle", shuffle, ("global", "window"))
+        require_choice("on_error", on_error, ("raise", "skip"))
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):
             raise ConfigError("Give `rank` and `world_size` together, with 0 <= rank < world_size.")
         self.train_shards, self.val_shards, self.test_shards = train_shards, val_shards, test_shards
@@ -180,8 +184,8 @@ class WebdatasetDataModule(DataModule):
         self._window = shuffle_window if shuffle == "window" else None
         self._max_error_share = max_error_share
         store = Store(storage_options, cache_dir, cache_size)
-        self._reading = Reading(store, Limits.of(limits, allow_pickle), on_error == "skip")
-        self._running = Running(
+        self._reading = ReadOptions(store, Limits.of(limits, allow_pickle), on_error == "skip")
+        self._running = WorkerOptions(
             0, prefetch_factor, persistent_workers, multiprocessing_context, timeout=timeout or None
         )
         self._pin_memory = pin_memory
@@ -189,7 +193,7 @@ class WebdatasetDataModule(DataModule):
         self._given_seed = seed
         self._seed_fixed = self._agreed = False
         self._progress = TrainerProgress(0, allow_data_change)
-        self._splits: dict[str, tuple[object, Split, DataSet]] = {}
+        self._splits: dict[str, tuple[object, Pipeline, DataSet]] = {}
         self._loaders: dict[str, Loader] = {}
         self._hook_device_steps()
         for split in SPLITS:
@@ -246,10 +250,10 @@ class WebdatasetDataModule(DataModule):
         return named_sets(split, data)
 
     def _set(self, name: str) -> DataSet:
-        _one_of("split", split := name.partition("/")[0], SPLITS)
+        require_choice("split", split := name.partition("/")[0], SPLITS)
         if not (sets := self._sets(split)):
             raise ConfigError(f"There is no {split} split. Set `{split}_shards`.")
-        _one_of("split", name, list(sets))
+        require_choice("split", name, list(sets))
         return sets[name]
 
     def _steps_of(self, name: str) -> list[Step]:
@@ -262,7 +266,7 @@ class WebdatasetDataModule(DataModule):
         usual = self.batch_size if name == "train" else self.eval_batch_size
         return self._set(name).batch_size or usual
 
-    def _open(self, name: str) -> Split:
+    def _open(self, name: str) -> Pipeline:
         """The split as the attributes describe it now. It is opened again only if they change."""
         given, training = self._set(name), name == "train"
         shuffle = training and self.shuffle_train
@@ -270,26 +274,31 @@ class WebdatasetDataModule(DataModule):
         settings = shards, shuffle, self.shuffle_buffer_size
         if name in self._splits and self._splits[name][0] == settings:
             return self._splits[name][1]
-        options = SplitOptions(
+        options = PipelineOptions(
             name=name,
             reading=dataclasses.replace(self._reading, scattered=shuffle and not self._window),
             training=training,
             shuffle=shuffle,
             window=self._window,
             buffer_size=self.shuffle_buffer_size,
-            pad=self.collate_fn is collate_with_autopadding,
             fields=(*self._fields, *names(given.fields or ())),
             device_steps=self._device_steps,
             fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
         )
-        split = Split(given.shards, self._steps_of(name), options)
-        self._splits[name] = settings, split, given  # While `given` lives, no other has its id.
-        how = f"streamed, because {split.cause}" if split.cause else "planned"
+        try:
+            pipeline = build_pipeline(given.shards, self._steps_of(name), options)
+        except NoShardsError as error:
+            command = registry.command_for(error.folder)
+            remedy = f"Make it with `{command}`" if command else "Write it with `ocl-data convert`"
+            problem = f"{error} {remedy}, or check DATASET_PREFIX."
+            raise NotFoundError(urls.redact(problem)) from None
+        self._splits[name] = settings, pipeline, given  # While `given` lives, no other has its id.
+        how = "planned" if pipeline.planned else f"streamed, because {pipeline.streamed_because}"
         log.info("The %s split is %s.", name, how)
         if (size := getattr(self, f"{name}_size", None)) is not None:
-            split.warn_if_unused(size)
-        return split
+            pipeline.warn_if_unused(size)
+        return pipeline
 
     def _agree(self) -> None:
         """All ranks take rank 0's seed."""
@@ -316,7 +325,7 @@ class WebdatasetDataModule(DataModule):
 
     def _loader(self, name: str) -> Loader:
         first, training, trainer = name not in self._loaders, name == "train", self.trainer
-        split, seed = self._open(name), self.seed
+        pipeline, seed = self._open(name), self.seed
         on_gpu = (
             trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available()
         )
@@ -325,7 +334,7 @@ class WebdatasetDataModule(DataModule):
         )
         loader = self._loaders[name] = make_loader(
             LoaderOptions(
-                split,
+                pipeline,
                 self._batch_size(name),
                 dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin),
                 self._progress if training else TrainerProgress(seed),
@@ -337,10 +346,9 @@ class WebdatasetDataModule(DataModule):
             trainer,
         )
         for logger in trainer.loggers if first and trainer else ():
-            logger.log_hyperparams({f"{name}_fingerprint": split.fingerprint})
-        if first and trainer and not training and loader._seat.rank == 0:
-            size = None if split.cause else split.space.size
-            lightning.warn_of_rounding(name, size, loader._seat.world)
+            logger.log_hyperparams({f"{name}_fingerprint": pipeline.fingerprint})
+        if first and trainer and not training and loader._epoch.share.rank == 0:
+            lightning.warn_of_rounding(name, pipeline.size, loader._epoch.share.world)
         return loader
 
     def _evaluation_loaders(self, split: str) -> Any:
@@ -359,9 +367,9 @@ class WebdatasetDataModule(DataModule):
     def train_dataloader(self) -> Loader:
         """This rank's training batches. All training loaders of a DataModule share one position."""
         self._agree()
-        split = self._open("train")
+        pipeline = self._open("train")
         if callers.in_batch_size_search():  # It doubles the size until that is past the split's.
-            known = self.train_size if split.cause else split.space.size
+            known = pipeline.items.size if pipeline.planned else self.train_size
             self.batch_size = min(self.batch_size, known or self.batch_size)
         return self._loader("train")
 
@@ -402,14 +410,18 @@ class WebdatasetDataModule(DataModule):
         return self._open(split).fingerprint
 
     def _side_loader(
-        self, name: str, batch_size: int | None = None, workers: int = 0, trace: Trace | None = None
+        self,
+        name: str,
+        batch_size: int | None = None,
+        workers: int = 0,
+        timings: Timings | None = None,
     ) -> Loader:
         """A loader for looking at a split, which leaves the training position alone."""
         size, progress = batch_size or self._batch_size(name), TrainerProgress(self.seed)
         progress.ranks_agree = True  # No other rank takes part.
         running = dataclasses.replace(self._running, num_workers=workers)
         options = LoaderOptions(self._open(name), size, running, progress, self.collate_fn)
-        return make_loader(dataclasses.replace(options, place=(0, 1), trace=trace))
+        return make_loader(dataclasses.replace(options, place=(0, 1), timings=timings or Timings()))
 
     def element_spec(self, split: str = "train") -> dict[str, spec.Spec]:
         """The `dtype` and `shape` of each field that the model gets, after all chains.
@@ -421,9 +433,9 @@ class WebdatasetDataModule(DataModule):
             batches = itertools.islice(self._side_loader(split, batch_size), count)
             return [spec.spec_of(self._on_device(batch, split == "train")) for batch in batches]
 
-        opened, found = self._open(split), observed(None, 4)
-        free = spec.merge(observed(1, 64)) if opened.options.pad else {}
-        return spec.with_free_axes(spec.merge(found), free, split != "train" or bool(opened.bucket))
+        found, uneven = observed(None, 4), split != "train" or bool(self._open(split).batcher)
+        free = spec.merge(observed(1, 64)) if self.collate_fn is collate_with_autopadding else {}
+        return spec.with_free_axes(spec.merge(found), free, uneven)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._progress.state_dict() | {"seed": self.seed}
@@ -445,7 +457,7 @@ class WebdatasetDataModule(DataModule):
         if not self._device_steps:
             return batch
         epoch, step = (self._progress.running, self._progress.now().step) if training else (0, 0)
-        return run_on_device(self._device_steps, batch, Draw(self.seed, epoch, training), step)
+        return run_on_device(self._device_steps, batch, EpochSeed(self.seed, epoch, training), step)
 
     def apply_device_transforms(self, batch: Any, *, training: bool = True) -> Any:
         """Run `device_transforms` in a plain loop. Under Lightning they run by themselves."""

@@ -1,1 +1,1 @@
-"""From opened splits to batches: plan, workers, collation, batch memory and state."""
+"""From a split and its steps to one rank's batches."""

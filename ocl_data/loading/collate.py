@@ -239,11 +239,9 @@ class Collation(NamedTuple):
     function: CollateFn | None = None
 
     @classmethod
-    def of(cls, collate_fn: CollateFn | None, pad: bool) -> "Collation":
-        """`pad` counts only without a `collate_fn`."""
-        if collate_fn in (collate_with_batch_size, collate_with_autopadding):
-            return cls(collate_fn is collate_with_autopadding)
-        return cls(pad, collate_fn)
+    def of(cls, collate_fn: CollateFn | None) -> "Collation":
+        ours = collate_fn in (collate_with_batch_size, collate_with_autopadding)
+        return cls(collate_fn is collate_with_autopadding, None if ours else collate_fn)
 
     def collator(self, capacity: int, allocate: Allocate, late: set[str]) -> Collator:
         if self.function is None:

@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ocl_data.errors import ConfigError, require_positive, suggest
+from ocl_data.errors import ConfigError, require_count, require_positive, suggest
 from ocl_data.loading.chain import Steps
-from ocl_data.transforms.pipe import require_count
 from ocl_data.types import names
 
 
 @dataclass(frozen=True)
-class Ingredient:
+class MixPart:
     shards: Any
     weight: float = 1.0
     transforms: Steps = None
     fields: Sequence[str] = ()
     fingerprint: str | None = None
+
+
+Ingredient = MixPart  # Its name in pickles of the first release.
 
 
 class Mix:
@@ -36,8 +38,8 @@ class Mix:
             raise ConfigError("The `parts` of a mix map a name to each part, and are not a list.")
         require_count(size=size)
         self.size = size
-        self.parts: dict[str, Ingredient] = {}
-        known = list(Ingredient.__dataclass_fields__)
+        self.parts: dict[str, MixPart] = {}
+        known = list(MixPart.__dataclass_fields__)
         for name, part in parts.items():
             if part is None:
                 continue
@@ -50,6 +52,6 @@ class Mix:
                     f"The part {name!r} of the mix takes {known}, not {entry!r}."
                     + suggest(entry, known)
                 )
-            self.parts[name] = Ingredient(**{**part, "fields": names(part.get("fields") or ())})
+            self.parts[name] = MixPart(**{**part, "fields": names(part.get("fields") or ())})
             require_positive(**{f"parts.{name}.weight": self.parts[name].weight or 0})
         require_positive(size=size or 0, parts=len(self.parts))

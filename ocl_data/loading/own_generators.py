@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ocl_data.transforms.context import derive_seed
+from ocl_data.plan.seeds import derive_seed
 
 _KINDS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator
 _ATOMS = str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor

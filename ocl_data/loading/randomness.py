@@ -1,6 +1,5 @@
-"""Permutations and seeds as pure functions of coordinates, and the steps' generators."""
+"""Seeds the generators that steps draw from, and hides that from the rest of the program."""
 
-import functools
 import itertools
 import random
 import threading
@@ -14,48 +13,11 @@ import numpy as np
 import torch
 
 from ocl_data.loading import own_generators
+from ocl_data.plan.seeds import derive_seed
 from ocl_data.transforms import context
-from ocl_data.transforms.context import Context, derive_seed
-from ocl_data.types import Array
+from ocl_data.transforms.context import Context
 
 T = TypeVar("T")
-_TABLE_UP_TO = 1 << 16
-_ROUNDS = 6
-
-
-def scramble(values: Array, key: int | Array) -> Array:
-    """64 well-mixed bits for each value, by SplitMix64's finaliser."""
-    mixed: Array = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
-    return np.asarray(mixed)
-
-
-@functools.lru_cache(maxsize=8)
-def _table(size: int, key: int) -> Array:
-    return np.argsort(scramble(np.arange(size), key), kind="stable")
-
-
-def permute(positions: Array, size: int, key: int) -> Array:
-    """Where a random permutation of `range(size)` sends `positions`, without building it.
-
-    Large sizes use a Feistel network, applied again until the result is in range. Neither way
-    depends on NumPy's generators, whose streams may change between releases.
-    """
-    if size <= _TABLE_UP_TO:
-        return _table(size, key)[positions]
-    half = np.uint64(((size - 1).bit_length() + 1) // 2)
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    keys = [derive_seed(key, number) for number in range(_ROUNDS)]
-    values, outside = positions.astype(np.uint64), np.arange(len(positions))
-    while len(outside):
-        left, right = values[outside] >> half, values[outside] & mask
-        for round_key in keys:
-            left, right = right, left ^ (scramble(right, round_key) & mask)
-        values[outside] = left << half | right
-        outside = outside[values[outside] >= size]
-    return values.astype(np.int64)
 
 
 def _swap_global(state: tuple[Any, ...] | None) -> tuple[Any, ...]:

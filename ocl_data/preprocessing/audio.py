@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError, DataError, import_extra, require_positive
 from ocl_data.types import Array, Sample
 
 
-class Resample:
+class Resample(Deterministic):
     """From `source_rate` to `target_rate`, along the first axis."""
 
     def __init__(self, source_rate: float, target_rate: float) -> None:
@@ -26,7 +27,7 @@ class Resample:
         return np.asarray(resample(audio, self.source_rate, self.target_rate))
 
 
-class DecodeAudio:
+class DecodeAudio(Deterministic):
     """Replaces a sample's WAV, FLAC or Ogg file by its mono waveform, and adds `sample_rate`.
 
     Args:
@@ -88,7 +89,7 @@ def _mel_filters(
     return torch.from_numpy(np.stack(filters, axis=1).astype(np.float32))
 
 
-class LogMel:
+class LogMel(Deterministic):
     """A waveform to float32 frames,n_mels: the natural logarithm of its mel power, from 1e-10 up.
 
     Frames are centred and Hann-windowed, and the filters are librosa's default ones.

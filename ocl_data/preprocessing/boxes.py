@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError
 from ocl_data.types import Array, Sample, names
 
 
-class AddEmptyBboxes:
+class AddEmptyBboxes(Deterministic):
     """Gives each absent key one float32 box of `empty_value`."""
 
     def __init__(
@@ -22,7 +23,7 @@ class AddEmptyBboxes:
         return sample | {key: np.full((1, 4), self.empty_value, np.float32) for key in absent}
 
 
-class CanonicalizeBboxes:
+class CanonicalizeBboxes(Deterministic):
     """Turns K,4 boxes in "xywh" or "yxyx" into x1, y1, x2, y2. Skips samples without them."""
 
     def __init__(self, key: str = "instance_bbox", format: str = "xywh") -> None:
@@ -40,7 +41,7 @@ class CanonicalizeBboxes:
         return sample | {self.key: corners}
 
 
-class RescaleBboxes:
+class RescaleBboxes(Deterministic):
     """Multiplies relative x1, y1, x2, y2 by the size of the H,W,C entry `take_size_from`."""
 
     def __init__(self, key: str = "instance_bbox", take_size_from: str = "image") -> None:
@@ -61,7 +62,7 @@ def _extent(occupied: Array) -> tuple[torch.Tensor, torch.Tensor]:
     return (low + high) / 2 / size, (high - low) / size
 
 
-class AddBBoxFromInstanceMasks:
+class AddBBoxFromInstanceMasks(Deterministic):
     """Adds relative centre-x, centre-y, width, height for planes 1 and up of a T,K,H,W,1 mask.
 
     It also adds a class (0) and an id (the plane less 1). An empty plane has a zero box, and -1.

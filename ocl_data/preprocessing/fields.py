@@ -2,16 +2,18 @@
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ocl_data.effect import CHOOSES, Deterministic, Effect
 from ocl_data.errors import MissingFieldError, suggest
 from ocl_data.types import Sample, names
 
 
-class DropEntries:
+class DropEntries(Deterministic):
     """Removes these keys from the sample, where it has them."""
 
     def __init__(self, keys: Iterable[str]) -> None:
@@ -36,8 +38,11 @@ class RenameFields:
         kept = {name: value for name, value in sample.items() if name not in self.mapping}
         return kept | {target: sample[source] for source, target in self.mapping.items()}
 
+    def effect(self) -> Effect:
+        return replace(CHOOSES, requires=False, renames=self.mapping)
 
-class AddFields:
+
+class AddFields(Deterministic):
     """Adds the same entries to every sample."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -47,7 +52,7 @@ class AddFields:
         return sample | self.values
 
 
-class CheckFormat:
+class CheckFormat(Deterministic):
     """Returns its input if it has this shape and, with `one_hot`, sums to 1 along `class_dim`."""
 
     def __init__(self, shape: Sequence[int], one_hot: bool = False, class_dim: int = 0) -> None:
@@ -70,7 +75,7 @@ class RandomSample:
         return random.choice([items] if isinstance(items, str) else items)
 
 
-class IsElementOfList:
+class IsElementOfList(Deterministic):
     """Whether a value is in `list`."""
 
     def __init__(self, list: Sequence[Any]) -> None:
@@ -80,7 +85,7 @@ class IsElementOfList:
         return value in self.list
 
 
-class HasAtMostObjects:
+class HasAtMostObjects(Deterministic):
     """A predicate on a field with one slot per object and one for the background.
 
     The field is a `visibility` of flags or, as in CATER, T,K,3 positions that are infinite in
@@ -95,7 +100,7 @@ class HasAtMostObjects:
         return bool(used.sum() - self.background <= self.count)
 
 
-class KeyInRange:
+class KeyInRange(Deterministic):
     """Whether a numeric key is from `start` up to, but not including, `stop`."""
 
     def __init__(self, start: int = 0, stop: int | None = None) -> None:
@@ -105,7 +110,7 @@ class KeyInRange:
         return self.start <= int(key) and (self.stop is None or int(key) < self.stop)
 
 
-class SampleFramesUsingIndices:
+class SampleFramesUsingIndices(Deterministic):
     """Indexes axis 0 of each of `frame_fields` by the sample's `index_field`."""
 
     def __init__(self, frame_fields: Iterable[str], index_field: str) -> None:
@@ -115,7 +120,7 @@ class SampleFramesUsingIndices:
         return sample | {name: sample[name][sample[self.index_field]] for name in self.frame_fields}
 
 
-class MaskInstances:
+class MaskInstances(Deterministic):
     """Fills float fields with NaN unless the sample's key is in `keys_to_keep`.
 
     With `mask_video`, entries read `{video}_{frame}`, and only those frames keep their values.

@@ -7,8 +7,10 @@ import cv2
 import numpy as np
 import torch
 
+from ocl_data import batch_rows
+from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError, require_positive
-from ocl_data.preprocessing import geometry, output
+from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample
 
@@ -18,8 +20,6 @@ class NormalizeImage:
 
     It takes an array or a tensor on any device, so it also serves in `device_transforms`.
     """
-
-    framewise = keeps_geometry = True
 
     def __init__(
         self,
@@ -46,13 +46,16 @@ class NormalizeImage:
             planes = image.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
             return planes.mul_(constants[1, :, None, None]).add_(constants[0, :, None, None])
         pixels = np.asarray(image)
-        out = output.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
+        out = batch_rows.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
         if pixels.ndim == 3:
             self.into(pixels, out)
         else:
             for frame in np.ndindex(pixels.shape[:-3]):
                 self.into(pixels[frame], out[frame])
         return torch.from_numpy(out)
+
+    def effect(self) -> Effect:
+        return Effect(draws=False, keeps_results=False, framewise=True, moves_pixels=False)
 
     def into(self, frame: Array, target: Array) -> None:
         """Normalise one H,W,C frame into a contiguous C,H,W."""
@@ -102,9 +105,10 @@ class PrepareImage:
         self.mean, self.std, self.normalize = mean, std, normalize
         self._normalize = NormalizeImage(mean, std)
 
-    @property
-    def keeps_geometry(self) -> bool:
-        return self.size is None and self.crop_first is None and not self.flip
+    def effect(self) -> Effect:
+        draws = self.flip or self.crop not in (None, "center")
+        moves = self.flip or self.size is not None or self.crop_first is not None
+        return Effect(draws=draws, keeps_results=False, moves_pixels=moves)
 
     def _resize(self, frames: Array) -> Array:
         assert self.size is not None
@@ -146,7 +150,7 @@ class PrepareImage:
         return self._normalize(frames) if self.normalize else np.ascontiguousarray(frames)
 
 
-class Denormalize(torch.nn.Module):
+class Denormalize(Deterministic, torch.nn.Module):
     """Multiplies ...,C,H,W by `std` and adds `mean`."""
 
     mean: torch.Tensor
@@ -161,7 +165,7 @@ class Denormalize(torch.nn.Module):
         return image * self.std + self.mean
 
 
-class OrigCenterCrop:
+class OrigCenterCrop(Deterministic):
     """The largest centred square of a tensor ...,H,W."""
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
@@ -170,7 +174,7 @@ class OrigCenterCrop:
         return image[..., rows, columns]
 
 
-class AddImageSize:
+class AddImageSize(Deterministic):
     """Adds int64 [H, W] of the H,W,C entry `key`."""
 
     def __init__(self, key: str = "image", target_key: str = "image_size") -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
+from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
@@ -81,6 +82,9 @@ class JointAugment:
         for name in (name for name in self.boxes if name in sample):
             made[name] = self._boxes(np.asarray(sample[name]), (left, top), zoom, step < 0)
         return made
+
+    def effect(self) -> Effect:
+        return Effect(keeps_results=False)
 
     def _resize(self, frames: Array, interpolation: str) -> Array:
         if frames.ndim == 3:

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 import torch
 
+from ocl_data.effect import Deterministic
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.preprocessing.masks import PrepareMask, dense_categories, split_dense
 from ocl_data.types import Array, Sample
@@ -21,7 +22,7 @@ _SUPERCLASSES = (
 )
 
 
-class ConvertToCocoSuperclasses:
+class ConvertToCocoSuperclasses(Deterministic):
     """A dense K,H,W,1 mask of COCO classes to uint8 planes of their superclasses."""
 
     def __init__(self) -> None:
@@ -36,7 +37,7 @@ class ConvertToCocoSuperclasses:
         return split_dense(((mask != 0) * superclasses).max(axis=0, keepdims=True))
 
 
-class MergeCocoThingsAndStuff:
+class MergeCocoThingsAndStuff(Deterministic):
     """Adds planes of the stuff classes, with things where the stuff mask says "other".
 
     With `include_crowd`, things also fill the pixels that the stuff mask leaves unlabelled.
@@ -61,7 +62,7 @@ class MergeCocoThingsAndStuff:
         return sample | {self.output_key: split_dense(np.where(open_pixels, things, stuff))}
 
 
-class ConvertCocoStuff164kMasks:
+class ConvertCocoStuff164kMasks(Deterministic):
     """Adds planes of COCO ids from a COCO-Stuff-164k map, and a mask of its unlabelled pixels."""
 
     def __init__(
@@ -82,7 +83,7 @@ class ConvertCocoStuff164kMasks:
         return sample | {self.output_key: split_dense(ids), self.ignore_key: stored == _VOID}
 
 
-class VOCInstanceMasksToDenseMasks:
+class VOCInstanceMasksToDenseMasks(Deterministic):
     """Fills VOC's instance planes with their classes. Adds those, and a mask of void pixels."""
 
     def __init__(
@@ -115,7 +116,7 @@ class VOCInstanceMasksToDenseMasks:
         }
 
 
-class PrepareInstanceMasks:
+class PrepareInstanceMasks(Deterministic):
     """Resizes a sample's K,H,W,1 `instance_mask`, and only then fills in and merges its classes.
 
     It gives two uint8 tensors of class ids: `instance_mask` with a plane per object, and

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
@@ -71,7 +72,7 @@ def _floats(planes: Array) -> torch.Tensor:
     return torch.from_numpy(planes.astype(np.float32))
 
 
-class MaskToTensor:
+class MaskToTensor(Deterministic):
     """An array ...,1 to float32 without its last axis: 1 where it is above 0."""
 
     def __init__(self, singleton_dim_last: bool = True) -> None:
@@ -81,14 +82,14 @@ class MaskToTensor:
         return _floats((_without_channel(mask) if self.singleton_dim_last else mask) > 0)
 
 
-class DenseMaskToTensor:
+class DenseMaskToTensor(Deterministic):
     """An array ...,1 to uint8 without its last axis, by a plain cast."""
 
     def __call__(self, mask: Array) -> torch.Tensor:
         return torch.from_numpy(_without_channel(mask).astype(np.uint8))
 
 
-class MultiMaskToTensor:
+class MultiMaskToTensor(Deterministic):
     """An array ...,K,H,W,1 to the float32 one-hot ...,K,H,W of its argmax along `axis`."""
 
     def __init__(self, axis: int = -4) -> None:
@@ -98,7 +99,7 @@ class MultiMaskToTensor:
         return _floats(_without_channel(_winners(np.asarray(mask), self.axis)))
 
 
-class IntegerToOneHotMask:
+class IntegerToOneHotMask(Deterministic):
     """Integer ids to uint8 planes on a new axis, up to `max_instances` or the largest id.
 
     With `ignore_typical_background`, 0 and 255 get no plane. A tensor stays on its device.
@@ -113,10 +114,10 @@ class IntegerToOneHotMask:
         self.ignore_typical_background = ignore_typical_background
         self.output_axis, self.max_instances = output_axis, max_instances
 
-    @property
-    def framewise(self) -> bool:
-        """Whether a frame of a video gets the same planes alone as within the whole."""
-        return bool(self.max_instances) and -4 <= self.output_axis < 0
+    def effect(self) -> Effect:
+        """Without `max_instances`, a frame's planes depend on the other frames' ids."""
+        framewise = bool(self.max_instances) and -4 <= self.output_axis < 0
+        return Effect(draws=False, keeps_results=False, framewise=framewise)
 
     def __call__(self, mask: Any) -> Any:
         first = int(self.ignore_typical_background)
@@ -131,7 +132,7 @@ class IntegerToOneHotMask:
         return planes.movedim(-1, self.output_axis).contiguous().view(torch.uint8)
 
 
-class ResizeNearestExact:
+class ResizeNearestExact(Deterministic):
     """Resizes the last two axes of a tensor as torch's `nearest-exact` does, keeping its dtype."""
 
     def __init__(self, size: Size, max_size: int | None = None) -> None:
@@ -152,7 +153,7 @@ class ResizeNearestExact:
         return mask[..., torch.from_numpy(rows), :][..., torch.from_numpy(columns)]
 
 
-class PrepareMask:
+class PrepareMask(Deterministic):
     """Crops and resizes an array ...,H,W,1 with `nearest-exact`, and only then expands it.
 
     The result equals that of expanding first, bit for bit, and has no last axis.
@@ -205,7 +206,7 @@ class PrepareMask:
         return _floats(planes > 0 if self.kind == "binary" else _winners(planes, -3))
 
 
-class CompressMask:
+class CompressMask(Deterministic):
     """An array T,K,H,W to T,H,W in which plane j is bit j. Empty trailing planes are cut first."""
 
     def __call__(self, mask: Array) -> Array:
@@ -220,7 +221,7 @@ class CompressMask:
         return packed
 
 
-class CompressedMaskToTensor:
+class CompressedMaskToTensor(Deterministic):
     """`CompressMask`'s (T,)H,W to float32 (T,)K,H,W, with as many planes as the top bit needs."""
 
     def __call__(self, packed: Array) -> torch.Tensor:
@@ -228,7 +229,7 @@ class CompressedMaskToTensor:
         return _floats(np.expand_dims(packed, -3) >> bits.reshape(-1, 1, 1) & 1)
 
 
-class AddEmptyMasks:
+class AddEmptyMasks(Deterministic):
     """Gives each absent key uint8 zeros 1,H,W,1, sized like the H,W,C entry `take_size_from`."""
 
     def __init__(self, mask_keys: str | Iterable[str], take_size_from: str = "image") -> None:
@@ -239,7 +240,7 @@ class AddEmptyMasks:
         return sample | {k: np.zeros(shape, np.uint8) for k in self.mask_keys if k not in sample}
 
 
-class InstanceMasksToDenseMasks:
+class InstanceMasksToDenseMasks(Deterministic):
     """Multiplies plane j of the K,H,W,1 mask by category j, as uint8. Skips samples without it."""
 
     def __init__(
@@ -255,7 +256,7 @@ class InstanceMasksToDenseMasks:
         return sample | {self.instance_mask_key: planes * categories}
 
 
-class AddSegmentationMaskFromInstanceMask:
+class AddSegmentationMaskFromInstanceMask(Deterministic):
     """Adds a plane per class of a dense instance mask, where the larger id wins an overlap."""
 
     def __init__(

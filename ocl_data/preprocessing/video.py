@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from ocl_data.effect import Deterministic
 from ocl_data.errors import MissingFieldError
 from ocl_data.types import Array, Sample, names
 
 
-class VideoToTensor:
+class VideoToTensor(Deterministic):
     """T,H,W,C or T,H,W to a contiguous tensor T,C,H,W. uint8 becomes float from 0 to 1."""
 
     def __call__(self, video: Array | torch.Tensor) -> torch.Tensor:
@@ -18,14 +19,14 @@ class VideoToTensor:
         return frames.to(torch.get_default_dtype()) / 255 if frames.dtype == torch.uint8 else frames
 
 
-class ToSingleFrameVideo:
+class ToSingleFrameVideo(Deterministic):
     """A tensor C,H,W to 1,C,H,W."""
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         return image.unsqueeze(0)
 
 
-class NormalizeVideo:
+class NormalizeVideo(Deterministic):
     """Subtracts `mean` from a tensor T,C,H,W and divides it by `std`."""
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -36,14 +37,14 @@ class NormalizeVideo:
         return (video - self.mean.to(video.device)) / self.std.to(video.device)
 
 
-class FlowToTensor:
+class FlowToTensor(Deterministic):
     """An array ...,H,W,2 to a float32 tensor ...,2,H,W, unscaled."""
 
     def __call__(self, flow: Array) -> torch.Tensor:
         return torch.from_numpy(np.moveaxis(flow, -1, -3).astype(np.float32, order="C"))
 
 
-class Dequantize:
+class Dequantize(Deterministic):
     """Turns MOVi's uint16 depth or flow into float32, by the ranges in the field `metadata`.
 
     Depth is the distance from the camera in scene units, and flow is (row, column) in pixels.

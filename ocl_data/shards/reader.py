@@ -90,12 +90,12 @@ class Reader:
                 *(size / 1e9, store.cache_size / 1e9),
             )
 
-    def require(self, fields: Collection[str]) -> None:
-        """Refuse those of the reader's fields that no sample has."""
-        absent = [field for field in self.selection.unmatched if field in fields]
-        if absent and len(self.catalog):
-            where = urls.redact(urls.parent(self.catalog.files[0].url))
-            raise missing_field(absent[0], sorted(set(map(field_of, self.catalog.names))), where)
+    def missing(self, fields: Collection[str]) -> dict[str, Exception]:
+        """Those of the reader's `fields` that no sample has, each with its error."""
+        absent = [f for f in self.selection.unmatched if f in fields and len(self.catalog)]
+        where = absent and urls.redact(urls.parent(self.catalog.files[0].url))
+        present = sorted(set(map(field_of, self.catalog.names)))
+        return {field: missing_field(field, present, str(where)) for field in absent}
 
     def fetch(
         self,

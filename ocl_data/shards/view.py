@@ -39,7 +39,8 @@ def checked_reader(
     """A reader of fields that must exist."""
     wanted = None if fields is None else names(fields)
     reader = Reader(catalog, wanted, ranges, limits, metadata=metadata)
-    reader.require(wanted or ())
+    for error in reader.missing(wanted or ()).values():
+        raise error
     return reader
 
 

@@ -1,17 +1,20 @@
 """Steps of a chain, and `Pipe`."""
 
-from ocl_data.transforms.base import Transform
-from ocl_data.transforms.basic import DuplicateFields, Filter, Map, SimpleTransform, Stream
+from ocl_data.effect import Effect
+from ocl_data.plan.items import Items
+from ocl_data.transforms.balance import Balance
+from ocl_data.transforms.base import Frames, StoredFields, Transform
 from ocl_data.transforms.bucketing import Bucket
 from ocl_data.transforms.combining import ConcatSequences, Mixup
-from ocl_data.transforms.counting import Balance, Repeat, Shuffle, Skip, Take, Unbatch
+from ocl_data.transforms.consecutive import SampleConsecutive, SplitConsecutive
+from ocl_data.transforms.filter import Filter
+from ocl_data.transforms.functions import DuplicateFields, Map, SimpleTransform, Stream
+from ocl_data.transforms.orientation import PickOrientation
 from ocl_data.transforms.pipe import Pipe
-from ocl_data.transforms.slicing import (
-    PickOrientation,
-    SampleConsecutive,
-    SampleSlices,
-    SplitConsecutive,
-)
+from ocl_data.transforms.repeat import Repeat
+from ocl_data.transforms.sample_slices import SampleSlices
+from ocl_data.transforms.shuffling import Shuffle, Unbatch
+from ocl_data.transforms.take import Skip, Take
 from ocl_data.transforms.video import DecodeRandomStridedWindow, DecodeRandomWindow, VideoDecoder
 from ocl_data.transforms.windows import SpatialSlidingWindow
 
@@ -22,7 +25,10 @@ __all__ = [
     "DecodeRandomStridedWindow",
     "DecodeRandomWindow",
     "DuplicateFields",
+    "Effect",
     "Filter",
+    "Frames",
+    "Items",
     "Map",
     "Mixup",
     "PickOrientation",
@@ -35,6 +41,7 @@ __all__ = [
     "Skip",
     "SpatialSlidingWindow",
     "SplitConsecutive",
+    "StoredFields",
     "Stream",
     "Take",
     "Transform",

@@ -1,13 +1,59 @@
-"""What every step of a chain is."""
+"""What every step of a chain is, and how it takes part in planning an epoch."""
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, MissingFieldError, suggest
+from ocl_data.plan.buckets import Buckets
+from ocl_data.plan.items import Items
 from ocl_data.transforms.pipe import Pipe
-from ocl_data.types import Sample
+from ocl_data.types import Array, Sample
+
+T = TypeVar("T")
+Finish = Callable[[Sample], Sample]
+
+
+@dataclass(frozen=True)
+class Frames:
+    """What a step's `plan` returns to have only some frames of each video read.
+
+    The step itself is then not run, so the result must equal what it would have made.
+
+    Attributes:
+        fields: The videos, all of one length.
+        choose: From a video's key, its length, the clip's number and a seed to the range of frames
+            to read. It may return a pair of that range and a function that finishes the sample.
+        count: From a video's length to the number of its clips. By default, one.
+        dim: The axis of the frames. The step is streamed unless that is the first.
+    """
+
+    fields: Sequence[str]
+    choose: Callable[[str, int, int, int], range | tuple[range, Finish]]
+    count: Callable[[int], int] | None = None
+    dim: int = 0
+
+
+class StoredFields:
+    """What a step's `plan` can learn of its items without loading them.
+
+    A method returns None if the fields are not stored, or an earlier step may have changed them.
+    """
+
+    def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
+        """A function of the step's `fields`, for each item. None for a skipped bad sample."""
+        return None
+
+    def measure(self, field: str, function: Callable[[tuple[int, ...]], float]) -> Array | None:
+        """A function of an array's shape, for each item. It reads only the index."""
+        return None
+
+    def key(self, position: int) -> str:
+        """The key of an item's stored sample, for an error message."""
+        return str(position)
 
 
 class Transform(ABC):
@@ -30,7 +76,7 @@ class Transform(ABC):
         super().__init_subclass__(**options)
         if (call := vars(cls).get("__call__")) is None:
             return
-        cls.one_to_one = vars(cls).get("one_to_one", False)  # A parent cannot vouch for new code.
+        cls.one_to_one = vars(cls).get("one_to_one", False)  # The parent's is of other code.
 
         @functools.wraps(call)
         def on_pipes(self: Transform, input_pipe: Iterable[Sample]) -> Pipe:
@@ -44,6 +90,14 @@ class Transform(ABC):
     @abstractmethod
     def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
         """The transformed stream."""
+
+    def effect(self) -> Effect | Sequence[Effect]:
+        """What it does to a sample. It may give one effect for each field that it reads."""
+        return Effect()
+
+    def plan(self, items: Items, stored: StoredFields) -> Items | Frames | Buckets | None:
+        """The items after this step, which is then not run. None to have it run on the samples."""
+        return None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(fields={list(self.fields)})"
@@ -66,9 +120,19 @@ class OneToOne(Transform):
         return Pipe(input_pipe).map(self.apply)
 
 
-def behaves_as(step: Transform, kind: type[Transform]) -> bool:
-    """Whether a step is of one of our kinds, and no subclass has replaced what it does."""
-    return isinstance(step, kind) and type(step).__call__ is kind.__call__
+class Batcher(Transform):
+    """A step that decides which samples form a batch. Only one-to-one steps may follow it."""
+
+    @abstractmethod
+    def samples_per_batch(self, usual: int) -> int | None:
+        """Given the loader's batch size. None if it varies."""
+
+    @abstractmethod
+    def batches(self, samples: Iterable[Sample], batch_size: int | None) -> Iterator[list[Sample]]:
+        """The samples of each batch, in a streamed epoch."""
+
+    def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
+        return Pipe(input_pipe).then(lambda samples: self.batches(samples, None))
 
 
 def get_field(sample: Mapping[str, Any], field: str) -> Any:

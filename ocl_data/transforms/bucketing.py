@@ -6,13 +6,16 @@ from typing import Literal
 
 import numpy as np
 
+from ocl_data.effect import CHOOSES, Effect
 from ocl_data.errors import ConfigError, require_positive
-from ocl_data.transforms.base import Transform, get_field
+from ocl_data.plan.buckets import Buckets
+from ocl_data.plan.items import Items
+from ocl_data.transforms.base import Batcher, StoredFields, get_field
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
 
 
-class Bucket(Transform):
+class Bucket(Batcher):
     """Forms the batches from samples of similar size, so that little padding is needed.
 
     Only one-to-one steps may follow it. If `field` is stored and no earlier step changes it, the
@@ -97,5 +100,15 @@ class Bucket(Transform):
         if held:
             yield [sample for _, sample in held]
 
-    def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
-        return Pipe(input_pipe).then(lambda samples: self.batches(samples, None))
+    def samples_per_batch(self, usual: int) -> int | None:
+        return None if self.budget else self.batch_size or usual
+
+    def effect(self) -> Effect:
+        return CHOOSES
+
+    def plan(self, items: Items, stored: StoredFields) -> Buckets | None:
+        if (sizes := stored.measure(self.fields[0], self.measure)) is None:
+            return None
+        if len(sizes):
+            self.check(sizes.max(), stored.key(int(sizes.argmax())))
+        return Buckets(sizes, self.n_buckets, self.cuts)

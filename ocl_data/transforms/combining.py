@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, require_positive
 from ocl_data.transforms.base import get_field
-from ocl_data.transforms.basic import Stream
+from ocl_data.transforms.functions import Stream
 from ocl_data.types import Sample
 
 
@@ -19,7 +20,12 @@ def _floats(value: Any) -> Any:
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-class Mixup(Stream):
+class _Combining(Stream):
+    def effect(self) -> Effect:
+        return Effect(requires=True, draws=False)
+
+
+class Mixup(_Combining):
     """Blends each training sample's `fields` with those of a random earlier sample.
 
     It adds the sample's own share as `mixup_weight`, and the other's key as `mixup_key`. The
@@ -62,7 +68,7 @@ class Mixup(Stream):
             yield sample | mixed | {"mixup_weight": np.float32(weight), "mixup_key": key}
 
 
-class ConcatSequences(Stream):
+class ConcatSequences(_Combining):
     """Joins consecutive samples along axis 0 of `fields`, as long as the first fits `max_length`.
 
     Keys are joined by "+", and `lengths` lists the parts' lengths. Texts are joined by a space.

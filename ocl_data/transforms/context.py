@@ -9,14 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-import xxhash
+
+from ocl_data.plan.seeds import EpochSeed, derive_seed
 
 T = TypeVar("T")
-
-
-def derive_seed(*coordinates: int | str) -> int:
-    """64 bits that depend on every coordinate. A sum would make (1, 0) replay (0, 1)."""
-    return xxhash.xxh3_64_intdigest(",".join(map(str, coordinates)).encode())
 
 
 @dataclass
@@ -31,10 +27,14 @@ class Context:
         default_factory=weakref.WeakKeyDictionary
     )
 
-    def next_seed(self, lane: int = 0) -> int:
-        """Draws in one lane do not move those in another."""
-        self.draws[lane] = self.draws.get(lane, 0) + 1
-        return derive_seed(self.seed, lane, self.draws[lane])
+    @classmethod
+    def of(cls, seed: EpochSeed, *purpose: int | str) -> "Context":
+        return cls(seed.key(*purpose), seed.epoch, seed.training, seed.shuffle)
+
+    def next_seed(self, depth: int = 0) -> int:
+        """Each depth of a Pipe counts its own seeds, so a later step changes no earlier one's."""
+        self.draws[depth] = self.draws.get(depth, 0) + 1
+        return derive_seed(self.seed, depth, self.draws[depth])
 
 
 _active: contextvars.ContextVar[Context | None] = contextvars.ContextVar("context", default=None)
@@ -83,11 +83,15 @@ class Asking:
             n for n in ("rng", "epoch", "training") if n in parameters and n not in bound
         ]
 
+    @property
+    def wants_rng(self) -> bool:
+        return "rng" in self._names
+
     def __call__(self, value: Any) -> Any:
         if not self._names:
             return self.function(value)
         context = current()
         known: dict[str, Any] = {"epoch": context.epoch or 0, "training": context.training}
-        if "rng" in self._names:
+        if self.wants_rng:
             known["rng"] = np.random.default_rng(context.next_seed())
         return self.function(value, **{name: known[name] for name in self._names})

@@ -5,10 +5,10 @@ import itertools
 import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any, Literal
 
-from ocl_data.errors import ConfigError, DataError, NotFoundError, require_positive
+from ocl_data.errors import ConfigError, DataError, NotFoundError, require_count, require_positive
+from ocl_data.plan.seeds import derive_seed
 from ocl_data.shards import locations
 from ocl_data.shards.catalog import Catalog
 from ocl_data.shards.limits import Limits
@@ -160,7 +160,7 @@ class Pipe:
         def make() -> Iterable[Any]:
             outer = context.current()
             now = outer.epoch if epoch is None else epoch
-            own = context.derive_seed(seed, now or 0, outer.round)
+            own = derive_seed(seed, now or 0, outer.round)
             inside = Context(own, now, outer.training, shuffle and outer.shuffle, round=outer.round)
             return context.within(inside, self._make)
 
@@ -294,9 +294,3 @@ class Pipe:
             raise ConfigError(f"There are {len(sources)} streams but {len(shares)} weights.")
         require_positive(**{f"weights[{n}]": share for n, share in builtins.enumerate(shares)})
         return self._then(lambda: streams.interleaved(sources, shares), others)
-
-
-def require_count(**values: int | None) -> None:
-    for name, value in values.items():
-        if value is not None and not (isinstance(value, Integral) and value >= 0):
-            raise ConfigError(f"`{name}` must be a whole number from 0 up, but it is {value!r}.")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ocl_data.errors import DataError
+from ocl_data.plan.seeds import derive_seed
 from ocl_data.transforms import endless
-from ocl_data.transforms.context import Context, current, derive_seed
+from ocl_data.transforms.context import Context, current
 
 T = TypeVar("T")
 _END: Any = object()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError, DataError, import_extra, require_positive
 from ocl_data.transforms.base import OneToOne, get_field
 from ocl_data.types import Sample, names
@@ -51,7 +52,7 @@ class _Video:
         raise DataError(f"only {len(found)} of {len(wanted)} frames could be decoded")
 
 
-class VideoDecoder(OneToOne):
+class VideoDecoder(Deterministic, OneToOne):
     """Replaces each video file by uint8 T,H,W,3, and lists its frames in `decoded_indices`.
 
     Args:
@@ -105,6 +106,9 @@ class DecodeRandomWindow(VideoDecoder):
         super().__init__(*args, **kwargs)
         require_positive(n_consecutive_frames=n_consecutive_frames)
         self.n_consecutive_frames = n_consecutive_frames
+
+    def effect(self) -> Effect:
+        return Effect(keeps_results=False)
 
     def _draw(self, choices: int, length: int) -> int:
         if choices < 1:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError
 from ocl_data.transforms.base import Transform, get_field
 from ocl_data.transforms.pipe import Pipe
@@ -21,7 +22,7 @@ def _origins(extent: int, size: int, stride: int) -> range:
     return origins
 
 
-class SpatialSlidingWindow(Transform):
+class SpatialSlidingWindow(Deterministic, Transform):
     """One sample per window of the fields ...,H,W,C, row by row, keyed `{key}_{x}_{y}`.
 
     Args:

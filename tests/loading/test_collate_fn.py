@@ -12,7 +12,7 @@ from ocl_data.datasets import (
     collate_with_batch_size,
 )
 from ocl_data.errors import TransformError
-from ocl_data.loading.pinning import pinned
+from ocl_data.loading.workers.pinning import pinned
 
 PASS = T.Stream(lambda samples: samples, ["x"])
 CHAINS = {

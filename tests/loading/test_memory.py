@@ -10,8 +10,8 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError
-from ocl_data.loading import memory
-from ocl_data.loading.pinning import pinned
+from ocl_data.loading.workers import memory
+from ocl_data.loading.workers.pinning import pinned
 from tests.support.data import assert_same, python
 from tests.support.training import QUIET, Model
 

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from ocl_data.loading.plan import Leg, Plan, Seat, Window
-from ocl_data.loading.randomness import permute
-from ocl_data.loading.spaces import Draw, Rows
+from ocl_data.plan.dealing import EpochSegment, Plan, RankShare
+from ocl_data.plan.items import Rows
+from ocl_data.plan.order import Window
+from ocl_data.plan.seeds import EpochSeed, permute
 
 shard_sizes = st.lists(st.integers(1, 60), min_size=1, max_size=12)
 worlds, batches, seeds = st.integers(1, 6), st.integers(1, 7), st.integers(0, 2**40)
@@ -40,18 +41,24 @@ def test_a_large_shuffle_is_well_mixed():
 
 def test_the_order_is_pinned():
     """Checkpoints hold only a position, so a change here would break their resume."""
-    draw = Draw(7, 1, True, True)
-    assert rows(training([10], None), draw, Seat(0, 1, 5)) == [[1, 3, 8, 4, 9], [7, 2, 0, 5, 6]]
-    assert rows(training([3, 3, 4], 2), draw, Seat(0, 1, 5)) == [[6, 1, 0, 2, 7], [5, 9, 8, 4, 3]]
-    large = training([10_000_000], None).batches(draw, Seat(700, 1024, 3))
+    draw = EpochSeed(7, 1, True, True)
+    assert rows(training([10], None), draw, RankShare(0, 1, 5)) == [
+        [1, 3, 8, 4, 9],
+        [7, 2, 0, 5, 6],
+    ]
+    assert rows(training([3, 3, 4], 2), draw, RankShare(0, 1, 5)) == [
+        [6, 1, 0, 2, 7],
+        [5, 9, 8, 4, 3],
+    ]
+    large = training([10_000_000], None).batches(draw, RankShare(700, 1024, 3))
     assert large(5)["row"].tolist() == [4819908, 2908428, 5975324]
 
 
 @given(shard_sizes, windows, worlds, batches, seeds, st.booleans())
 def test_training_takes_equal_steps_and_no_sample_twice(sizes, window, world, batch, seed, shuffle):
     assume(sum(sizes) >= world * batch)
-    plan, draw = training(sizes, window), Draw(seed, 3, True, shuffle)
-    ranks = [rows(plan, draw, Seat(rank, world, batch)) for rank in range(world)]
+    plan, draw = training(sizes, window), EpochSeed(seed, 3, True, shuffle)
+    ranks = [rows(plan, draw, RankShare(rank, world, batch)) for rank in range(world)]
     assert {len(rank) for rank in ranks} == {sum(sizes) // (world * batch)}
     assert {len(one) for rank in ranks for one in rank} == {batch}
     assert len(set(flat(ranks))) == len(flat(ranks)) > sum(sizes) - world * batch
@@ -61,7 +68,9 @@ def test_training_takes_equal_steps_and_no_sample_twice(sizes, window, world, ba
 @settings(max_examples=300)
 def test_evaluation_has_every_sample_once_in_even_steps(size, world, batch):
     assume(size >= world)
-    ranks = [rows(Plan(Rows(size), False), Draw(), Seat(r, world, batch)) for r in range(world)]
+    ranks = [
+        rows(Plan(Rows(size), False), EpochSeed(), RankShare(r, world, batch)) for r in range(world)
+    ]
     assert flat(ranks) == list(range(size))
     assert all(1 <= len(one) <= batch for rank in ranks for one in rank)
     counts = sorted(map(len, ranks))
@@ -76,22 +85,22 @@ def test_evaluation_has_every_sample_once_in_even_steps(size, world, batch):
 )
 @settings(max_examples=300)
 def test_resuming_with_other_ranks_gives_the_rest_once(sizes, window, legs, seed):
-    plan, draw, earlier, seen = training(sizes, window), Draw(seed, 0, True, True), (), []
+    plan, draw, earlier, seen = training(sizes, window), EpochSeed(seed, 0, True, True), (), []
     for number, (world, batch, share) in enumerate(legs):
         assume(sum(sizes) - len(seen) >= world * batch)
-        seats = [Seat(rank, world, batch, earlier) for rank in range(world)]
+        seats = [RankShare(rank, world, batch, earlier) for rank in range(world)]
         left = plan.steps(seats[0])
         steps = left if number == len(legs) - 1 else int(share * (left - 1))
         seen += flat(rows(plan, draw, seat, steps) for seat in seats)
-        earlier += (Leg(world, batch, steps),)
+        earlier += (EpochSegment(world, batch, steps),)
     assert len(set(seen)) == len(seen) > sum(sizes) - world * batch
 
 
 @pytest.mark.parametrize("window", [None, 2])
 def test_a_rest_smaller_than_the_new_batch_is_filled_up(window):
-    plan, draw = training([10, 10], window), Draw(0, 0, True, True)
-    before = flat([rows(plan, draw, Seat(0, 1, 2), 9)])
-    [after] = rows(plan, draw, Seat(0, 1, 8, (Leg(1, 2, 9),)))
+    plan, draw = training([10, 10], window), EpochSeed(0, 0, True, True)
+    before = flat([rows(plan, draw, RankShare(0, 1, 2), 9)])
+    [after] = rows(plan, draw, RankShare(0, 1, 8, (EpochSegment(1, 2, 9),)))
     assert len(after) == 8 and set(before + after) == set(range(20))
 
 
@@ -100,7 +109,7 @@ def test_a_window_keeps_few_shards_open_and_ranks_apart(sizes, window, world, se
     assume(sum(sizes) >= world)
     plan, used = training(sizes, window), 0
     for rank in range(world):
-        order = flat([rows(plan, Draw(seed, 0, True, True), Seat(rank, world, 1))])
+        order = flat([rows(plan, EpochSeed(seed, 0, True, True), RankShare(rank, world, 1))])
         shards = np.searchsorted(np.cumsum(sizes), order, "right")
         spans = [np.flatnonzero(shards == shard)[[0, -1]] for shard in set(shards)]
         assert max(sum(a <= at <= b for a, b in spans) for at in range(len(order))) <= window
@@ -110,5 +119,9 @@ def test_a_window_keeps_few_shards_open_and_ranks_apart(sizes, window, world, se
 
 def test_seed_and_epoch_do_not_stand_in_for_each_other():
     plan = training([50], None)
-    orders = [rows(plan, Draw(s, e, True, True), Seat(0, 1, 50))[0] for s in (0, 1) for e in (0, 1)]
+    orders = [
+        rows(plan, EpochSeed(s, e, True, True), RankShare(0, 1, 50))[0]
+        for s in (0, 1)
+        for e in (0, 1)
+    ]
     assert len(set(map(tuple, orders))) == 4

@@ -11,7 +11,7 @@ import pytest
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import OclDataError
-from ocl_data.loading import watch
+from ocl_data.loading.workers import watch
 from ocl_data.shards.reader import Fetch
 from tests.support.data import keys, write_numbered
 

@@ -20,7 +20,7 @@ from ocl_data import transforms as T
 from ocl_data.convert.executors import Executor
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import OclDataError
-from ocl_data.loading import workers
+from ocl_data.loading.workers import pool
 from tests.support.data import assert_same, python
 
 pytestmark = pytest.mark.timeout(200)
@@ -52,12 +52,12 @@ def test_a_descriptor_that_cannot_be_received_is_an_error(monkeypatch):
 
 
 def test_a_failed_send_is_an_error(monkeypatch, capfd):
-    def send(*arguments, main=os.getpid(), send=workers.send):  # noqa: B008
+    def send(*arguments, main=os.getpid(), send=pool.send):  # noqa: B008
         if os.getpid() != main:
             raise OSError(errno.ENOBUFS, "No buffer space")
         send(*arguments)
 
-    monkeypatch.setattr(workers, "send", send)
+    monkeypatch.setattr(pool, "send", send)
     with pytest.raises(OclDataError, match="could not send a batch"):
         list(loader())
     assert "No buffer space" in capfd.readouterr().err

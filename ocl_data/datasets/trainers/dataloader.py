@@ -15,9 +15,9 @@ from ocl_data.datasets.trainers.fit_progress import TrainerProgress, begin_epoch
 from ocl_data.errors import ConfigError, OclDataError
 from ocl_data.loading import ranks
 from ocl_data.loading.collate import CollateFn
+from ocl_data.loading.epochs.base import Batches
 from ocl_data.loading.loader import Loader, LoaderOptions
-from ocl_data.loading.state import Position
-from ocl_data.loading.supply import Batches
+from ocl_data.plan.state import Position
 
 _FIXED = {
     *("batch_sampler", "batch_size", "dataset", "drop_last", "generator", "in_order", "sampler"),
@@ -112,7 +112,7 @@ class TrainerLoader(Loader, DataLoader[Any]):
     def __init__(self, dataset: SplitDataset, **_: Any) -> None:
         options = dataset.options
         assert isinstance(options.progress, TrainerProgress)
-        running, training = options.running, options.split.options.training
+        workers, training = options.workers, options.pipeline.options.training
         sampler = _Sampler(options.progress)
         vars(self).update(
             dataset=dataset,
@@ -120,11 +120,11 @@ class TrainerLoader(Loader, DataLoader[Any]):
             batch_sampler=_BatchSampler(sampler, options.batch_size, training),
             batch_size=options.batch_size,
             drop_last=training,
-            num_workers=running.num_workers,
-            prefetch_factor=running.prefetch_factor if running.num_workers else None,
-            persistent_workers=running.persistent_workers,
-            pin_memory=running.pin_memory,
-            timeout=(running.num_workers and running.timeout) or 0,
+            num_workers=workers.num_workers,
+            prefetch_factor=workers.prefetch_factor if workers.num_workers else None,
+            persistent_workers=workers.persistent_workers,
+            pin_memory=workers.pin_memory,
+            timeout=(workers.num_workers and workers.timeout) or 0,
             pin_memory_device="",
             in_order=True,
             generator=None,
@@ -144,11 +144,11 @@ class TrainerLoader(Loader, DataLoader[Any]):
             )
 
     def __repr__(self) -> str:
-        split = self._options.split
-        batches = "batches" if self._length is None else f"{self._length} batches"
+        length, share = self._epoch.length, self._epoch.share
+        batches = "batches" if length is None else f"{length} batches"
         return (
-            f"<Loader of the {split.options.name} split: {batches} of {self.batch_size} on rank "
-            f"{self._seat.rank} of {self._seat.world}, {'planned' if self.planned else 'streamed'}>"
+            f"<Loader of the {self._split.name} split: {batches} of {self.batch_size} on rank "
+            f"{share.rank} of {share.world}, {'planned' if self.planned else 'streamed'}>"
         )
 
     @property
@@ -157,8 +157,8 @@ class TrainerLoader(Loader, DataLoader[Any]):
 
     @collate_fn.setter
     def collate_fn(self, function: CollateFn) -> None:
-        self._drop_workers()
         self._options.collate_fn = function
+        self._divide(self._epoch.share[:2])
 
     @property
     def _iterator(self) -> None:
@@ -205,7 +205,8 @@ class TrainerLoader(Loader, DataLoader[Any]):
             if not self._progress.is_following:
                 _load_saved_states(trainer)
                 self._progress.reopen_epoch(trainer)
-            self._prepare()
+            self._join_ranks()
+            self._agree()
             self._adapt()
         except OclDataError as error:  # Raised here, Lightning would hide it behind its own.
             return map(_raise, [error])
@@ -223,7 +224,7 @@ class TrainerLoader(Loader, DataLoader[Any]):
         record.ended = True
 
     def _warn_of_unused_device_steps(self) -> None:
-        if self._options.split.options.device_steps and not self._options.progress.on_device:
+        if self._split.device_steps and not self._options.progress.on_device:
             warnings.warn(
                 "`device_transforms` have not run, because the trainer has only this loader. Give "
                 "it the DataModule, or call `apply_device_transforms(batch)` of the DataModule in "
@@ -247,7 +248,7 @@ class TrainerLoader(Loader, DataLoader[Any]):
     @property
     def use_stateful_dataloader(self) -> bool:
         """Makes `save_state` and `load_state` include the position."""
-        return self._options.split.options.training
+        return self._split.training
 
     @property
     def total_batch_size(self) -> int:

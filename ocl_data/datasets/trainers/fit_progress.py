@@ -13,8 +13,8 @@ from typing import Any
 from ocl_data.datasets.trainers import fit_loop
 from ocl_data.datasets.trainers.fit_loop import Count, FitEpoch
 from ocl_data.errors import ConfigError
-from ocl_data.loading.progress import Progress, StepsLeft
-from ocl_data.loading.state import Layout, Order, Position, State
+from ocl_data.plan.progress import Progress, StepsLeft
+from ocl_data.plan.state import Layout, Order, Position, State
 
 
 @dataclass

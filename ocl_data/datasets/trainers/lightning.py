@@ -51,7 +51,7 @@ def map_own(loaders: Any, batch: Any, steps: Sequence[Step], run: Callable[[Any]
             return {name: of_one(one, part[name]) for name, one in loader.items()}
         if isinstance(loader, list | tuple):
             return type(part)(map(of_one, loader, part))
-        own = isinstance(loader, Loader) and loader._options.split.options.device_steps is steps
+        own = isinstance(loader, Loader) and loader._split.device_steps is steps
         return run(part) if own and part is not None else part
 
     return of_one(loaders, batch) if isinstance(loaders, Mapping | list | tuple) else run(batch)

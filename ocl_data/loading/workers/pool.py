@@ -12,23 +12,23 @@ import select
 import socket
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import cloudpickle
 
-from ocl_data.convert.processes import become_worker, flush_prints, signals_held, use_one_thread
 from ocl_data.errors import OclDataError
-from ocl_data.loading import watch
-from ocl_data.loading.activity import Activity, ActivityFile
-from ocl_data.loading.channel import Idle, receive, send
 from ocl_data.loading.collate import Allocate
-from ocl_data.loading.memory import Receiver, Sender
 from ocl_data.loading.own_generators import global_generators
+from ocl_data.loading.workers import watch
+from ocl_data.loading.workers.activity import Activity, ActivityFile
+from ocl_data.loading.workers.channel import Idle, receive, send
+from ocl_data.loading.workers.memory import Receiver, Sender
+from ocl_data.processes import become_worker, flush_prints, signals_held, use_one_thread
 
 # Called with the arguments of a run, the worker's number, their count, where batches go, and
 # where to note what it is doing.
-Work = Callable[[Any, int, int, Allocate, Activity], Iterator[Any]]
+Work = Callable[[Any, int, int, Allocate, Activity], Generator[Any, None, None]]
 _SEND_FAILED = 74  # An exit code.
 
 

@@ -9,7 +9,7 @@ import struct
 from multiprocessing import reduction
 from typing import Any
 
-from ocl_data.loading.memory import new_file
+from ocl_data.loading.workers.memory import new_file
 
 _STAGE, _SUBJECT = struct.Struct("256s"), struct.Struct("768s")  # Longer texts are cut.
 _SIZE = _STAGE.size + _SUBJECT.size

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import TypeVar
 
 from ocl_data.errors import OclDataError
-from ocl_data.loading.activity import Activity
+from ocl_data.loading.workers.activity import Activity
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

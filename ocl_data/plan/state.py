@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError
-from ocl_data.loading.plan import Leg
+from ocl_data.plan.dealing import EpochSegment
 
 VERSION = 2
 _ORDER_IN_VERSION_1 = re.compile(
@@ -54,7 +54,7 @@ class Position(NamedTuple):
     epoch: int = 0
     step: int = 0
     first_step: int = 0  # The step at which the current ranks and batch size took over.
-    earlier: tuple[Leg, ...] = ()
+    earlier: tuple[EpochSegment, ...] = ()
     cycle: int = 0  # How often a trainer has begun the loader again within this epoch.
 
     @property
@@ -87,7 +87,7 @@ class State(NamedTuple):
                 f"to version {VERSION}. Upgrade ocl_data."
             )
         try:
-            earlier = tuple(Leg(*leg) for leg in saved["earlier"])
+            earlier = tuple(EpochSegment(*leg) for leg in saved["earlier"])
             steps = saved["epoch"], saved["step"], saved["first_step"]
             layout = None
             if "fingerprint" in saved:

@@ -11,9 +11,9 @@ import cv2
 import torch
 
 from ocl_data.convert.executors import available_cores
-from ocl_data.loading.chain import Trace
 from ocl_data.loading.collate import map_leaves
-from ocl_data.loading.memory import Receiver, Sender
+from ocl_data.loading.monitor import Timings
+from ocl_data.loading.workers.memory import Receiver, Sender
 from ocl_data.storage.libc import keep_freed_memory
 
 _WARM_UP = 4  # Batches in which memory is touched for the first time.
@@ -49,7 +49,7 @@ def _size(batch: Any) -> int:
 
 def _stages(
     loader: Iterable[Any],
-    trace: Trace,
+    timings: Timings,
     on_device: Callable[[Any], Any],
     batches: int,
     files: tuple[socket.socket, socket.socket],
@@ -58,34 +58,34 @@ def _stages(
     sender, receiver, samples = Sender(files[0]), Receiver(files[1]), 0
     device = "cuda" if torch.cuda.is_available() else "cpu"
     early, warm_up = 0, dict[str, float]()
-    trace.lap(None)
+    timings.lap(None)
     for number, batch in enumerate(itertools.islice(loader, batches + _WARM_UP)):
         samples += _size(batch)
         sender.release(receiver.take_released())
         message = sender.pack(batch)  # A worker collates straight into its slabs.
-        trace.lap(None)
+        timings.lap(None)
         batch = receiver.unpack(message)
         batch = map_leaves(batch, lambda v: v.to(device) if isinstance(v, torch.Tensor) else v)
-        trace.lap("transfer")
+        timings.lap("transfer")
         if on_device(batch) is not batch:
             if device == "cuda":
                 torch.cuda.synchronize()
-            trace.lap("device steps")
+            timings.lap("device steps")
         if number < _WARM_UP:  # Kept aside, in case the split has no more.
             early, samples = early + samples, 0
-            warm_up.update(trace.seconds or {})
-    for stage in warm_up if samples and trace.seconds else ():
-        trace.seconds[stage] -= warm_up[stage]  # type: ignore[index]
+            warm_up.update(timings.seconds or {})
+    for stage in warm_up if samples and timings.seconds else ():
+        timings.seconds[stage] -= warm_up[stage]  # type: ignore[index]
     return samples or early
 
 
 def profile(
-    make: Callable[[int, Trace | None], Iterable[Any]],
+    make: Callable[[int, Timings | None], Iterable[Any]],
     on_device: Callable[[Any], Any],
     workers: int,
     batches: int,
 ) -> Profile:
-    """`make(workers, trace)` gives a loader. It runs with the workers, then traced without."""
+    """`make(workers, timings)` gives a loader. It runs with the workers, then timed without."""
     start = time.perf_counter()
     samples = sum(map(_size, itertools.islice(make(workers, None), batches)))
     per_second = samples / (time.perf_counter() - start)
@@ -95,10 +95,10 @@ def profile(
     keep_freed_memory()
     seconds = defaultdict[str, float](float)
     try:
-        trace = Trace(seconds=seconds)
+        timings = Timings(seconds=seconds)
         count, files = max(batches // max(workers, 1), 1), socket.socketpair()
         with files[0], files[1]:
-            samples = _stages(make(0, trace), trace, on_device, count, files)
+            samples = _stages(make(0, timings), timings, on_device, count, files)
     finally:
         torch.set_num_threads(threads[0])
         cv2.setNumThreads(threads[1])

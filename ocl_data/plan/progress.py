@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ocl_data.errors import ConfigError
-from ocl_data.loading.plan import Leg
-from ocl_data.loading.state import Layout, Position, State
+from ocl_data.plan.dealing import EpochSegment
+from ocl_data.plan.state import Layout, Position, State
 
 # The steps that an epoch has left after the given parts of it. None if it has no end.
-StepsLeft = Callable[[tuple[Leg, ...]], int | None]
+StepsLeft = Callable[[tuple[EpochSegment, ...]], int | None]
 
 
 class Progress:
@@ -112,7 +112,7 @@ class Progress:
         if new.length is not None and step == old.length:  # It ended before a longer loader.
             return Position(epoch, new.length, cycle=cycle)
         if step > first_step:
-            earlier = (*earlier, Leg(old.world, old.batch, step - first_step))
+            earlier = (*earlier, EpochSegment(old.world, old.batch, step - first_step))
         left = steps_left(earlier)
         new_step = step if left is None or new.length is None else new.length - left
         if old.world * old.batch != new.world * new.batch:

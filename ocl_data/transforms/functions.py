@@ -1,8 +1,10 @@
 """Steps that apply a user's functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ocl_data.effect import Effect, effects_of
 from ocl_data.transforms.base import OneToOne, Transform, get_field, require_sample
 from ocl_data.transforms.context import Asking
 from ocl_data.transforms.pipe import Pipe
@@ -22,6 +24,13 @@ class SimpleTransform(OneToOne):
     def apply(self, sample: Sample) -> Sample:
         return sample | {f: fn(get_field(sample, f)) for f, fn in self.transforms.items()}
 
+    def effect(self) -> list[Effect]:
+        return [
+            replace(effect, reads=(field,), writes=(field,), requires=True, renames={})
+            for field, function in self.transforms.items()
+            for effect in effects_of(function)
+        ]
+
 
 class DuplicateFields(OneToOne):
     """Adds each source field under its target name too. The value is shared, not copied."""
@@ -36,6 +45,9 @@ class DuplicateFields(OneToOne):
         for source, target in self.mapping.items():
             sample[target] = get_field(sample, source)
         return sample
+
+    def effect(self) -> Effect:
+        return Effect(copies=self.mapping, draws=False, keeps_results=False, moves_pixels=False)
 
 
 class Map(OneToOne):
@@ -57,22 +69,9 @@ class Map(OneToOne):
         result: Sample = self._asking(dict(sample) if isinstance(sample, dict) else sample)
         return result if self.is_batch_transform else require_sample(result, "Map's function")
 
-
-class Filter(Transform):
-    """Keeps the samples for which `predicate`, given the values of `fields` in order, is true.
-
-    At the head of a chain it is evaluated once, at set-up, and reads only its own fields.
-    """
-
-    def __init__(self, predicate: Callable[..., Any], fields: Sequence[str]) -> None:
-        self.predicate = predicate
-        self.fields = names(fields)
-
-    def keeps(self, sample: Sample) -> bool:
-        return bool(self.predicate(*(get_field(sample, field) for field in self.fields)))
-
-    def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
-        return Pipe(input_pipe).filter(self.keeps)
+    def effect(self) -> list[Effect]:
+        effects = effects_of(self.transform)
+        return [replace(one, draws=True) for one in effects] if self._asking.wants_rng else effects
 
 
 class Stream(Transform):

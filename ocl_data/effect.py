@@ -1,0 +1,90 @@
+"""How a step or a function tells the loader what it does, so that none is known by its class."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a step or a function does to a sample. Return it from a method `effect()`.
+
+    Each default assumes the worst. A subclass that replaces `__call__` gets the defaults again,
+    unless it has an `effect` of its own.
+
+    Attributes:
+        reads: The fields that it reads. By default, the step's `fields`.
+        requires: It fails without those fields, so the loader checks that they are stored.
+        writes: The fields that it changes, adds or removes. None stands for any.
+        renames: Old names to new ones.
+        copies: Fields to the further names that it gives them.
+        draws: It may use the global random generators, which are then seeded for each sample.
+        keeps_results: It may hold on to an array, so earlier steps must not write into the batch.
+        framewise: It treats each frame of a video alone, so frames can be chosen before it runs.
+        moves_pixels: It may flip, crop or cut what it reads. "together": all fields alike.
+        counts_split: It goes by positions in the whole split, and not in one worker's share.
+        endless: True if it makes a stream endless, and False if it ends one.
+    """
+
+    reads: tuple[str, ...] = ()
+    requires: bool = False
+    writes: tuple[str, ...] | None = None
+    renames: Mapping[str, str] = field(default_factory=dict)
+    copies: Mapping[str, str] = field(default_factory=dict)
+    draws: bool = True
+    keeps_results: bool = True
+    framewise: bool = False
+    moves_pixels: bool | Literal["together"] = True
+    counts_split: bool = False
+    endless: bool | None = None
+
+
+# Of a step that only chooses samples or their order.
+CHOOSES = Effect(requires=True, writes=(), draws=False, keeps_results=False, moves_pixels=False)
+
+
+class Deterministic:
+    """A function that draws no random numbers and keeps no result."""
+
+    def effect(self) -> Effect:
+        return Effect(draws=False, keeps_results=False)
+
+
+def has_method(declarer: object, name: str, arguments: int) -> bool:
+    """False if it takes other arguments, as a method that was written for something else."""
+    method = getattr(type(declarer), name, None)
+    return inspect.isfunction(method) and len(inspect.signature(method).parameters) == arguments + 1
+
+
+def still_holds(declarer: object, method: str, behaviour: tuple[str, ...] = ()) -> bool:
+    """Whether no subclass has replaced the behaviour that `method` was written for."""
+    classes = type(declarer).__mro__
+    declared = next(number for number, kind in enumerate(classes) if method in vars(kind))
+    for name in ("__call__", "apply", "forward", *behaviour):
+        written = [
+            number
+            for number, kind in enumerate(classes)
+            if name in vars(kind) and not getattr(vars(kind)[name], "__isabstractmethod__", False)
+        ]
+        if len(written) > 1 and written[0] < declared:
+            return False
+    return True
+
+
+def effects_of(declarer: Any) -> list[Effect]:
+    """What a step or a function does, in one effect or in one for each of its fields."""
+    kind = type(declarer)
+    framewise, in_place = (getattr(declarer, n, False) for n in ("framewise", "keeps_geometry"))
+    default = Effect(framewise=bool(framewise), moves_pixels=not in_place)
+    declared: Any = kind.effect(declarer) if has_method(declarer, "effect", 0) else None
+    effects: list[Effect] = list(declared) if isinstance(declared, list | tuple) else [declared]
+    if not all(isinstance(one, Effect) for one in effects):
+        return [default]  # A plain function has only those attributes.
+    if not still_holds(declarer, "effect", ("cut",)):
+        kept = ("reads", "counts_split", "endless")  # Assuming these is never wrong.
+        return [replace(default, **{name: getattr(one, name) for name in kept}) for one in effects]
+    if "effect" in vars(kind) or kind.__module__.startswith("ocl_data."):
+        return effects
+    # A user's subclass may do either in any method that it has replaced.
+    return [replace(one, draws=True, keeps_results=True) for one in effects]

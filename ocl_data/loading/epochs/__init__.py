@@ -1,0 +1,1 @@
+"""The two ways to run an epoch: planned, and streamed."""

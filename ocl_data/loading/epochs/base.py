@@ -1,0 +1,133 @@
+"""What planned and streamed epochs have in common."""
+
+import contextlib
+import enum
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ocl_data.errors import ConfigError
+from ocl_data.loading.chain import may_draw
+from ocl_data.loading.collate import Allocate, Collation, Collator
+from ocl_data.loading.monitor import BadSamples, Monitor, Origins, Timings
+from ocl_data.loading.pipeline import Pipeline
+from ocl_data.loading.randomness import Generators, isolated, seed_own
+from ocl_data.loading.workers.activity import Activity
+from ocl_data.loading.workers.producer import BatchProducer
+from ocl_data.plan.dealing import Plan, RankShare
+from ocl_data.plan.seeds import EpochSeed
+from ocl_data.transforms.context import Context
+from ocl_data.types import Sample
+
+log = logging.getLogger(__name__)
+Batches = Generator[Any, None, None]
+
+
+class Task(NamedTuple):
+    """One pass of one rank."""
+
+    seed: EpochSeed
+    share: RankShare
+    start: int = 0  # Steps to leave out, after the share's earlier segments.
+    first_step: int = 0  # The epoch's step count at which this segment began.
+    round: int = 0  # In a streamed epoch: how often this rank has run out and begun again.
+
+
+class Missing(enum.Enum):
+    BATCH = enum.auto()  # Not None, which a `collate_fn` may return.
+
+
+class Result(NamedTuple):
+    batch: Any  # `Missing.BATCH` if there are only bad or left-over samples to report.
+    bad: list[str]
+    rest: Sequence[Sample] = ()  # A streamed worker's last samples, too few for a batch.
+
+
+class Epoch(ABC):
+    """One rank's epochs of a pipeline. The loader calls `batches`, and each worker the object.
+
+    Attributes:
+        size: The user's count of the training samples.
+        length: The number of batches, if it is known.
+        skipped: The number of bad samples in the latest pass.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        share: RankShare,
+        collation: Collation,
+        size: int | None,
+        timings: Timings,
+    ) -> None:
+        self.pipeline, self.share, self.collation = pipeline, share, collation
+        self.size, self._timings, self.skipped, self._seen = size, timings, 0, 0
+        if pipeline.endless and not pipeline.options.training:
+            name = pipeline.options.name
+            raise ConfigError(f"The {name} split repeats for ever. Give `Repeat` its `times`.")
+        self.plan, self.length = self._planned()
+
+    def batches(self, task: Task, producer: BatchProducer) -> Batches:
+        self.skipped = self._seen = 0
+        return self._batches(task, producer)
+
+    @abstractmethod
+    def _planned(self) -> tuple[Plan, int | None]:
+        """The plan of the items, and the length. It refuses what cannot be run."""
+
+    @abstractmethod
+    def _batches(self, task: Task, producer: BatchProducer) -> Batches:
+        """The rank's batches, in the main process."""
+
+    @abstractmethod
+    def _work(
+        self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
+    ) -> Iterator[Result]:
+        """One worker's share of them."""
+
+    def __call__(
+        self, task: Task, worker: int, workers: int, allocate: Allocate, activity: Activity
+    ) -> Batches:
+        pipeline, options = self.pipeline, self.pipeline.options
+        monitor = Monitor(BadSamples(options.reading.skip_bad), Origins(activity), self._timings)
+        monitor.origins.note("planning", f"an epoch of the {options.name} split")
+        draws = may_draw(pipeline.all_steps) or any(one.source.draws for one in pipeline.inputs)
+        try:
+            yield from isolated(
+                Context.of(task.seed, task.share.rank, worker, task.round),
+                lambda: self._work(task, worker, workers, allocate, monitor),
+                Generators(draws or self.collation.function is not None),
+            )
+        finally:
+            pipeline.close()
+
+    def _collated(self, collator: Collator, monitor: Monitor) -> Any:
+        origins = monitor.origins
+        origins.batch_keys = [sample.get("__key__") for sample in collator.samples]
+        origins.note("collating", origins.where(None, is_batch=True))
+        seed_own("collate_fn", self.collation.function)
+        try:
+            batch = collator.finish()
+        except Exception as error:
+            raise origins.failure("Collation", None, True, error) from error
+        monitor.timings.lap("collate")
+        return batch
+
+    def _received(self, task: Task, producer: BatchProducer, rest: list[Sample]) -> Batches:
+        """The workers' batches. Bad samples are logged, and left-over ones go to `rest`."""
+        expected = -(-self.pipeline.items.size // task.share.world)
+        with contextlib.closing(producer.results(task)) as results:
+            for batch, bad, left_over in results:
+                rest += left_over
+                for problem in bad:
+                    self.skipped += 1
+                    log.warning("Skipped bad sample %d of this pass: %s", self.skipped, problem)
+                good = 0 if batch is Missing.BATCH else task.share.batch
+                self._seen += good + len(left_over) + len(bad)
+                if bad:
+                    exact = self.pipeline.planned and not self.pipeline.endless
+                    total = expected if exact else max(expected or self.skipped + 1, self._seen)
+                    self.pipeline.options.check_errors(self.skipped, total, bad[-1])
+                if good:
+                    yield batch

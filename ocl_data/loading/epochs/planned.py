@@ -1,0 +1,89 @@
+"""An epoch in which arithmetic says which items each batch holds."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ocl_data import batch_rows
+from ocl_data.errors import DataError
+from ocl_data.loading.chain import Step, apply_steps, effects, may_draw
+from ocl_data.loading.collate import Allocate
+from ocl_data.loading.epochs.base import Batches, Epoch, Missing, Result, Task
+from ocl_data.loading.fetching import Fetched, ahead
+from ocl_data.loading.monitor import BadSamples, Monitor
+from ocl_data.loading.randomness import reseed
+from ocl_data.loading.workers.producer import BatchProducer
+from ocl_data.plan.buckets import BucketPlan
+from ocl_data.plan.dealing import Plan
+from ocl_data.types import Sample
+
+_BATCHES_AHEAD = 2  # Whose bytes are fetched while one is decoded.
+_REPLACEMENT_TRIES = 256
+
+
+class PlannedEpoch(Epoch):
+    def _planned(self) -> tuple[Plan, int | None]:
+        pipeline, share = self.pipeline, self.share
+        training, batch = pipeline.options.training, pipeline.samples_per_batch(share.batch)
+        plan = Plan(pipeline.items, training, pipeline.window)
+        if pipeline.buckets:
+            plan = BucketPlan(pipeline.items, training, pipeline.buckets, batch, share)
+        plan.check(share._replace(batch=batch or share.batch), pipeline.options.name)
+        return plan, plan.steps(share)
+
+    def _batches(self, task: Task, producer: BatchProducer) -> Batches:
+        return self._received(task, producer, [])
+
+    def _work(
+        self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
+    ) -> Iterator[Result]:
+        pipeline, collation, (seed, share, *_) = self.pipeline, self.collation, task
+        steps = (*pipeline.item_steps, *pipeline.steps_in_batch)
+        seeded, late = may_draw(steps), set[str]()
+        per_item = [*(step for one in pipeline.inputs for step in one.chain.per_item), *steps]
+        # Steps may write straight into the batch, unless something might keep such an array.
+        lends = not any(one.source.shares_arrays for one in pipeline.inputs) and not any(
+            effect.keeps_results for effect in effects(per_item)
+        )
+
+        def make(step: int, fetched: Fetched) -> Result:
+            monitor.timings.lap("read")
+            collator = collation.collator(len(fetched), allocate, late)
+            token = batch_rows.offered.set(collator.offer if lends else None)
+            try:
+                for sample in fetched.samples(steps, monitor, seeded):
+                    collator.add(sample)
+                    monitor.timings.lap("collate")
+            finally:
+                batch_rows.offered.reset(token)
+            if not collator.samples:
+                if not seed.training:
+                    return Result(Missing.BATCH, monitor.bad.take())
+                collator.add(self._replacement(task, step, steps, monitor))
+            if pipeline.batch_steps or collation.function:
+                reseed(seed.key("batch", task.first_step + step, share.rank))
+            batch = self._collated(collator, monitor)
+            if pipeline.batch_steps:
+                batch = collation.to_tensors(apply_steps(pipeline.batch_steps, batch, monitor))
+            return Result(batch, monitor.bad.take())
+
+        items_at, total = self.plan.batches(seed, share), self.plan.steps(share)
+        own = range(task.start + worker, sys.maxsize if total is None else total, workers)
+        fetches = ((step, Fetched(pipeline.inputs, items_at(step), seed, monitor)) for step in own)
+        return itertools.starmap(make, ahead(fetches, _BATCHES_AHEAD))
+
+    def _replacement(
+        self, task: Task, step: int, steps: Sequence[Step], monitor: Monitor
+    ) -> Sample:
+        """Another sample for a training batch that lost all its own, to keep ranks in step."""
+        pipeline, seed = self.pipeline, task.seed
+        for attempt in range(_REPLACEMENT_TRIES):
+            position = seed.key("stand-in", step, task.share.rank, attempt) % pipeline.items.size
+            items = pipeline.items.take(np.array([position]), seed)
+            fetched = Fetched(pipeline.inputs, items, seed, monitor)
+            for sample in fetched.samples(steps, Monitor(BadSamples(True), monitor.origins), True):
+                return sample
+        last = monitor.bad.messages[-1]
+        raise DataError(f"The {pipeline.options.name} split has no sound sample left: {last}")

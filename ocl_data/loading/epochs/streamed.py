@@ -1,0 +1,176 @@
+"""An epoch whose samples pass through generators, so that ranks must agree on where it ends."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ocl_data.errors import ConfigError
+from ocl_data.loading import ranks
+from ocl_data.loading.chain import may_draw, run_on_stream, stream_steps
+from ocl_data.loading.collate import Allocate, Collator, private
+from ocl_data.loading.epochs.base import Batches, Epoch, Missing, Result, Task
+from ocl_data.loading.epochs.readers import Reader, Streams
+from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.randomness import Generators, isolated, reseed
+from ocl_data.loading.workers.producer import BatchProducer
+from ocl_data.plan.dealing import Plan
+from ocl_data.transforms.context import Context
+from ocl_data.transforms.pipe import Pipe
+from ocl_data.transforms.streams import batched
+from ocl_data.types import Sample
+
+log = logging.getLogger(__name__)
+_NONE: Any = object()
+
+
+class StreamedEpoch(Epoch):
+    def _planned(self) -> tuple[Plan, int | None]:
+        pipeline, world, training = self.pipeline, self.share.world, self.pipeline.options.training
+        plan, batch = Plan(pipeline.items, training), pipeline.samples_per_batch(self.share.batch)
+        if self.size is not None and batch:
+            if self.size < world * batch:
+                raise ConfigError(
+                    f"train_size is {self.size}, fewer than one batch of {batch} on each of "
+                    f"{world} rank(s). Lower `batch_size`."
+                )
+            return plan, self.size // (world * batch)
+        if training and world > 1 and not ranks.connected():
+            raise ConfigError(
+                "Ranks of a streamed split agree on its end through torch.distributed, which is "
+                "not initialised. Initialise it, or give `train_size` and a fixed batch size."
+            )
+        return plan, None
+
+    def _work(
+        self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
+    ) -> Iterator[Result]:
+        pipeline, (seed, share, *_), rest = self.pipeline, task, list[Sample]()
+        rank = (share.rank + task.round) % share.world  # One that has run out reads another's.
+        reader = Reader(rank, share.world, worker, workers, share.batch, task.round)
+        samples = Streams(pipeline, seed, monitor).samples(reader)
+        collators: Iterable[Collator] = self._filled(samples, share.batch, allocate, rest)
+        if pipeline.batcher:
+            form = pipeline.batcher.transform.batches  # type: ignore[attr-defined]
+            groups = run_on_stream(
+                pipeline.batcher, lambda s: form(s, share.batch), samples, monitor
+            )
+            done = (list(stream_steps(pipeline.steps_in_batch, Pipe(g), monitor)) for g in groups)
+            collators = (
+                c for group in done for c in self._filled(group, len(group), allocate, rest)
+            )
+        for batch in self._finished(
+            collators, task, seed.key(share.rank, worker, task.round), monitor
+        ):
+            yield Result(batch, monitor.bad.take())
+        yield Result(Missing.BATCH, monitor.bad.take(), rest)
+
+    def _filled(
+        self, samples: Iterable[Sample], size: int, allocate: Allocate, rest: list[Sample]
+    ) -> Iterator[Collator]:
+        """Full batches. The samples that are left over go to `rest`."""
+        late: set[str] = set()
+        collator = self.collation.collator(size, allocate, late)
+        for sample in samples:
+            collator.add(sample)
+            if len(collator.samples) == size:
+                yield collator
+                collator = self.collation.collator(size, allocate, late)
+        rest += collator.samples
+
+    def _finished(
+        self, collators: Iterable[Collator], task: Task, key: int, monitor: Monitor
+    ) -> Iterator[Any]:
+        """Batches after collation and the batch steps."""
+
+        def collated() -> Iterator[Any]:
+            for number, collator in enumerate(collators):
+                reseed(task.seed.key("batch", number, key))
+                yield self._collated(collator, monitor)
+
+        batches = stream_steps(self.pipeline.batch_steps, Pipe(collated), monitor)
+        return iter(
+            batches.map(self.collation.to_tensors) if self.pipeline.batch_steps else batches
+        )
+
+    def _own_share(self, task: Task, producer: BatchProducer) -> Batches:
+        """Once through this rank's share. What its workers leave over is batched together."""
+        rest, monitor = list[Sample](), Monitor()
+        yield from self._received(task, producer, rest)
+        groups = batched(rest, task.share.batch, drop_last=task.seed.training)
+        collators = (c for group in groups for c in self._filled(group, len(group), private, []))
+        key = task.seed.key("rest", task.share.rank, task.round)
+        batches = isolated(
+            Context.of(task.seed, key),
+            lambda: self._finished(collators, task, key, monitor),
+            Generators(may_draw(self.pipeline.batch_steps) or self.collation.function is not None),
+        )
+        yield from producer.watched(batches, monitor.origins.activity)
+
+    def _batches(self, task: Task, producer: BatchProducer) -> Batches:
+        """A resumed epoch is replayed up to its position."""
+        run = self._in_step if task.seed.training else self._at_least_one
+        with contextlib.closing(run(task, producer)) as batches:
+            yield from itertools.islice(batches, task.start, None)
+
+    def _at_least_one(self, task: Task, producer: BatchProducer) -> Batches:
+        """In evaluation, ranks may differ in their steps, but each needs one."""
+        with contextlib.closing(self._own_share(task, producer)) as own:
+            first, world = next(own, _NONE), task.share.world
+            found = ranks.gather(first is not _NONE) if world > 1 else [first is not _NONE]
+            if not all(found):
+                raise ConfigError(
+                    f"The {self.pipeline.options.name} split yields no sample on rank "
+                    f"{found.index(False)} of {world}. Evaluate on fewer devices, or check its "
+                    "filters."
+                )
+            yield first
+            yield from own
+
+    def _in_step(self, task: Task, producer: BatchProducer) -> Batches:
+        """As many batches as the length says or, without one, as the longest rank has."""
+        name, share, length, ran_out = self.pipeline.options.name, task.share, self.length, False
+        with (
+            contextlib.closing(self._own_share(task, producer)) as own,
+            contextlib.closing(self._repeats(task, producer)) as repeats,
+        ):
+            for step in itertools.islice(itertools.count(), length):
+                batch = next(own, _NONE)
+                found = batch is not _NONE
+                if length is None and not (ranks.on_any(found) if share.world > 1 else found):
+                    if not step:
+                        raise self._no_batch()
+                    return
+                if not found:
+                    if not ran_out:
+                        log.warning(
+                            "Rank %d ran out of %s data after %d batches, and repeats samples to "
+                            "keep in step until the epoch ends.",
+                            *(share.rank, name, step),
+                        )
+                    batch, ran_out = next(repeats), True
+                if step + 1 == length and next(own, _NONE) is not _NONE:
+                    log.warning(
+                        "Rank %d stops after the %d batches that %s_size allows, with data left.",
+                        *(share.rank, length, name),
+                    )
+                yield batch
+
+    def _repeats(self, task: Task, producer: BatchProducer) -> Batches:
+        """More batches for a rank that has run out before the others."""
+        empty = 0
+        for round in itertools.count(1):
+            empty += 1
+            with contextlib.closing(self._own_share(task._replace(round=round), producer)) as again:
+                for batch in again:
+                    empty = 0
+                    yield batch
+            if empty == task.share.world:
+                raise self._no_batch()
+
+    def _no_batch(self) -> ConfigError:
+        return ConfigError(
+            f"The {self.pipeline.options.name} split yields no full batch of {self.share.batch} on "
+            f"any of {self.share.world} rank(s). Lower `batch_size`, or check its filters."
+        )

@@ -1,0 +1,89 @@
+"""From planned items to their samples: reading, cutting and the one-to-one steps."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ocl_data.errors import ConfigError, OclDataError
+from ocl_data.loading.chain import Step, apply_steps
+from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.pipeline import Input
+from ocl_data.loading.planning import FrameChoice
+from ocl_data.loading.randomness import reseed
+from ocl_data.loading.sources.base import IndexedSource, Load
+from ocl_data.plan.seeds import EpochSeed
+from ocl_data.types import Array, Sample
+
+T = TypeVar("T")
+
+
+class Fetched:
+    """Items whose bytes are on their way."""
+
+    def __init__(self, inputs: Sequence[Input], items: Array, seed: EpochSeed, monitor: Monitor):
+        self._seeds = seed.of_items(items)
+        self._loads: list[Any] = [None] * len(items)
+        for part in np.unique(items["part"]).tolist():
+            chosen, source, chain = items["part"] == part, inputs[part].source, inputs[part].chain
+            assert source.indexed
+            monitor.origins.note("starting to read", f"samples of {source.name}")
+            if chain.choice:
+                load = _fetch_clips(source, chain.choice, items[chosen], seed)
+            else:
+                load = source.fetch(items["row"][chosen])
+            for number, position in enumerate(np.flatnonzero(chosen).tolist()):
+                self._loads[position] = load, number, inputs[part]
+
+    def __len__(self) -> int:
+        return len(self._loads)
+
+    def samples(self, steps: Sequence[Step], monitor: Monitor, seeded: bool) -> Iterator[Sample]:
+        """Each item after its input's steps and `steps`. Unless `seeded`, `steps` do not draw."""
+        for seed, (load, number, own) in zip(self._seeds, self._loads, strict=True):
+            if seeded or own.draws:
+                reseed(seed)
+            try:
+                sample = apply_steps((*own.chain.steps, *steps), load(number, monitor), monitor)
+            except OclDataError as error:
+                monitor.bad.skip_or_raise(error)
+            else:
+                yield sample
+
+
+def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed: EpochSeed) -> Load:
+    step, rows, videos = choice.step, items["row"], items.copy()
+    videos["slot"] = 0  # The clips of a video share one seed, as in a streamed epoch.
+    keys, lengths = source.keys(rows), choice.lengths[rows].tolist()
+    chosen = map(choice.frames.choose, keys, lengths, items["slot"].tolist(), seed.of_items(videos))
+    clips = [(one, None) if isinstance(one, range) else one for one in chosen]
+    for (frames, _), key, length in zip(clips, keys, lengths, strict=True):
+        if not (frames and 0 <= frames[0] < length and 0 <= frames[-1] < length):
+            raise ConfigError(f"The {step} chose {frames} of the {length} frames of {key!r}.")
+    load = source.fetch_frames(rows, choice.stored_fields, [frames for frames, _ in clips])
+
+    def load_clip(number: int, monitor: Monitor) -> Sample:
+        sample = apply_steps(choice.before, load(number, monitor), monitor)
+        if finish := clips[number][1]:
+            step.enter(sample, monitor)
+            try:
+                sample = finish(sample)
+            except Exception as error:
+                raise step.failure(sample, error, monitor) from error
+            monitor.timings.lap(step.name)
+        return sample
+
+    return load_clip
+
+
+def ahead(values: Iterable[T], count: int) -> Iterator[T]:
+    """The same values, made `count` before they are needed."""
+    iterator = iter(values)
+    waiting = deque(itertools.islice(iterator, count))
+    for value in iterator:
+        waiting.append(value)
+        yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()

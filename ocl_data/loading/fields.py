@@ -1,0 +1,73 @@
+"""Follows fields through a chain, by the effects that its steps declare."""
+
+from collections.abc import Sequence
+
+from ocl_data.effect import Effect
+from ocl_data.errors import ConfigError
+from ocl_data.loading.chain import Step, effects
+from ocl_data.types import names
+
+
+def fields_to_read(steps: Sequence[Step]) -> list[str]:
+    """The stored fields that steps ask for. What a rename overwrites need not be read."""
+    wanted, overwritten = list[str](), set[str]()
+    for step in steps:
+        for effect in effects([step]):
+            wanted += (
+                f for f in (*names(step.transform.fields), *effect.reads) if f not in overwritten
+            )
+            overwritten |= set(effect.renames.values()) - set(effect.renames)
+    return list(dict.fromkeys(wanted))
+
+
+def required_fields(steps: Sequence[Step]) -> list[str]:
+    """Fields that must be stored: a step fails without them, and no earlier one can make them."""
+    required, made = list[str](), {"batch_size"}
+    for effect in effects(steps):
+        required += (field for field in effect.reads if effect.requires and field not in made)
+        if effect.writes is None:
+            break
+        made |= {*effect.writes, *effect.renames.values(), *effect.copies.values()}
+    return required
+
+
+def stored_name(field: str, earlier: Sequence[Effect], framewise: bool = False) -> str | None:
+    """The stored field that `field` is after the `earlier` effects, if none has changed it.
+
+    With `framewise`, changes that treat each frame alone do not count.
+    """
+    for effect in reversed(earlier):
+        if effect.writes is None or (
+            field in effect.writes and not (framewise and effect.framewise)
+        ):
+            return None
+        sources = [
+            old for old, new in (*effect.renames.items(), *effect.copies.items()) if new == field
+        ]
+        if not sources and field in effect.renames:
+            return None
+        field = sources[-1] if sources else field
+    return field
+
+
+def check_alignment(column: str, image: str, tied: set[str], steps: Sequence[Step]) -> None:
+    """Refuse steps that could flip or crop some of the `tied` fields without the others."""
+    for step in steps:
+        for effect in effects([step]):
+            moved = tied & set(effect.reads) if effect.moves_pixels else set()
+            if (
+                moved
+                and len(tied) > 1
+                and not (effect.moves_pixels == "together" and moved == tied)
+            ):
+                raise ConfigError(
+                    f"The column {column!r} was computed for {image!r} as it is stored, and the "
+                    f"{step} may flip or crop {sorted(moved)} apart from "
+                    f"{sorted(tied - moved) or 'each other'}. Flip them together with "
+                    "`PickOrientation`, or do without the column. If the step leaves pixels in "
+                    "place, give its function the attribute keeps_geometry = True."
+                )
+            new_names = {
+                new for old, new in (*effect.renames.items(), *effect.copies.items()) if old in tied
+            }
+            tied = tied - {*effect.renames, *effect.renames.values()} | new_names

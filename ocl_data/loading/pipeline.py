@@ -1,0 +1,247 @@
+"""Opens a split and plans its steps. The result says how each epoch is run, and never changes."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ocl_data.effect import still_holds
+from ocl_data.errors import ConfigError, DataError
+from ocl_data.loading.chain import Step, effects, may_draw, named_steps
+from ocl_data.loading.fields import check_alignment, fields_to_read, required_fields
+from ocl_data.loading.mix import Mix, MixPart
+from ocl_data.loading.monitor import BadSamples, Monitor
+from ocl_data.loading.planning import PlannedChain, plan_chain
+from ocl_data.loading.sources import open_source
+from ocl_data.loading.sources.base import IndexedSource, ReadOptions, StreamSource
+from ocl_data.plan.buckets import Buckets
+from ocl_data.plan.items import Items, Rows, Weighted
+from ocl_data.plan.order import Window
+from ocl_data.shards import manifest
+from ocl_data.transforms.base import Batcher
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PipelineOptions:
+    name: str
+    reading: ReadOptions
+    training: bool
+    shuffle: bool
+    window: int | None  # Shards in the moving window; None for a global shuffle.
+    buffer_size: int
+    fields: Sequence[str]  # Asked for by name, beside those that steps declare.
+    device_steps: Sequence[Step]  # They run outside the loader, but declare fields too.
+    fingerprint: str | None
+    max_error_share: float
+
+    def check_errors(self, bad: int, total: int, last: str) -> None:
+        """Small splits count as 100 samples, so that one bad sample does not end them."""
+        if bad > self.max_error_share * max(total, 100) or bad >= total > 0:
+            raise DataError(
+                f"Giving up on the {self.name} split: {bad} of {total} samples are bad, and "
+                f"max_error_share is {self.max_error_share}. `ocl-data verify` names them all. "
+                f"The last one: {last}"
+            )
+
+
+@dataclass(frozen=True)
+class Input:
+    """A source with its own steps: the only one of a split, or one part of a mix."""
+
+    source: IndexedSource | StreamSource
+    chain: PlannedChain
+
+    @cached_property
+    def draws(self) -> bool:
+        return self.source.draws or may_draw(self.chain.per_item)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Its attributes are in the order in which a sample meets them."""
+
+    options: PipelineOptions
+    fingerprint: str
+    inputs: tuple[Input, ...]
+    streamed_mix: Weighted | None  # The shares of the inputs, if some input needs a stream.
+    items: Items
+    window: Window | None
+    item_steps: tuple[Step, ...]  # One-to-one steps behind a mix.
+    stream_steps: tuple[Step, ...]
+    batcher: Step | None
+    buckets: Buckets | None  # The batcher's plan.
+    steps_in_batch: tuple[Step, ...]  # Sample steps behind the batcher.
+    batch_steps: tuple[Step, ...]
+    all_steps: tuple[Step, ...]
+    streamed_because: str | None
+
+    @property
+    def planned(self) -> bool:
+        return self.streamed_because is None
+
+    @property
+    def endless(self) -> bool:
+        changes = [e.endless for e in effects(self.stream_steps) if e.endless is not None]
+        return changes[-1] if changes else self.items.endless
+
+    @property
+    def size(self) -> int | None:
+        """The samples in an epoch, if that is known."""
+        return self.items.size if self.planned and not self.endless else None
+
+    def samples_per_batch(self, usual: int) -> int | None:
+        """None if it varies."""
+        batcher = self.batcher and self.batcher.transform
+        return batcher.samples_per_batch(usual) if isinstance(batcher, Batcher) else usual
+
+    def warn_if_unused(self, size: int) -> None:
+        """`size` is the user's count of the split's samples."""
+        unbounded = self.endless if self.planned else self.samples_per_batch(1) is None
+        if self.options.training and unbounded:
+            warnings.warn(
+                "train_size has no effect on a planned `Repeat` without end, or on batches that a "
+                "budget fills. To limit the epoch, add a `Take` step.",
+                stacklevel=3,
+            )
+        elif self.planned and size != self.items.size:
+            warnings.warn(
+                f"{self.options.name}_size is {size}, but the split has {self.items.size} samples, "
+                "which is the count that is used. Remove the size, or check the shards.",
+                stacklevel=3,
+            )
+
+    def close(self) -> None:
+        for one in self.inputs:
+            one.source.close()
+
+
+def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -> Pipeline:
+    batch_steps = tuple(step for step in steps if step.transform.is_batch_transform)
+    sample_steps = tuple(step for step in steps if not step.transform.is_batch_transform)
+    monitor, streamed_mix = Monitor(BadSamples(options.reading.skip_bad)), None
+    if isinstance(data, Mix):
+        own = {name: _steps_of_part(name, part) for name, part in data.parts.items()}
+        later = (*sample_steps, *batch_steps)
+        inputs = tuple(
+            _open(data.parts[name], number, own[name], later, options, monitor)
+            for number, name in enumerate(own)
+        )
+        fingerprint, mixed = _mixed(data, inputs, options)
+        if any(one.chain.rest or not one.source.indexed for one in inputs):
+            chain, streamed_mix = PlannedChain(mixed, rest=sample_steps), mixed
+        else:
+            chain = plan_chain(mixed, sample_steps, None, monitor)
+        item_steps, steps = chain.steps, [*(s for part in own.values() for s in part), *steps]
+    else:
+        only = MixPart(data, fingerprint=options.fingerprint)
+        inputs = (_open(only, 0, sample_steps, batch_steps, options, monitor),)
+        fingerprint, chain, item_steps = inputs[0].source.fingerprint, inputs[0].chain, ()
+    _check_inputs(inputs, options, monitor.bad.messages)
+    stream_steps, batcher, steps_in_batch = _around_batcher(chain.rest)
+    buckets = None if stream_steps else chain.buckets
+    unplanned = [
+        *(step for one in inputs for step in one.chain.rest if streamed_mix),
+        *stream_steps,
+        *([batcher] if batcher and not buckets else []),
+        *(step for step in batch_steps if not step.transform.one_to_one),
+    ]
+    reasons = [one.source.why_streamed for one in inputs if not one.source.indexed]
+    reasons += [f"the {step} cannot be planned on these shards at its place" for step in unplanned]
+    window = _window(inputs[0].source, chain, options)
+    return Pipeline(
+        *(options, fingerprint, inputs, streamed_mix, chain.items, window, item_steps),
+        *(stream_steps, batcher, buckets, steps_in_batch, batch_steps, tuple(steps)),
+        next(iter(reasons), None),
+    )
+
+
+def _open(
+    part: MixPart,
+    number: int,
+    own: Sequence[Step],
+    later: Sequence[Step],
+    options: PipelineOptions,
+    monitor: Monitor,
+) -> Input:
+    """Open a source for the fields that all steps read, and plan its `own` steps."""
+    steps = [*own, *later, *options.device_steps]
+    fields = [*fields_to_read(steps), *part.fields, *options.fields]
+    source = open_source(part.shards, fields or None, options.reading, part.fingerprint)
+    for error in source.missing([*part.fields, *required_fields(steps)]).values():
+        raise error
+    for column, image, tied in source.aligned_fields():
+        check_alignment(column, image, tied, steps)
+    if not source.indexed:
+        return Input(source, PlannedChain(Rows(0, number), rest=tuple(own)))
+    chain = plan_chain(source.items(number), own, source, monitor)
+    source.close()
+    return Input(source, chain)
+
+
+def _check_inputs(inputs: Sequence[Input], options: PipelineOptions, bad: list[str]) -> None:
+    first, *others = (one.source.missing(options.fields) for one in inputs)
+    for field in (field for field in first if all(field in other for other in others)):
+        raise first[field]
+    total = sum(len(one.source) for one in inputs if one.source.indexed)
+    for problem in bad:
+        log.warning("Left out of the %s split: %s", options.name, problem)
+        options.check_errors(len(bad), total, bad[-1])
+
+
+def _steps_of_part(name: str, part: MixPart) -> list[Step]:
+    steps = [Step(f"{name}.{own}", transform) for own, transform in named_steps(part.transforms)]
+    for step in steps:
+        if step.transform.is_batch_transform or isinstance(step.transform, Batcher):
+            raise ConfigError(f"The {step} concerns batches. Move it to the split's steps.")
+    return steps
+
+
+def _mixed(mix: Mix, inputs: Sequence[Input], options: PipelineOptions) -> tuple[str, Weighted]:
+    """The fingerprint and the items of a mix."""
+    weights = [part.weight for part in mix.parts.values()]
+    items = Weighted([one.chain.items for one in inputs], weights, mix.size)
+    for name, one, count in zip(mix.parts, inputs, items.counts, strict=True):
+        if one.source.indexed and not one.chain.items.size:
+            raise ConfigError(f"The part {name!r} of the mix has no samples. Remove it.")
+        if not count:
+            raise ConfigError(
+                f"The part {name!r} of the mix gets none of the {mix.size} samples. Raise its "
+                "weight or the size, or set the part to null."
+            )
+    fingerprint = manifest.fingerprint(one.source.fingerprint for one in inputs)
+    if options.fingerprint not in (None, fingerprint):
+        raise DataError(
+            f"The mix has the fingerprint {fingerprint}, and {options.fingerprint} is pinned. To "
+            "read earlier versions, pin each part's `fingerprint`."
+        )
+    return fingerprint, items
+
+
+def _around_batcher(
+    steps: tuple[Step, ...],
+) -> tuple[tuple[Step, ...], Step | None, tuple[Step, ...]]:
+    """The steps before the first one that forms batches, that one, and those after it."""
+    for number, step in enumerate(steps):
+        if isinstance(step.transform, Batcher) and still_holds(step.transform, "batches"):
+            for late in (late for late in steps[number + 1 :] if not late.transform.one_to_one):
+                raise ConfigError(f"The {late} is not one-to-one. Move it before the {step}.")
+            return steps[:number], step, steps[number + 1 :]
+    return steps, None, ()
+
+
+def _window(
+    source: IndexedSource | StreamSource, chain: PlannedChain, options: PipelineOptions
+) -> Window | None:
+    if not (options.window and options.shuffle and source.indexed):
+        return None
+    if not chain.items.fixed or chain.items.endless or chain.buckets:
+        raise ConfigError(
+            "shuffle='window' keeps to a few shards, and a Mix, Balance, planned Bucket or "
+            "endless Repeat draws from all of them. Use shuffle='global'."
+        )
+    starts = source.shard_starts(chain.items)
+    return None if starts is None else Window(starts, options.window)

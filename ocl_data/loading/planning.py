@@ -1,0 +1,169 @@
+"""Lets the steps of a chain plan themselves, one after another, until one needs a stream."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from ocl_data.effect import has_method, still_holds
+from ocl_data.errors import ConfigError, OclDataError
+from ocl_data.loading.chain import Step, effects
+from ocl_data.loading.fields import stored_name
+from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.randomness import isolated
+from ocl_data.loading.sources.base import IndexedSource
+from ocl_data.plan.buckets import Buckets
+from ocl_data.plan.items import Clips, Items
+from ocl_data.plan.seeds import EpochSeed
+from ocl_data.shards.catalog import Shapes
+from ocl_data.transforms.base import Frames, StoredFields
+from ocl_data.transforms.context import Context
+from ocl_data.types import Array, Sample, names
+
+T = TypeVar("T")
+_SMALL_MEMBER = 1 << 16  # Read whole and then cut, beside a video whose frames have addresses.
+_METADATA_ROWS = 256
+
+
+@dataclass(frozen=True)
+class FrameChoice:
+    """A planned step that has only some frames read."""
+
+    step: Step
+    frames: Frames
+    stored_fields: list[str]
+    lengths: Array  # Of the video in each row.
+    before: tuple[Step, ...]  # Steps that come before it, and are run on the chosen frames.
+
+
+@dataclass(frozen=True)
+class PlannedChain:
+    """A chain after planning. Each item is loaded, cut by `choice`, and taken through `steps`."""
+
+    items: Items
+    choice: FrameChoice | None = None
+    steps: tuple[Step, ...] = ()
+    rest: tuple[Step, ...] = ()  # From the first step on that needs a stream or forms batches.
+    buckets: Buckets | None = None  # If that step forms batches, and could plan them.
+
+    @property
+    def per_item(self) -> tuple[Step, ...]:
+        return (*self.choice.before, self.choice.step, *self.steps) if self.choice else self.steps
+
+
+def plan_chain(
+    items: Items, steps: Sequence[Step], source: IndexedSource | None, monitor: Monitor
+) -> PlannedChain:
+    """Without a `source`, as behind a mix, steps learn nothing of stored fields."""
+    chain = PlannedChain(items)
+    for number, step in enumerate(steps):
+        # Stored fields can be looked up only for a list of rows that is the same in every epoch.
+        listed = chain.items.fixed and not chain.items.endless
+        stored = _Stored(source, chain, step, monitor) if source is not None and listed else None
+        planned = None
+        if has_method(step.transform, "plan", 2) and still_holds(step.transform, "plan"):
+            planned = type(step.transform).plan(
+                step.transform, chain.items, stored or StoredFields()
+            )
+        if isinstance(planned, Items):
+            chain = replace(chain, items=planned)
+        elif isinstance(planned, Frames) and stored and (cut := stored.cut_into(planned)):
+            chain = cut
+        elif step.transform.one_to_one:
+            chain = replace(chain, steps=(*chain.steps, step))
+        else:
+            buckets = planned if isinstance(planned, Buckets) else None
+            return replace(chain, rest=tuple(steps[number:]), buckets=buckets)
+    return chain
+
+
+class _Stored(StoredFields):
+    """The stored fields as one step sees them, after the chain before it."""
+
+    def __init__(self, source: IndexedSource, chain: PlannedChain, step: Step, monitor: Monitor):
+        self._source, self._chain, self._step, self._monitor = source, chain, step, monitor
+        self._earlier = effects(chain.per_item)
+
+    def key(self, position: int) -> str:
+        return self._source.keys(self._chain.items.rows()[[position]])[0]
+
+    def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
+        step, monitor, fields = self._step, self._monitor, names(self._step.transform.fields)
+        stored = [name for field in fields if (name := stored_name(field, self._earlier))]
+        if len(stored) < len(fields):
+            return None
+        for error in self._source.missing(stored).values():
+            raise error
+        rows, row_of_item = np.unique(self._chain.items.rows(), return_inverse=True)
+        fetch = self._source.fetch_metadata(stored)
+
+        def value(found: Sample) -> T:
+            sample = found | {
+                f: found[s] for f, s in zip(fields, stored, strict=True) if s in found
+            }
+            step.enter(sample, monitor)
+            try:
+                return function(sample)
+            except Exception as error:
+                raise step.failure(sample, error, monitor) from error
+
+        def chunks() -> Iterator[list[T | None]]:
+            for start in range(0, len(rows), _METADATA_ROWS):
+                load = fetch(some := rows[start : start + _METADATA_ROWS])
+                values: list[T | None] = [None] * len(some)
+                for number in range(len(some)):
+                    try:
+                        values[number] = value(load(number, monitor))
+                    except OclDataError as error:
+                        monitor.bad.skip_or_raise(error)
+                yield values
+
+        # A fixed seed, so that even a random function gives the same values on every rank.
+        values = list(itertools.chain(*isolated(Context.of(EpochSeed(), step.name), chunks)))
+        return [values[number] for number in row_of_item.tolist()]
+
+    def _shapes(self, field: str, framewise: bool = False) -> Shapes | None:
+        """The field's shapes by row, if the index has them for every item."""
+        stored = stored_name(field, self._earlier, framewise)
+        shapes = self._source.shapes(stored) if stored else None
+        return shapes if shapes and (shapes.of_row[self._chain.items.rows()] >= 0).all() else None
+
+    def measure(self, field: str, function: Callable[[tuple[int, ...]], float]) -> Array | None:
+        if (shapes := self._shapes(field)) is None:
+            return None
+        by_shape: Array = np.array(list(map(function, shapes.distinct)))
+        return by_shape[shapes.of_row[self._chain.items.rows()]]
+
+    def _frame_counts(self, fields: Sequence[str], dim: int) -> Array | None:
+        """By row, if the fields are videos of one length whose frames can be read singly."""
+        videos = [shapes for field in fields if (shapes := self._shapes(field, framewise=True))]
+        if len(videos) < len(fields) or not videos[0].framed:
+            return None
+        if any(not shapes.framed and shapes.largest > _SMALL_MEMBER for shapes in videos):
+            return None
+        axes = {len(shape) for shapes in videos for shape in shapes.distinct}
+        unchanged = all(stored_name(field, self._earlier) for field in fields)
+        if 0 in axes or not (dim == 0 or (unchanged and axes == {-dim})):
+            return None
+        counts = [np.array([*(s[0] for s in v.distinct), 0])[v.of_row] for v in videos]
+        rows = self._chain.items.rows()
+        return counts[0] if all((c[rows] == counts[0][rows]).all() for c in counts) else None
+
+    def cut_into(self, frames: Frames) -> PlannedChain | None:
+        """The chain with an item for each clip. Only one step of a chain can choose frames."""
+        chain, fields = self._chain, names(frames.fields)
+        if chain.choice or (lengths := self._frame_counts(fields, frames.dim)) is None:
+            return None
+        distinct, first, length_of_item = np.unique(lengths[chain.items.rows()], True, True)
+        counts = []
+        for length, position in zip(distinct.tolist(), first, strict=True):
+            try:
+                counts.append(frames.count(length) if frames.count else 1)
+            except ConfigError as error:
+                where = f"The {self._step} cannot cut sample {self.key(position)!r}"
+                raise ConfigError(f"{where}: {error}") from None
+        stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
+        choice = FrameChoice(self._step, frames, stored, lengths, chain.steps)
+        return PlannedChain(Clips(chain.items, np.array(counts, np.int64)[length_of_item]), choice)

@@ -1,0 +1,98 @@
+"""The two protocols of a source: samples by row, or samples as a stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ocl_data.loading.monitor import Monitor
+from ocl_data.plan.items import Items, Rows
+from ocl_data.plan.seeds import EpochSeed
+from ocl_data.shards.catalog import Shapes
+from ocl_data.shards.limits import Limits
+from ocl_data.storage.store import Store
+from ocl_data.types import Array, Sample
+
+Load = Callable[[int, Monitor], Sample]  # Gives the n-th of the samples that were fetched.
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    store: Store
+    limits: Limits
+    skip_bad: bool = False
+    scattered: bool = False  # Every batch touches shards from all over the split.
+
+
+class Source:
+    fingerprint: str
+    draws = False  # Reading may use the global random generators.
+    shares_arrays = False  # Someone else may hold the arrays of its samples.
+
+    def missing(self, fields: Collection[str]) -> dict[str, Exception]:
+        """Those of the fields that no sample has, each with its error. Empty if that is unknown."""
+        return {}
+
+    def aligned_fields(self) -> Iterator[tuple[str, str, set[str]]]:
+        """Each column that lies over an image, that image, and the fields that must move alike."""
+        return iter(())
+
+    def summary(self) -> dict[str, Any] | None:
+        """What `ocl-data info` prints."""
+        return None
+
+    def close(self) -> None:
+        """Close open files. It can still be read afterwards."""
+
+
+class IndexedSource(Source, ABC):
+    """Any row can be read, so epochs can be planned. Only `__len__` and `fetch` are needed."""
+
+    indexed: Literal[True] = True
+    name: str  # For messages.
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, rows: Array) -> Load:
+        """Start reading rows."""
+
+    def items(self, part: int) -> Items:
+        """The rows that belong to the split."""
+        return Rows(len(self), part)
+
+    def fetch_metadata(self, fields: Collection[str]) -> Callable[[Array], Load]:
+        """Like `fetch`, for when only these small fields are needed, of many rows."""
+        return self.fetch
+
+    def shapes(self, field: str) -> Shapes | None:
+        """The field's shape in each row. A source that knows them has the next two methods."""
+        return None
+
+    def keys(self, rows: Array) -> list[str]:
+        raise NotImplementedError
+
+    def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
+        """Like `fetch`, but of `fields` it reads only each row's `frames`."""
+        raise NotImplementedError
+
+    def shard_starts(self, items: Items) -> Array | None:
+        """The positions among `items` at which another shard begins, and their end."""
+        return None
+
+
+class StreamSource(Source, ABC):
+    """It can only be read from front to back, so epochs are streamed."""
+
+    indexed: Literal[False] = False
+    why_streamed: str  # Completes "The split is streamed, because".
+
+    @abstractmethod
+    def stream(
+        self, seed: EpochSeed, reader: int, readers: int, buffer: int, round: int, monitor: Monitor
+    ) -> Iterator[Sample]:
+        """The share of one of `readers`, shuffled in a `buffer` if `seed` says so.
+
+        It calls `reseed` before each sample, with another seed in each `round` of an epoch.
+        """

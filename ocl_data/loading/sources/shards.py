@@ -1,0 +1,115 @@
+"""Shards with an index: at a location, or as `open_shards` gave them."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.sources.base import IndexedSource, Load, ReadOptions
+from ocl_data.loading.sources.tars import TarSource
+from ocl_data.plan.items import Items, Rows
+from ocl_data.shards import locations
+from ocl_data.shards.catalog import Catalog, Shapes, field_of
+from ocl_data.shards.manifest import Manifest
+from ocl_data.shards.reader import Fetch, Reader
+from ocl_data.shards.summary import summarise
+from ocl_data.shards.view import Shards
+from ocl_data.storage import urls
+from ocl_data.storage.ranges import RangeReader
+from ocl_data.types import Array, Sample
+
+
+class ShardSource(IndexedSource):
+    def __init__(self, catalog: Catalog, fields: Collection[str] | None, options: ReadOptions):
+        self._catalog, self.fingerprint = catalog, catalog.fingerprint
+        self.name = urls.redact(urls.parent(catalog.files[0].url)) if catalog.files else "no shard"
+        self.rows: Array | None = None  # If the split is only some of the catalog's.
+        self._reader = Reader(catalog, fields, RangeReader(options.store), options.limits)
+        if options.scattered:
+            self._reader.expect_random_access()
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def items(self, part: int) -> Items:
+        return super().items(part) if self.rows is None else super().items(part).select(self.rows)
+
+    def fetch(self, rows: Array) -> Load:
+        return functools.partial(_load, self._reader.fetch(rows))
+
+    def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
+        return functools.partial(_load, self._reader.fetch(rows, frames, fields))
+
+    def fetch_metadata(self, fields: Collection[str]) -> Callable[[Array], Load]:
+        own = self._reader
+        reader = Reader(self._catalog, fields, own.ranges, own.limits, metadata=True)
+        return lambda rows: functools.partial(_load, reader.fetch(rows))
+
+    def shapes(self, field: str) -> Shapes:
+        return self._catalog.shapes(field)
+
+    def keys(self, rows: Array) -> list[str]:
+        return self._catalog.keys(rows)
+
+    def shard_starts(self, items: Items) -> Array:
+        if isinstance(items, Rows):  # Without a list of all rows.
+            return np.unique(self._catalog.starts)
+        return np.flatnonzero(np.diff(self._catalog.shard_of(items.rows()), prepend=-1, append=-1))
+
+    def missing(self, fields: Collection[str]) -> dict[str, Exception]:
+        return self._reader.missing(fields)
+
+    def aligned_fields(self) -> Iterator[tuple[str, str, set[str]]]:
+        read = {codec.field for codec in self._reader.selection.codecs.values()}
+        for manifest in (table.manifest for table in self._catalog.tables):
+            for name, column in manifest.columns.items():
+                image = column.derived.get("aligned_with")
+                if image and read & (features := _with_derived(set(column.fields), manifest)):
+                    yield name, image, read & (features | _with_derived({image}, manifest))
+
+    def summary(self) -> dict[str, Any]:
+        return summarise(self._catalog)
+
+    def close(self) -> None:
+        self._reader.ranges.close()
+
+
+def _load(fetch: Fetch, number: int, monitor: Monitor) -> Sample:
+    monitor.origins.note_reading(fetch.keys[number], fetch.shard(number))
+    members = fetch.read(number)
+    monitor.timings.lap("read")
+    monitor.origins.activity.note("decoding")
+    sample = fetch.decode(number, members)
+    monitor.timings.lap("decode")
+    return sample
+
+
+def _with_derived(fields: set[str], manifest: Manifest) -> set[str]:
+    """With the arrays of two or more axes that were derived from them, such as resized copies."""
+    found = set(fields)
+    for column in manifest.columns.values():
+        if fields & set(map(field_of, column.derived.get("fields") or manifest.base.fields)):
+            shapes = {name: entry.get("shape", ()) for name, entry in column.fields.items()}
+            found |= {name for name, shape in shapes.items() if shape is None or len(shape) > 1}
+    return found if found == fields else _with_derived(found, manifest)
+
+
+def opened(
+    data: Any, fields: Collection[str] | None, options: ReadOptions, fingerprint: str | None
+) -> ShardSource | TarSource | None:
+    if type(data) is Shards:  # It keeps its own storage, limits, fields and rows.
+        own = data._reader
+        options = dataclasses.replace(options, store=own.ranges.store, limits=own.limits)
+        source = ShardSource(own.catalog, [*(own.fields or ()), *(fields or ())] or None, options)
+        source.rows, source.fingerprint = data._subset, data.fingerprint
+        return source
+    listed = isinstance(data, list | tuple) or type(data).__name__ == "ListConfig"
+    if not all(isinstance(entry, str | os.PathLike) for entry in (data if listed else [data])):
+        return None
+    found = locations.resolve(data, options.store, options.limits, fingerprint)
+    kind: Any = ShardSource if isinstance(found, Catalog) else TarSource
+    return kind(found, fields, options)  # type: ignore[no-any-return]

@@ -1,0 +1,62 @@
+"""Tars without an index, which are read from front to back."""
+
+import itertools
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ocl_data.errors import OclDataError
+from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.randomness import reseed
+from ocl_data.loading.sources.base import ReadOptions, StreamSource
+from ocl_data.plan.seeds import EpochSeed, permute
+from ocl_data.shards.locations import Unindexed
+from ocl_data.shards.stream import Members, StreamReader
+from ocl_data.storage import urls
+from ocl_data.transforms.pipe import Pipe
+from ocl_data.types import Sample
+
+
+class TarSource(StreamSource):
+    why_streamed = "its shards are compressed, or remote without an index"
+
+    def __init__(self, tars: Unindexed, fields: Collection[str] | None, options: ReadOptions):
+        self._urls, self.fingerprint = tars
+        self._reader = StreamReader(fields, options.store, options.limits)
+
+    def _undecoded(
+        self, seed: EpochSeed, reader: int, readers: int, monitor: Monitor
+    ) -> Iterator[tuple[int, int, str, Members]]:
+        """If there are more readers than tars, several take turns with the samples of one."""
+        count = len(self._urls)
+        order = (
+            permute(np.arange(count), count, seed.key("shards")) if seed.shuffle else range(count)
+        )
+        turn, sharers = reader // count, len(range(reader % count, readers, count))
+        for shard in map(int, order[reader % count :: readers]):
+            samples = enumerate(self._reader.undecoded(self._urls[shard]))
+            name = urls.redact(self._urls[shard])
+            monitor.origins.note("reading", f"the start of {name}")
+            try:
+                for row, (key, members) in itertools.islice(samples, turn, None, sharers):
+                    monitor.timings.lap("read")
+                    yield shard, row, key, members
+                    monitor.origins.note("reading", f"on from sample {key!r} of {name}")
+            except OclDataError as error:
+                monitor.bad.skip_or_raise(error)
+
+    def stream(
+        self, seed: EpochSeed, reader: int, readers: int, buffer: int, round: int, monitor: Monitor
+    ) -> Iterator[Sample]:
+        found = Pipe(self._undecoded(seed, reader, readers, monitor))
+        for shard, row, key, members in found.shuffle(buffer if seed.shuffle else 1):
+            monitor.origins.note_reading(key, self._urls[shard])
+            monitor.origins.activity.note("decoding")
+            reseed(seed.key("item", shard, row, round))
+            try:
+                sample = self._reader.decode(self._urls[shard], key, members)
+            except OclDataError as error:
+                monitor.bad.skip_or_raise(error)
+                continue
+            monitor.timings.lap("decode")
+            yield sample

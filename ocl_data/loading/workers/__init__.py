@@ -1,0 +1,1 @@
+"""Worker processes, and the memory through which they hand batches over."""

@@ -1,0 +1,1 @@
+"""Which items each rank gets at each step. It is all arithmetic, and needs only NumPy."""

@@ -1,0 +1,152 @@
+"""What an epoch holds before it is shuffled: a numbered set of items, computed on demand."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from ocl_data.plan.seeds import EpochSeed, permute_rounds, scramble
+from ocl_data.types import Array
+
+# An item is a `row` of one `part` of a mix, and a `slot` among the clips that the row is cut into.
+# `occurrence` tells its repeats apart.
+ITEM = np.dtype([("part", "i8"), ("row", "i8"), ("slot", "i8"), ("occurrence", "u8")])
+
+
+class Items(ABC):
+    """The samples of an epoch, by position. A step's `plan` makes new ones with these methods.
+
+    Attributes:
+        size: Their number or, if they are endless, that of one round.
+        endless: Positions go on past `size`.
+        fixed: A position has the same sample in every epoch.
+    """
+
+    size: int
+    endless = False
+    fixed = True
+
+    @abstractmethod
+    def take(self, positions: Array, seed: EpochSeed) -> Array: ...
+
+    def rows(self) -> Array:
+        return self.take(np.arange(self.size), EpochSeed())["row"]
+
+    def select(self, positions: Array | Sequence[int]) -> "Items":
+        """Those at these positions."""
+        return _Selected(self, np.asarray(positions, np.int64))
+
+    def span(self, start: int, count: int | None = None) -> "Items":
+        """Those from `start` on, and at most `count`."""
+        return _Span(self, start, count)
+
+    def repeat(self, times: int | None = None) -> "Items":
+        """All of them `times` times, or for ever. Each repeat is augmented anew."""
+        return _Repeated(self, times)
+
+
+def mark_round(items: Array, rounds: Array | int) -> Array:
+    """Give the items of later rounds an occurrence of their own."""
+    later = np.broadcast_to(rounds, len(items))
+    marked = scramble(later, items["occurrence"])
+    items["occurrence"] = np.where(later > 0, marked, items["occurrence"])
+    return items
+
+
+class Rows(Items):
+    """Every row of a source."""
+
+    def __init__(self, size: int, part: int = 0) -> None:
+        self.size, self.part = size, part
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        items = np.zeros(len(positions), ITEM)
+        items["part"], items["row"] = self.part, positions
+        return items
+
+
+class _Selected(Items):
+    def __init__(self, inner: Items, positions: Array) -> None:
+        self.inner, self.positions = inner, positions
+        self.size, self.fixed = len(positions), inner.fixed
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        return self.inner.take(self.positions[positions], seed)
+
+
+class _Span(Items):
+    def __init__(self, inner: Items, start: int, count: int | None) -> None:
+        self.inner, self.start, self.fixed = inner, start, inner.fixed
+        self.endless = inner.endless and count is None
+        if inner.endless:
+            self.size = inner.size if count is None else count
+        else:
+            self.size = len(range(inner.size)[start:][:count])
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        return self.inner.take(positions + self.start, seed)
+
+
+class _Repeated(Items):
+    def __init__(self, inner: Items, times: int | None) -> None:
+        self.inner, self.fixed = inner, inner.fixed
+        self.endless = bool(inner.size) and (times is None or (inner.endless and times > 0))
+        self.size = inner.size if self.endless or times is None else inner.size * times
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        rounds, within = np.divmod(positions, max(self.inner.size, 1))
+        return mark_round(self.inner.take(within, seed), rounds)
+
+
+class Clips(Items):
+    """Item i of `inner` gives `counts[i]` items, which differ in their slot."""
+
+    def __init__(self, inner: Items, counts: Array) -> None:
+        self.inner, self.starts = inner, np.concatenate([[0], np.cumsum(counts)])
+        self.size = int(self.starts[-1])
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        videos = self.starts.searchsorted(positions, "right") - 1
+        items = self.inner.take(videos, seed)
+        items["slot"] = positions - self.starts[videos]
+        return items
+
+
+class Weighted(Items):
+    """`size` items from groups, in proportion to weights. None repeats before its group is out."""
+
+    fixed = False
+
+    def __init__(self, groups: Sequence[Items], weights: Sequence[float], size: int) -> None:
+        self.groups, self.size = groups, size
+        exact = [Fraction(str(weight)) for weight in weights]
+        whole = sum(exact)
+        shares = [weight * size / whole for weight in exact]
+        self.counts = counts = [int(share) for share in shares]
+        by_remainder = sorted(range(len(shares)), key=lambda group: counts[group] - shares[group])
+        for group in by_remainder[: size - sum(counts)]:
+            counts[group] += 1
+
+    @cached_property
+    def schedule(self) -> tuple[Array, Array]:
+        """The groups spread evenly: each position's group, and its number within the group."""
+        times = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in self.counts])
+        order, starts = np.argsort(times, kind="stable"), np.cumsum([0, *self.counts])
+        groups = starts.searchsorted(order, "right") - 1
+        return groups, order - starts[groups]
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        items = np.zeros(len(positions), ITEM)
+        groups, numbers = (column[positions] for column in self.schedule)
+        for number in np.unique(groups).tolist():
+            group, chosen = self.groups[number], groups == number
+            if seed.shuffle:
+                within = permute_rounds(numbers[chosen], group.size, seed, "group", number)
+            else:  # Successive epochs go on through the group.
+                within = numbers[chosen] + seed.epoch * self.counts[number]
+            # A row may be in several groups, so the group is part of the occurrence.
+            rounds = numbers[chosen] // group.size * len(self.groups) + number
+            items[chosen] = mark_round(group.take(within % group.size, seed), rounds)
+        return items

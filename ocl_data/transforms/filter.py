@@ -1,0 +1,37 @@
+"""A step that keeps some of the samples."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ocl_data.effect import CHOOSES, Effect, effects_of
+from ocl_data.plan.items import Items
+from ocl_data.transforms.base import StoredFields, Transform, get_field
+from ocl_data.transforms.pipe import Pipe
+from ocl_data.types import Sample, names
+
+
+class Filter(Transform):
+    """Keeps the samples for which `predicate`, given the values of `fields` in order, is true.
+
+    At the head of a chain it is evaluated once, at set-up, and reads only its own fields.
+    """
+
+    def __init__(self, predicate: Callable[..., Any], fields: Sequence[str]) -> None:
+        self.predicate = predicate
+        self.fields = names(fields)
+
+    def keeps(self, sample: Sample) -> bool:
+        return bool(self.predicate(*(get_field(sample, field) for field in self.fields)))
+
+    def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
+        return Pipe(input_pipe).filter(self.keeps)
+
+    def effect(self) -> Effect:
+        return replace(CHOOSES, draws=effects_of(self.predicate)[0].draws)
+
+    def plan(self, items: Items, stored: StoredFields) -> Items | None:
+        kept = stored.evaluate(self.keeps)
+        return None if kept is None else items.select(np.flatnonzero(np.array(kept, bool)))
