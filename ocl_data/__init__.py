@@ -12,13 +12,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ocl_data import datasets, errors, preprocessing, transforms
+    from ocl_data.columns.compact import compact
+    from ocl_data.columns.derive import derive
+    from ocl_data.columns.update import update
+    from ocl_data.columns.writing import drop_column
     from ocl_data.config import from_config, register_resolvers
-    from ocl_data.config.deriving import derive
-    from ocl_data.convert.derive import drop_column
     from ocl_data.convert.runner import write_shards
-    from ocl_data.preview.shown import show
-    from ocl_data.shards.compact import compact
-    from ocl_data.shards.update import update
+    from ocl_data.inspect.pages import show
     from ocl_data.shards.view import open_shards
 
 __all__ = [
@@ -37,14 +37,14 @@ __all__ = [
     "write_shards",
 ]
 _HOMES = {
-    "compact": "shards.compact",
-    "derive": "config.deriving",
-    "drop_column": "convert.derive",
+    "compact": "columns.compact",
+    "derive": "columns.derive",
+    "drop_column": "columns.writing",
     "from_config": "config",
     "open_shards": "shards.view",
     "register_resolvers": "config",
-    "show": "preview.shown",
-    "update": "shards.update",
+    "show": "inspect.pages",
+    "update": "columns.update",
     "write_shards": "convert.runner",
 }
 

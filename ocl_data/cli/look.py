@@ -118,7 +118,7 @@ def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
     from ocl_data.storage.store import Store
 
     if _are_overrides(target):
-        from ocl_data.config.inspection import config_info
+        from ocl_data.inspect.info import config_info
 
         found = config_info(target, split)
     else:
@@ -149,11 +149,11 @@ def preview(
     target: tuple[str, ...], split: str | None, out: Path, count: int, fields: str | None
 ) -> None:
     """Show stored samples, or what a config gives the model (by default, in validation)."""
-    from ocl_data.preview import cards, pages
+    from ocl_data.inspect import cards, pages
 
     chosen = fields.split(",") if fields else None
     if _are_overrides(target):
-        from ocl_data.config.inspection import config_cards
+        from ocl_data.inspect.info import config_cards
 
         shown = config_cards(target, split, count, chosen)
     else:
@@ -173,7 +173,7 @@ def preview(
 @click.option("--batches", type=click.IntRange(1), default=40, show_default=True, help="To time.")
 def profile(overrides: tuple[str, ...], split: str | None, batches: int) -> None:
     """Measure a config's samples per second, and where its time goes."""
-    from ocl_data.config.inspection import config_profile
+    from ocl_data.inspect.info import config_profile
 
     found = config_profile(overrides, split, batches)
     total = sum(found.milliseconds.values())

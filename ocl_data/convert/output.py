@@ -14,7 +14,8 @@ from typing import Any
 
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, ConflictError, DataError
-from ocl_data.shards import compact, manifest, ownership, writer
+from ocl_data.shards import compaction as compact
+from ocl_data.shards import manifest, ownership, writer
 from ocl_data.shards.catalog import Table
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index

@@ -1,13 +1,13 @@
 """`open_shards`: a split as a read-only sequence."""
 
 import operator
+import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from ocl_data.errors import ConfigError, MissingFieldError
-from ocl_data.preview.shown import Shown
 from ocl_data.shards import locations, manifest
 from ocl_data.shards.catalog import Catalog, field_of
 from ocl_data.shards.encoding import key_text
@@ -42,6 +42,14 @@ def checked_reader(
     for error in reader.missing(wanted or ()).values():
         raise error
     return reader
+
+
+class Shown(dict[str, Any]):
+    """A sample that a notebook displays as pictures. In all else it is a dict."""
+
+    def _repr_html_(self) -> str:
+        # Found by name, because `inspect` builds on this package and only a notebook needs it.
+        return str(pkgutil.resolve_name("ocl_data.inspect.pages:sample_html")(self))
 
 
 class Shards(Sequence[Sample]):

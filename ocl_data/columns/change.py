@@ -16,7 +16,7 @@ import msgspec
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.shards import manifest, writer
 from ocl_data.shards.catalog import Table
-from ocl_data.shards.compact import finish_compaction
+from ocl_data.shards.compaction import finish_compaction
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
 from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.selection import Selection

@@ -9,7 +9,7 @@ import torch
 from ocl_data import derive, open_shards, update, write_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
-from ocl_data.config import refreshing
+from ocl_data.columns import refreshing
 from ocl_data.errors import ConfigError, DataError
 from tests.release.cases import total
 from tests.support.data import ROOT, cli

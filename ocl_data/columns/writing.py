@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 import xxhash
 
+from ocl_data.columns.change import Change, digest, inputs_of, open_for_change
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
 from ocl_data.progress import progress_bar
-from ocl_data.shards import columns, manifest, ownership, writer
+from ocl_data.shards import manifest, ownership, writer
 from ocl_data.shards.catalog import Table, field_of, missing_field
-from ocl_data.shards.columns import Change, open_for_change
 from ocl_data.shards.encoding import Encoded, encode_sample
 from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
@@ -61,7 +61,7 @@ class _ColumnShard:
         copied = read_stored(ranges, *self.fresh) if self.fresh else iter(())
         samples = list(zip(*(rows for _, rows in self.inputs), strict=True))
         wanted = [
-            [Row(rows[0].key, members) for members in columns.inputs_of(rows, fields)]
+            [Row(rows[0].key, members) for members in inputs_of(rows, fields)]
             for rows in samples
             if rows[0].key not in kept
         ]
@@ -92,7 +92,7 @@ class _ColumnShard:
                     f"The new field {name!r} is already in {self.taken[name]}. Give it another "
                     "name, and rename it in a chain when you read it."
                 )
-            yield made._replace(inputs=columns.digest(rows, fields))
+            yield made._replace(inputs=digest(rows, fields))
 
 
 def _require_column(table: Table, name: str) -> None:

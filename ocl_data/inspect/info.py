@@ -8,10 +8,10 @@ import numpy as np
 
 from ocl_data import preprocessing as P
 from ocl_data.config.compose import from_config
-from ocl_data.config.profile import Profile, profile
 from ocl_data.datasets.module import SPLITS, WebdatasetDataModule
 from ocl_data.errors import ConfigError, NotFoundError
-from ocl_data.preview.cards import Card, Hints, card, samples_of
+from ocl_data.inspect.cards import Card, Hints, card, samples_of
+from ocl_data.inspect.profile import Profile, profile
 from ocl_data.transforms.base import get_field
 
 

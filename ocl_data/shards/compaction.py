@@ -1,4 +1,4 @@
-"""Gives a split's live files their plain names, and frees earlier versions."""
+"""The steps of `ocl_data.compact`. A conversion that replaces a split ends with them too."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -9,10 +9,8 @@ from msgspec.structs import replace
 from ocl_data.shards import manifest, ownership
 from ocl_data.shards.manifest import Manifest, Stored
 from ocl_data.shards.ownership import PLAIN_SHARD
-from ocl_data.shards.turn import TURNS, Turn, is_abandoned
+from ocl_data.shards.turn import TURNS, Turn
 from ocl_data.storage import urls
-from ocl_data.storage.store import Store
-from ocl_data.types import Url
 
 log = logging.getLogger(__name__)
 
@@ -91,26 +89,3 @@ def finish_compaction(turn: Turn) -> None:
     if (before := turn.newest) and before.compacting:
         fold(turn)
         turn.discard(moves(before))
-
-
-def compact(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> int:
-    """Give all live shards their plain names again, and delete earlier versions' files.
-
-    The files of unfinished runs go too, so a writer that is still running gets a `ConflictError`.
-    The fingerprint stays the same. Returns the number of bytes by which the folder shrank.
-    """
-    store, folder = Store(storage_options), urls.normalise(url)
-    found = manifest.require(store, folder)
-    files = ownership.sizes(store, folder, found)
-    is_compact = found.version == found.oldest and not (found.compacting or moves(found))
-    if is_compact and not (unused(found, files) or any(map(is_abandoned, files))):
-        return 0
-    with Turn(store, folder) as turn:
-        if (newest := turn.newest) is None:
-            raise manifest.conflict(folder)
-        if newest.version > newest.oldest:
-            # From here on no live version uses a plain name that is about to be overwritten.
-            given_up = {"oldest": newest.version + 1, "compacting": True}
-            turn.commit(manifest.successor(newest, "compact (begun)", **given_up))
-        tidy(turn)
-    return sum(files.values()) - sum(ownership.sizes(store, folder, turn.newest).values())

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from ocl_data.config.identity import SCHEME, UnknownIdentityError, identity_of
+from ocl_data.columns.identity import SCHEME, UnknownIdentityError, identity_of
 from ocl_data.errors import ConfigError
 
 # A transform may change while it runs: it loads a model, fills a cache or counts its calls. For

@@ -13,9 +13,10 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_plugins.ocl_data_configs import CONFIGS
+from ocl_data.columns.change import open_for_change
+from ocl_data.columns.refreshing import Identity, is_named_otherwise, refusal
+from ocl_data.columns.writing import Derivation, derive_column, recorded
 from ocl_data.config.compose import instantiate, shipped
-from ocl_data.config.refreshing import Identity, is_named_otherwise, refusal
-from ocl_data.convert.derive import Derivation, derive_column, recorded
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, require_positive, suggest
@@ -25,7 +26,6 @@ from ocl_data.loading.fields import fields_to_read
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
 from ocl_data.plan.seeds import derive_seed
-from ocl_data.shards.columns import open_for_change
 from ocl_data.shards.limits import Limits
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store

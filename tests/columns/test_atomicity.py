@@ -10,7 +10,7 @@ import pytest
 
 import ocl_data
 from ocl_data import compact, derive, open_shards, update
-from ocl_data.convert.derive import derive_column
+from ocl_data.columns.writing import derive_column
 from ocl_data.errors import (
     ConflictError,
     OclDataError,
@@ -139,14 +139,14 @@ def test_a_change_during_a_derive(fresh):
 
 def test_a_refresh_of_a_column_that_was_derived_anew_meanwhile(fresh, monkeypatch):
     def overtaken(*args):
-        monkeypatch.setattr("ocl_data.config.deriving.derive_column", derive_column)
+        monkeypatch.setattr("ocl_data.columns.derive.derive_column", derive_column)
         derive(url, "c", lambda sample: {"double": 3 * sample["x"]}, fields=["x"])
         update(url, [{"__key__": "1", "x": np.ones(3)}], merge=True)
         return derive_column(*args)
 
     url = fresh()
     update(url, [{"__key__": "1", "x": np.zeros(3)}], merge=True)
-    monkeypatch.setattr("ocl_data.config.deriving.derive_column", overtaken)
+    monkeypatch.setattr("ocl_data.columns.derive.derive_column", overtaken)
     with pytest.raises(ConflictError, match="Run it again"):
         derive(url, "c", double, refresh=True)
 

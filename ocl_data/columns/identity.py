@@ -25,7 +25,7 @@ import torch
 import xxhash
 from omegaconf import OmegaConf
 
-from ocl_data.config.introspection import Origin, Uses, is_importable, origin_of, source_file
+from ocl_data.columns.introspection import Origin, Uses, is_importable, origin_of, source_file
 from ocl_data.types import Array
 
 # Digests of different schemes cannot be compared. Raise the number whenever the digest of an

@@ -4,14 +4,16 @@ import base64
 import html
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ocl_data.errors import ConfigError
-from ocl_data.preview.cards import HEIGHT, Card
+from ocl_data.inspect.cards import HEIGHT, Card, card
+from ocl_data.shards.view import Shown
 from ocl_data.types import Array
 
 _GAP, _LINE, _STILLS, _MAX_WIDTH, _NOTE_LINES = 8, 17, 3, 1600, 6
@@ -52,6 +54,15 @@ def card_html(shown: Card) -> str:
         f'</div><dl style="display:grid;grid-template-columns:max-content 1fr;gap:0 12px">{notes}'
         "</dl></section>\n"
     )
+
+
+def sample_html(sample: Mapping[str, Any]) -> str:
+    return card_html(card(sample))
+
+
+def show(sample: Mapping[str, Any]) -> Shown:
+    """Display any sample in a notebook. Those that `open_shards` gives singly do so already."""
+    return Shown(sample)
 
 
 def _card_picture(shown: Card) -> Image.Image:

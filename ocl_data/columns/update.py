@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ocl_data.columns.change import Change, open_for_change
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.shards import writer
 from ocl_data.shards.catalog import Table, field_of
-from ocl_data.shards.columns import Change, open_for_change
 from ocl_data.shards.encoding import Encoded, encode_sample, key_text
 from ocl_data.shards.index import Row
 from ocl_data.shards.manifest import Shard

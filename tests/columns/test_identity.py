@@ -21,7 +21,7 @@ from omegaconf import OmegaConf
 
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
-from ocl_data.config.identity import SCHEME, UnknownIdentityError, identity_of
+from ocl_data.columns.identity import SCHEME, UnknownIdentityError, identity_of
 from ocl_data.config.resolvers import Lambda
 from tests.support.data import ROOT, python
 
@@ -160,7 +160,7 @@ def test_another_process_with_another_hash_seed_and_a_changed_package_agrees(tmp
     shutil.copytree(ROOT / "ocl_data", tmp_path / "ocl_data")
     for file, old, new in (
         ("transforms/base.py", "return _as_pipe(call(", "assert call; return _as_pipe(call("),
-        ("transforms/basic.py", "self._asking", "self._renamed"),
+        ("transforms/functions.py", "self._asking", "self._renamed"),
         ("preprocessing/labels.py", "self._resize = ", "self._cache = {}; self._resize = "),
     ):
         text = (tmp_path / "ocl_data" / file).read_text()

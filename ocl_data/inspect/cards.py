@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.errors import import_extra
-from ocl_data.preview import drawing
+from ocl_data.inspect import drawing
 from ocl_data.types import Array
 
 HEIGHT = 192

@@ -1,0 +1,1 @@
+"""Changes a stored split: derives and drops columns, updates samples, and compacts."""

@@ -1,0 +1,1 @@
+"""Looks at shards and configs: what they hold, pictures of samples, and where time goes."""
