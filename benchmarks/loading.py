@@ -21,7 +21,7 @@ from benchmarks.measure import BATCH, WORKERS, Contender, apart, race, table
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.shards import codecs
-from ocl_data.shards.arrays import compress
+from ocl_data.shards.codecs.compression import compress
 from ocl_data.shards.limits import Limits
 from ocl_data.storage.libc import keep_freed_memory
 from ocl_data.transforms import SimpleTransform
@@ -44,7 +44,7 @@ def ours(dataset: Dataset, *overrides: str, chain: Any = None) -> Iterable[Sampl
 
 
 def decode_as_we_do(name: str, data: bytes) -> Any:
-    return codecs.decode(codecs.codec_of(name), data, Limits())
+    return codecs.codec_of(name).decode(data, Limits())
 
 
 def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, flip: bool) -> float:

@@ -22,7 +22,7 @@ from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import UNFINISHED, Shard
 from ocl_data.shards.selection import Selection
-from ocl_data.shards.stored import files_of, read_stored
+from ocl_data.shards.stored import read_stored
 from ocl_data.shards.stream import StreamReader
 from ocl_data.shards.turn import Turn, doomed_files, in_turn
 from ocl_data.storage import urls
@@ -75,7 +75,7 @@ class _ColumnShard:
             reader.decode(
                 url,
                 parts[0].key,
-                {b.name: list(files_of(b).values()) for p in parts for b in p.blobs},
+                {b.name: list(b.files().values()) for p in parts for b in p.blobs},
             )
             for parts in zip(*layers, strict=True)
         )

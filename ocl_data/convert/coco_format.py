@@ -12,7 +12,7 @@ from ocl_data.convert.files import Files
 from ocl_data.convert.source import as_key
 from ocl_data.convert.text import read_json
 from ocl_data.errors import DataError
-from ocl_data.shards.images import image_size
+from ocl_data.shards.codecs.image import image_size
 from ocl_data.types import Sample
 
 METADATA = ("instance_category", "instance_area", "instance_iscrowd", "stuff_category")

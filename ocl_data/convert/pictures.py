@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.shards import arrays, images
-from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs import codec_of, npy
+from ocl_data.shards.codecs import image as images
 from ocl_data.types import Array
 
 SUFFIXES = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm", "bmp", "gif", "tif", "tiff", "webp")
@@ -34,7 +34,7 @@ def image_entry(field: str, name: str, data: bytes, where: str) -> tuple[str, by
             if getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it holds several frames; save them singly, or as a .npy video")
             if image.mode.startswith(("I", "F")):  # More than a PNG's colours can hold.
-                return f"{field}.npy.gz", arrays.encode_npy(np.array(image)[..., None], zipped=True)
+                return f"{field}.npy.gz", npy.encode_npy(np.array(image)[..., None], zipped=True)
             plain = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
             return f"{field}.png", images.encode_image(
                 image if plain else image.convert("RGB"), "png"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.convert.tfrecord import Feature
-from ocl_data.shards.images import decode_png
+from ocl_data.shards.codecs.image import decode_png
 
 _CYCLE = _BLOCK = 16
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError, MissingFieldError, suggest
-from ocl_data.shards import codecs, manifest
+from ocl_data.shards import manifest
+from ocl_data.shards.codecs import codec_of, parse_layout
 from ocl_data.shards.index import Index, Row
 from ocl_data.shards.manifest import Manifest, Stored
 from ocl_data.shards.writer import file_checksum
@@ -38,7 +39,7 @@ def open_index(store: Store, folder: str, stored: Stored) -> Index:
 
 
 class Table:
-    """One version of one split: its base and columns, whose rows line up."""
+    """One version of one split. Row i of its base and of each column is the same sample."""
 
     def __init__(
         self, store: Store, folder: str, found: Manifest, tars: Sequence[str] | None = None
@@ -140,7 +141,7 @@ class Catalog:
                 used, inverse = np.unique(members["layout"][chosen], return_inverse=True)
                 layouts = [index.layout(number) for number in used.tolist()]
                 ids = [len(distinct) + n if layout else -1 for n, layout in enumerate(layouts)]
-                distinct += [codecs.parse_layout(layout)[1] for layout in layouts]
+                distinct += [parse_layout(layout)[1] for layout in layouts]
                 rows = index.arrays["members_starts"].searchsorted(chosen, "right") - 1
                 of_row[rows] = np.array(ids, np.int32)[inverse]
                 if layer and named:  # What a stale row's shape will be is not known.
@@ -158,7 +159,7 @@ class Catalog:
 
 
 def field_of(name: str) -> str:
-    return codecs.codec_of(name).field
+    return codec_of(name).field
 
 
 def fingerprint_of(shards: Sequence[tuple[Manifest, int]]) -> str:

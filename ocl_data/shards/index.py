@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from ocl_data.shards import arrays
+from ocl_data.shards.codecs import codec_of, npy
 from ocl_data.storage.retry import retrying
 from ocl_data.types import Array
 
@@ -32,7 +32,12 @@ class Member(msgspec.Struct, array_like=True):
     checksum: int
     layout: str = ""
     frames: list[tuple[int, int, int]] = []  # Offset, size and checksum.
-    inline: bytes = b""  # A copy of the bytes, for metadata.
+    inline: bytes = b""  # With frames, the codec's `setup`. Otherwise a copy, for metadata.
+
+    def files(self) -> list[tuple[int, int, int]]:
+        """The offset, size and checksum of each of its files in the tar."""
+        whole = [(self.offset, self.size, self.checksum)]
+        return self.frames if codec_of(self.name).file_per_frame else whole
 
 
 class Row(msgspec.Struct, array_like=True):
@@ -107,7 +112,7 @@ class Index:
             for entry in archive.infolist():
                 lengths = struct.unpack_from("<HH", mapped, entry.header_offset + 26)
                 start = entry.header_offset + 30 + sum(lengths)
-                header = arrays.read_header(mapped[start : start + 1024])
+                header = npy.read_header(mapped[start : start + 1024])
                 array = np.frombuffer(mapped, header.dtype, header.shape[0], start + header.size)
                 content[entry.filename.removesuffix(".npy")] = array
         index = cls(content)

@@ -4,12 +4,13 @@ import shutil
 import struct
 import tempfile
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy
 
+from ocl_data.shards.codecs import npy
 from ocl_data.shards.index import Index, ragged, text_bytes
 from ocl_data.types import Array
 
@@ -17,8 +18,9 @@ _ALIGNMENT = 64
 _RAGGED = ("keys", "origins", "members", "frames", "inline")
 
 
-class IndexWriter:
+class IndexWriter(ExitStack):
     def __init__(self) -> None:
+        super().__init__()
         self._spools: dict[str, tuple[IO[bytes], np.dtype[Any]]] = {}
         self._tables: dict[str, dict[str, int]] = {"name": {}, "layout": {}}
         self._totals = dict.fromkeys(_RAGGED, 0)
@@ -26,16 +28,9 @@ class IndexWriter:
             self._append(f"{name}_starts", np.zeros(1, "<i8"))
         self.add(Index.from_rows([]))
 
-    def __enter__(self) -> "IndexWriter":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for spool, _ in self._spools.values():
-            spool.close()
-
     def _append(self, name: str, array: Array) -> None:
         if name not in self._spools:
-            self._spools[name] = tempfile.TemporaryFile(), array.dtype  # noqa: SIM115
+            self._spools[name] = self.enter_context(tempfile.TemporaryFile()), array.dtype  # noqa: SIM115
         self._spools[name][0].write(array.tobytes())
 
     def _cut(self, index: Index, name: str, start: int, stop: int) -> Array:
@@ -78,8 +73,7 @@ class IndexWriter:
                 spool.seek(0)
                 entry = _aligned_entry(f"{name}.npy", file.tell())
                 with archive.open(entry, "w", force_zip64=True) as out:
-                    described = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False}
-                    npy.write_array_header_1_0(out, described | {"shape": shape})
+                    out.write(npy.header_bytes(dtype, shape))
                     shutil.copyfileobj(spool, out, 1 << 20)
 
 

@@ -1,5 +1,6 @@
 """What a reader is willing to decode."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -32,5 +33,8 @@ class Limits:
             )
 
 
+NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize)
+
+
 class LimitError(DataError):
-    """A member was refused, which does not show that it is damaged."""
+    """A member is past one of the `Limits`. It may well be undamaged."""

@@ -101,7 +101,7 @@ class Finder:
         return found is not None and "indexed" in found.source
 
     def _may_have_more(self, folder: str) -> bool:
-        """Another program may have added tars since its folder was indexed."""
+        """Whether another program may have added tars since the folder was indexed."""
         return self._is_foreign(folder) and not urls.is_http(folder)
 
     def find(self, location: Location) -> Iterator[_Listed | str]:

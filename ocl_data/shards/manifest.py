@@ -18,9 +18,7 @@ NAME = "ocl-manifest.json"
 UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.
 STARTED = f"{UNFINISHED}/job"  # Without a manifest, it says that the shards are not all there.
 FORMAT_VERSION = 1
-VERSION_NAME = (
-    r"0\d{5}\.json"  # With the zero, so that no file named after a date is taken for one.
-)
+VERSION_NAME = r"0\d{5}\.json"  # The zero rules out a user's file that is named after a date.
 
 
 class Stored(msgspec.Struct, frozen=True):
@@ -159,7 +157,7 @@ def _read_version(store: Store, folder: str, version: int) -> Manifest | None:
     try:
         json.loads(data or b"")
     except (ValueError, RecursionError):
-        return None  # Absent, or cut: on a full disk an earlier release left such, and failed.
+        return None  # Absent, or cut short, as the first release left it when a disk was full.
     return parse(data or b"", url)
 
 
@@ -180,7 +178,7 @@ def _unpublished_successor(store: Store, folder: str, found: Manifest) -> Manife
         return None  # A writer that records a parent writes `NAME` first.
     if (stored := _read_version(store, folder, found.version)) and stored.stamp != found.stamp:
         return None
-    # Clocks differ between machines, but a shard with a random token in its name is proof.
+    # Clocks differ between machines, so also accept a shared shard with a random token in its name.
     shared = any(re.search(r"\.v\d+-\w+\.tar$", path) for path in later.paths() & found.paths())
     return later if shared or later.time > found.time else None
 

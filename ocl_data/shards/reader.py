@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError, NotFoundError
-from ocl_data.shards import codecs
 from ocl_data.shards.catalog import Catalog, Table, field_of, missing_field
-from ocl_data.shards.codecs import Codec
+from ocl_data.shards.codecs.base import Codec, as_slice
 from ocl_data.shards.index import Index, checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.selection import Selection, stored_twice
@@ -35,18 +34,12 @@ class _Layer:
 class _Read(NamedTuple):
     """One member of one sample."""
 
-    name: str
     codec: Codec
-    first: int  # Position of its first range.
-    checksums: Sequence[int]
-    frames_layout: str | None  # Set if the ranges are frames.
-    cut: range | None  # Frames to keep after decoding, if they have no addresses.
-    inline: bytes | None
-
-
-def _as_slice(frames: range) -> slice:
-    """A range that runs backwards to frame 0 has a negative stop, which a slice must not have."""
-    return slice(frames.start, frames.stop if frames.stop >= 0 else None, frames.step)
+    first: int  # The position of its first range among those of the `Fetch`.
+    checksums: Sequence[int]  # One per range. Without ranges, `inline` is the member.
+    layout: str | None  # Set if the ranges are frames.
+    frames: range | None  # The frames to return, or None for all.
+    inline: bytes
 
 
 class Reader:
@@ -65,6 +58,11 @@ class Reader:
         self.fields, self.metadata = fields, metadata
         self.selection = Selection(catalog.names, fields)
         self.layers = [self._layers_of(table) for table in catalog.tables]
+
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        """Look the codecs up again, since a pickle of the first release holds only their names."""
+        arguments = (old[name] for name in ("catalog", "fields", "ranges", "limits"))
+        Reader.__init__(self, *arguments, metadata=old["metadata"])
 
     def _layers_of(self, table: Table) -> list[_Layer]:
         layers = []
@@ -103,12 +101,12 @@ class Reader:
         frames: Sequence[range | None] | None = None,
         frame_fields: Collection[str] = (),
     ) -> "Fetch":
-        """Start reading rows; of `frame_fields`, only each row's `frames`."""
+        """Start reading rows. Of the `frame_fields`, read only each row's `frames`."""
         return Fetch(self, rows, frames or [None] * len(rows), frame_fields)
 
 
 class Fetch:
-    """Samples whose bytes are on their way. Each is decoded, and can fail, on its own."""
+    """Samples that are being read. Each is decoded separately, so an error affects only it."""
 
     def __init__(
         self,
@@ -117,7 +115,7 @@ class Fetch:
         frames: Sequence[range | None],
         frame_fields: Collection[str],
     ) -> None:
-        self._reader = reader
+        self._reader, self._frames, self._frame_fields = reader, frames, frame_fields
         self._places = reader.catalog.addresses(np.asarray(rows, np.int64))
         self._ranges: list[Range] = []
         self._reads: list[list[_Read]] = [[] for _ in self._places]
@@ -132,20 +130,13 @@ class Fetch:
             ):
                 self.keys[number] = key
             for layer in reader.layers[table]:
-                self._locate(layer, numbers, places[numbers, 2], frames, frame_fields)
+                self._locate(layer, numbers, places[numbers, 2])
             for index in indexes.values():
                 index.release()
         self._bytes: Callable[[int], Bytes] = reader.ranges.submit(self._ranges)
 
-    def _locate(
-        self,
-        layer: _Layer,
-        numbers: Array,
-        rows: Array,
-        frames: Sequence[range | None],
-        frame_fields: Collection[str],
-    ) -> None:
-        """Note what to read of one layer. Python sees only the members that are wanted."""
+    def _locate(self, layer: _Layer, numbers: Array, rows: Array) -> None:
+        """List the byte ranges that some rows need of one layer: the base, or a column."""
         index, ranges = layer.index, self._ranges
         if layer.name:
             stale = index.arrays["stale"][rows]
@@ -158,23 +149,27 @@ class Fetch:
         positions, owners = positions[wanted], np.repeat(numbers, counts)[wanted].tolist()
         members = index.arrays["members"][positions].tolist()
         spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
-        copies = index.parts("inline", positions) if self._reader.metadata else [b""] * len(owners)
-        for number, member, span, copy in zip(owners, members, spans, copies, strict=True):
+        metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields
+        inline = (
+            index.parts("inline", positions) if metadata or frame_fields else [b""] * len(owners)
+        )
+        for number, member, span, kept in zip(owners, members, spans, inline, strict=True):
             offset, size, digest, named, layout = member
-            name, codec, first = index.names[named], layer.wanted[named], len(ranges)
+            codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]
             file = layer.files[self._places[number][1]]
             cut = frames[number] if codec.field in frame_fields else None
-            if copy:
-                read = _Read(name, codec, first, (), None, cut, copy)
-            elif span[0] < span[1] and (cut is not None or codecs.FRAME in name):
-                own = index.arrays["frames"][span[0] : span[1]]
-                chosen = (own if cut is None else own[_as_slice(cut)]).tolist()
+            if count and (cut is not None or codec.file_per_frame):
+                table = index.arrays["frames"][span[0] : span[1]]
+                cut = range(count) if cut is None else cut
+                chosen = codec.ranges(table, cut, kept).tolist()
                 ranges += [(file, offset, size) for offset, size, _ in chosen]
                 digests = [frame[2] for frame in chosen]
-                read = _Read(name, codec, first, digests, index.layout(layout), None, None)
+                read = _Read(codec, first, digests, index.layout(layout), cut, kept)
+            elif metadata and kept and not count:
+                read = _Read(codec, first, (), None, cut, kept)
             else:
                 ranges.append((file, offset, size))
-                read = _Read(name, codec, first, (digest,), None, cut, None)
+                read = _Read(codec, first, (digest,), None, cut, b"")
             self._reads[number].append(read)
 
     def shard(self, number: int) -> str:
@@ -193,7 +188,7 @@ class Fetch:
             raise self._stale_error(number)
         members = []
         for read in self._reads[number]:
-            pieces: list[Bytes] = [] if read.inline is None else [read.inline]
+            pieces: list[Bytes] = []
             for position, digest in enumerate(read.checksums, read.first):
                 try:
                     data = self._bytes(position)
@@ -206,7 +201,8 @@ class Fetch:
                     data = self._reader.ranges.read_again(*self._ranges[position])
                     if checksum(data) != digest:
                         raise self._ranges[position][0].changed(
-                            f"fails the checksum of {read.name!r} in sample {self.keys[number]!r}"
+                            f"fails the checksum of {read.codec.name!r} in sample "
+                            f"{self.keys[number]!r}"
                         )
                 pieces.append(data)
             members.append(pieces)
@@ -216,31 +212,25 @@ class Fetch:
         sample: Sample = {"__key__": self.keys[number]}
         limits = self._reader.limits
         for read, pieces in zip(self._reads[number], members, strict=True):
-            value: Any
+            codec, _, _, layout, frames, inline = read
             try:
-                if read.frames_layout is None:
-                    value = codecs.decode(read.codec, pieces[0], limits)
+                if layout is not None and frames is not None:
+                    value = codec.decode_frames(pieces, layout, frames, inline, limits)
                 else:
-                    value = codecs.decode_frames(read.codec, pieces, read.frames_layout, limits)
+                    value = codec.decode(inline or pieces[0], limits)
             except Exception as error:
-                raise codecs.undecodable(self._where(number), read.name, error) from error
-            if read.codec.field in sample:
-                raise stored_twice(self._where(number), read.codec.field)
-            if read.cut is not None:
-                value = value[_as_slice(read.cut)].copy()
-            sample[read.codec.field] = value
+                raise codec.undecodable(self._where(number), error) from error
+            if codec.field in sample:
+                raise stored_twice(self._where(number), codec.field)
+            if layout is None and frames is not None:  # The frames could not be read singly.
+                value = value[as_slice(frames)].copy()
+            sample[codec.field] = value
         return self._reader.selection.finish(sample)
 
     def _stale_error(self, number: int) -> DataError:
         table, column = self._reader.catalog.tables[self._places[number][0]], self._stale[number]
-        transform = table.manifest.columns[column].derived.get("transform")
-        command = [
-            "ocl-data",
-            "derive",
-            urls.redact(table.folder),
-            column,
-            transform or "MODULE:FUNCTION",
-        ]
+        transform = table.manifest.columns[column].derived.get("transform") or "MODULE:FUNCTION"
+        command = ["ocl-data", "derive", urls.redact(table.folder), column, transform]
         return DataError(
             f"{self._where(number)}: its row of the column {column!r} is stale, since what it was "
             f"derived from has changed. Recompute just the stale rows with "

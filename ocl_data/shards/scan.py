@@ -11,9 +11,10 @@ import xxhash
 
 from ocl_data.errors import ConfigError, ConflictError, DataError, StorageError
 from ocl_data.progress import progress_bar
-from ocl_data.shards import arrays, codecs, manifest, tars, writer
-from ocl_data.shards.encoding import Blob
-from ocl_data.shards.index import Index, Member, Row, checksum
+from ocl_data.shards import manifest, tars, writer
+from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs.base import Blob, join_frames
+from ocl_data.shards.index import Index, Member, Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.turn import Turn
@@ -24,35 +25,16 @@ log = logging.getLogger(__name__)
 
 
 def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:
-    """A member as found. What is wrong with its content shows when it is decoded."""
-    data, layout = b"".join(entry.data for entry in entries), ""
-    sizes: Sequence[int] = ()
+    """A member of a tar, unchanged. If it is damaged, only decoding it raises an error."""
+    codec, files = codec_of(name), [entry.data for entry in entries]
+    blob = Blob(name, files[0])
     with contextlib.suppress(Exception):
-        layout = codecs.layout_of(name, entries[0].data)
-    codec = codecs.codec_of(name)
-    if codecs.FRAME in name:
-        layout = layout.replace(":", f":{len(entries)},")
-        sizes = [len(entry.data) for entry in entries]
-    elif layout and codec.kind == "npy" and not codec.zipped:
-        header = arrays.read_header(data)
-        plain = not (header.fortran or header.dtype.hasobject or header.dtype.names)
-        if (
-            plain
-            and len(header.shape) >= arrays.VIDEO_RANK
-            and header.size < header.total == len(data)
-        ):
-            sizes = [(len(data) - header.size) // header.shape[0]] * header.shape[0]
-    return Blob(name, data, layout, sizes)
+        blob = codec.describe(files[0])
+    return join_frames(name, files, blob.layout) if codec.file_per_frame else blob
 
 
 def _member(name: str, entries: Sequence[tars.Entry]) -> Member:
-    blob = blob_of(name, entries)
-    member = writer.describe(blob, entries[0].offset)
-    if codecs.FRAME in name:
-        member.frames = [(e.offset, len(e.data), checksum(e.data)) for e in entries]
-    if writer.is_metadata(blob, None):
-        member.inline = blob.data
-    return member
+    return writer.index_entry(blob_of(name, entries), [entry.offset for entry in entries], None)
 
 
 def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
@@ -67,7 +49,8 @@ def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
             Row(key, [_member(*group) for group in tars.group_frames(entries).items()])
             for key, entries in walk
         ]
-    return Shard(urls.name(url), walk.size, walk.checksum, len(rows)), Index.from_rows(rows)
+    shard = Shard(urls.name(url), walk.file.position, walk.file.digest.hexdigest(), len(rows))
+    return shard, Index.from_rows(rows)
 
 
 def _index(
@@ -83,7 +66,7 @@ def _index(
                 yield index, 0, len(index)
                 advance(1)
 
-    # A stopped writer may still delete an index of the usual name.
+    # A writer that lost its turn may be about to delete an index of the usual name, so avoid it.
     doomed = turn and any(path.startswith("index-") for path in turn.doomed)
     prefix, publisher = f"changes/{uuid.uuid4().hex[:12]}-" if doomed else "", turn and turn.claim
     return writer.write_layer(
@@ -146,9 +129,9 @@ def _replaceable(store: Store, folder: str) -> Manifest | None:
 
 def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limits) -> Manifest:
     """Write an index and a manifest beside tars, which stay untouched."""
-    _replaceable(store, folder)  # Fail without stopping other writers.
+    _replaceable(store, folder)  # Fail before taking the turn from another writer.
     with Turn(store, folder, replace_damaged=True) as turn:
-        if old := _replaceable(store, folder):  # A folder has one index: what it covered stays so.
+        if old := _replaceable(store, folder):  # Keep the tars that the old index covered.
             earlier = (urls.join(folder, name) for name in old.names if name in turn.files)
             files = list(dict.fromkeys([*earlier, *files]))
         base = _index(store, files, limits, folder, turn)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import Codec, codec_of
+from ocl_data.shards.codecs import codec_of
 from ocl_data.types import Sample
 
 
@@ -15,23 +15,23 @@ class Selection:
     """
 
     def __init__(self, names: Sequence[str], fields: Collection[str] | None) -> None:
-        chosen = {name for name in names if fields is None or name.startswith("_")}
-        entries: dict[str, str] = {}
+        stored = list(map(codec_of, names))
+        chosen = {codec for codec in stored if fields is None or codec.name.startswith("_")}
+        self._entries: dict[str, str] = {}  # Such as `objects.bbox`, with `objects`.
         self.unmatched = []
         for field in fields or ():
-            found = [n for n in names if f"{n}.".startswith(f"{field}.") or _field(n) == field]
-            holders = [n for n in names if _holds(codec_of(n), field)]
+            found = [c for c in stored if f"{c.name}.".startswith(f"{field}.") or c.field == field]
+            holders = [c for c in stored if c.has_entries and field.startswith(f"{c.field}.")]
             if not found and holders:
-                entries[field] = _field(holders[0])
+                self._entries[field] = holders[0].field
                 continue
-            found = found or [name for name in names if name.startswith(field)]
+            found = found or [codec for codec in stored if codec.name.startswith(field)]
             chosen.update(found)
             if not found and field != "__key__":
                 self.unmatched.append(field)
-        self._entries = entries
-        self._holders_only = set(entries.values()) - set(map(_field, chosen))
-        chosen.update(name for name in names if _field(name) in entries.values())
-        self.codecs = {name: codec_of(name) for name in chosen}
+        self._holders_only = set(self._entries.values()) - {codec.field for codec in chosen}
+        chosen.update(codec for codec in stored if codec.field in self._entries.values())
+        self.codecs = {codec.name: codec for codec in chosen}
 
     def finish(self, sample: Sample) -> Sample:
         """Lift the entries that were asked for out of the members that hold them."""
@@ -45,14 +45,6 @@ class Selection:
         for holder in self._holders_only:
             sample.pop(holder, None)
         return sample
-
-
-def _field(name: str) -> str:
-    return codec_of(name).field
-
-
-def _holds(codec: Codec, field: str) -> bool:
-    return codec.kind in ("npz", "json") and field.startswith(f"{codec.field}.")
 
 
 def stored_twice(where: str, field: str) -> DataError:

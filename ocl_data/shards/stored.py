@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ocl_data.shards import codecs
 from ocl_data.shards.catalog import Catalog
-from ocl_data.shards.encoding import Blob, Encoded
-from ocl_data.shards.index import Row, checksum
+from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs.base import Blob, back_to_back
+from ocl_data.shards.encoding import Encoded
+from ocl_data.shards.index import Member, Row, checksum
 from ocl_data.storage.cache import File
 from ocl_data.storage.ranges import RangeReader
 
@@ -20,37 +21,26 @@ def read_stored(ranges: RangeReader, file: File, rows: Sequence[Row]) -> Iterato
     """The verified members of some rows of one shard."""
     for start in range(0, len(rows), _READ_AHEAD):
         some = rows[start : start + _READ_AHEAD]
-        pieces = [
-            member.frames
-            if codecs.FRAME in member.name
-            else [(member.offset, member.size, member.checksum)]
-            for row in some
-            for member in row.members
-        ]
-        result = ranges.submit([(file, at, size) for member in pieces for at, size, _ in member])
-        positions, members = itertools.count(), iter(pieces)
+        places = (place for row in some for member in row.members for place in member.files())
+        result = ranges.submit([(file, offset, size) for offset, size, _ in places])
+        positions = itertools.count()
         for row in some:
             blobs = []
-            for member, own in zip(row.members, members, strict=False):
-                found = [result(next(positions)) for _ in own]
-                if list(map(checksum, found)) != [digest for _, _, digest in own]:
+            for member in row.members:
+                found = [result(next(positions)) for _ in member.files()]
+                if list(map(checksum, found)) != [digest for _, _, digest in member.files()]:
                     raise file.changed(
                         f"fails the checksum of {member.name!r} in sample {row.key!r}"
                     )
-                sizes = [size for _, size, _ in member.frames]
-                blobs.append(Blob(member.name, b"".join(found), member.layout, sizes))
+                blobs.append(_blob(member, b"".join(found)))
             yield Encoded(row.key, blobs, row.origin, row.inputs)
 
 
-def files_of(blob: Blob) -> dict[str, bytes]:
-    """The tar members that a blob stands for, by the name after the key."""
-    if codecs.FRAME not in blob.name:
-        return {blob.name: blob.data}
-    ends = list(itertools.accumulate(blob.frame_sizes, initial=0))
-    return {
-        blob.name.replace(codecs.FRAME, f".{number:06d}."): blob.data[start:stop]
-        for number, (start, stop) in enumerate(itertools.pairwise(ends))
-    }
+def _blob(member: Member, data: bytes) -> Blob:
+    frames = [(offset - member.offset, size) for offset, size, _ in member.frames]
+    if codec_of(member.name).file_per_frame:  # `data` lacks the tar's headers between the files.
+        frames = back_to_back([size for _, size in frames])
+    return Blob(member.name, data, member.layout, frames, member.inline if frames else b"")
 
 
 class Traced(NamedTuple):
@@ -73,7 +63,7 @@ def trace(catalog: Catalog, key: str, ranges: RangeReader) -> Iterator[Traced]:
             if not row.stale
             for sample in read_stored(ranges, table.files[layer][shard], [row])
             for blob in sample.blobs
-            for name, data in files_of(blob).items()
+            for name, data in blob.files().items()
         }
         stale = [name for name in rows if rows[name].stale]
         command = table.manifest.source.get("command", "")

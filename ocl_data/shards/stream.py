@@ -1,5 +1,6 @@
 """Reads shards that have no index, from front to back."""
 
+import functools
 import os
 from collections.abc import Collection, Iterator
 from typing import BinaryIO
@@ -7,7 +8,8 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from ocl_data.shards import codecs, tars
+from ocl_data.shards import tars
+from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.selection import Selection, stored_twice
 from ocl_data.storage import urls
@@ -16,31 +18,26 @@ from ocl_data.storage.store import Store
 from ocl_data.types import Sample
 
 Members = dict[str, list[bytes]]  # One file per name, or one per frame.
-_SELECTIONS = 1024
+_cached_selection = functools.lru_cache(maxsize=1024)(Selection)
 
 
 class StreamReader:
     def __init__(self, fields: Collection[str] | None, store: Store, limits: Limits) -> None:
         self._fields, self._store, self._limits = fields, store, limits
-        self._selections: dict[tuple[str, ...], Selection] = {}
 
     def _open(self, url: str) -> BinaryIO:
         if self._store.caches_shards and not urls.is_local(url):
             size, stamp = self._store.stat(url)
-            if size and stamp:  # Without a stamp, a copy could not be told from a stale one.
+            if size and stamp:  # Without a stamp, we could not tell if a cached copy is stale.
                 name = xxhash.xxh3_128_hexdigest(f"{urls.redact(url)} {size} {stamp}".encode())
                 descriptor = Cache(self._store).open(File(url, size, name), verify=False)
                 if descriptor is not None:
                     return os.fdopen(descriptor, "rb")
         return self._store.open(url)
 
-    def _selection(self, members: Collection[str]) -> Selection:
-        names = tuple(members)
-        if names not in self._selections:
-            if len(self._selections) > _SELECTIONS:
-                self._selections.clear()
-            self._selections[names] = Selection(names, self._fields)
-        return self._selections[names]
+    def _selection(self, names: Collection[str]) -> Selection:
+        fields = None if self._fields is None else tuple(self._fields)
+        return _cached_selection(tuple(names), fields)
 
     def undecoded(self, url: str) -> Iterator[tuple[str, Members]]:
         """Each sample's key and chosen members."""
@@ -54,12 +51,12 @@ class StreamReader:
         sample: Sample = {"__key__": key}
         where = f"{urls.redact(url)}, sample {key!r}"
         for name, files in members.items():
-            codec = codecs.codec_of(name)
+            codec = codec_of(name)
             if codec.field in sample:
                 raise stored_twice(where, codec.field)
             try:
-                values = [codecs.decode(codec, data, self._limits) for data in files]
-                sample[codec.field] = np.stack(values) if codecs.FRAME in name else values[0]
+                values = [codec.decode(data, self._limits) for data in files]
+                sample[codec.field] = np.stack(values) if codec.file_per_frame else values[0]
             except Exception as error:
-                raise codecs.undecodable(where, name, error) from error
+                raise codec.undecodable(where, error) from error
         return self._selection(members).finish(sample)

@@ -1,13 +1,12 @@
 """Walks any tar from front to back, grouping its members into samples.
 
-`tarfile` and `webdataset` both end without a word when a tar is cut between members or inside a
-header. This walk insists on the end-of-archive marker.
+`tarfile` and `webdataset` both stop without an error when a tar is cut between members or inside a
+header. This walk requires the end-of-archive marker.
 """
 
 import bz2
 import logging
 import lzma
-import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -17,6 +16,8 @@ import xxhash
 from isal import igzip, isal_zlib
 
 from ocl_data.errors import DataError, OclDataError
+from ocl_data.shards.codecs import FRAME
+from ocl_data.shards.codecs.image import FRAME_FILE
 from ocl_data.shards.limits import LimitError, Limits
 from ocl_data.storage import urls
 from ocl_data.storage.store import Store
@@ -33,7 +34,6 @@ _BROKEN: tuple[Any, ...] = (
     isal_zlib.IsalError,
     lzma.LZMAError,
 )
-_FRAME = re.compile(r"(.+)\.(\d{6})\.(jpe?g|png)", re.IGNORECASE)
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
@@ -48,7 +48,7 @@ def is_compressed(start: bytes) -> bool:
 
 
 class _Forward:
-    """Gives `tarfile` the `seek` and `tell` that it wants, over a stream that only reads on."""
+    """Gives `tarfile` the `seek` and `tell` that it needs, over a stream that cannot seek."""
 
     def __init__(self, stream: IO[bytes], limits: Limits) -> None:
         self._stream, self._limits = stream, limits
@@ -82,7 +82,7 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 class Walk:
-    """Iterates (key, entries). Afterwards `size` and `checksum` describe the unpacked tar."""
+    """Iterates (key, entries). Afterwards `file` has the size and digest of the unpacked tar."""
 
     def __init__(self, url: str, stream: IO[bytes], limits: Limits) -> None:
         self._where = urls.redact(url)
@@ -90,18 +90,10 @@ class Walk:
         for magic, unpack in _UNPACK.items():
             if start.startswith(magic):
                 stream = unpack(stream)
-        self._file = _Forward(stream, limits)
-
-    @property
-    def size(self) -> int:
-        return self._file.position
-
-    @property
-    def checksum(self) -> str:
-        return self._file.digest.hexdigest()
+        self.file = _Forward(stream, limits)
 
     def __iter__(self) -> Iterator[tuple[str, list[Entry]]]:
-        current, entries = ("", ""), dict[str, Entry]()
+        file, current, entries = self.file, ("", ""), dict[str, Entry]()
         try:
             for folder, key, entry in self._members():
                 if entries and (folder, key) != current:
@@ -114,19 +106,21 @@ class Walk:
                         "Give each sample a key of its own."
                     )
         except LimitError as error:
-            raise LimitError(f"{self._where}, the member at byte {self.size}: {error}") from None
+            raise LimitError(
+                f"{self._where}, the member at byte {file.position}: {error}"
+            ) from None
         except OclDataError:
             raise
         except _BROKEN as error:
             raise DataError(
-                f"{self._where} is cut or damaged near byte {self.size}, or is not a tar: {error}. "
-                "Copy or write it again."
+                f"{self._where} is cut or damaged near byte {file.position}, or is not a tar: "
+                f"{error}. Copy or write it again."
             ) from None
         if entries:
             yield current[1], list(entries.values())
 
     def _members(self) -> Iterator[tuple[str, str, Entry]]:
-        file: Any = self._file
+        file: Any = self.file
         with tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader) as tar:
             while (info := tar.next()) is not None:
                 tar.members.clear()  # type: ignore[attr-defined]
@@ -142,11 +136,11 @@ class Walk:
                 if not name:
                     log.warning("%s: %s has no extension and is no sample.", self._where, info.name)
                     continue
-                data = self._file.read(info.size)
+                data = self.file.read(info.size)
                 if len(data) != info.size:
                     raise EOFError(f"it ends inside {info.name}")
                 yield folder, key, Entry(name, info.offset_data, data)
-        while rest := self._file.read(512):
+        while rest := self.file.read(512):
             if rest.strip(b"\0"):
                 raise EOFError("data follows its end marker")
 
@@ -161,8 +155,8 @@ def group_frames(entries: list[Entry]) -> dict[str, list[Entry]]:
     """Entries by name, with `video.000000.jpg`, `video.000001.jpg`, ... as `video.*.jpg`."""
     groups: dict[str, list[Entry]] = {}
     for entry in sorted(entries):
-        match = _FRAME.fullmatch(entry.name)
-        name = f"{match[1]}.*.{match[3]}" if match else entry.name
+        match = FRAME_FILE.fullmatch(entry.name)
+        name = f"{match[1]}{FRAME}{match[3]}" if match else entry.name
         in_sequence = match and int(match[2]) == len(groups.get(name, ()))
         groups.setdefault(name if in_sequence else entry.name, []).append(entry)
     return groups

@@ -7,9 +7,10 @@ import xxhash
 
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.progress import progress_bar
-from ocl_data.shards import codecs, tars
+from ocl_data.shards import tars
 from ocl_data.shards.catalog import Table
-from ocl_data.shards.index import Member, checksum
+from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.index import checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
 from ocl_data.storage import urls
@@ -22,12 +23,6 @@ class Verdict(NamedTuple):
     url: str
     problems: list[str]
     indexed: bool = True  # Without an index there are no checksums, so members are decoded.
-
-
-def _is_sound(store: Store, url: str, member: Member) -> bool:
-    whole = [(member.offset, member.size, member.checksum)]
-    pieces = member.frames if codecs.FRAME in member.name else whole
-    return all(checksum(store.read_range(url, at, at + n)) == digest for at, n, digest in pieces)
 
 
 def _problems(store: Store, table: Table, layer: str, number: int, file: File) -> Iterator[str]:
@@ -44,7 +39,10 @@ def _problems(store: Store, table: Table, layer: str, number: int, file: File) -
     yield f"has {size} bytes instead of {file.size}" if size != file.size else "fails its checksum"
     for row in table.rows(layer, number):
         for member in row.members:
-            if not _is_sound(store, file.url, member):
+            if any(
+                checksum(store.read_range(file.url, offset, offset + size)) != expected
+                for offset, size, expected in member.files()
+            ):
                 yield f"sample {row.key!r}: member {member.name!r} is damaged"
 
 
@@ -53,8 +51,8 @@ def _foreign_problems(store: Store, url: str) -> Iterator[str]:
         for key, entries in tars.walk(store, url, Limits()):
             for name, _, data in entries:
                 try:
-                    if codecs.codec_of(name).kind != "pickle":
-                        codecs.decode(codecs.codec_of(name), data, Limits())
+                    if not codec_of(name).runs_code:
+                        codec_of(name).decode(data, Limits())
                 except Exception as error:
                     yield f"sample {key!r}: member {name!r} cannot be decoded: {error}"
     except (DataError, NotFoundError) as error:

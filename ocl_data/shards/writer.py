@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from ocl_data.errors import DataError, suggest
-from ocl_data.shards import codecs
-from ocl_data.shards.encoding import Blob, Encoded
+from ocl_data.shards.codecs import Blob, codec_of, parse_layout
+from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index, Member, Row, checksum
 from ocl_data.shards.index_writer import IndexWriter
 from ocl_data.shards.manifest import Layer, Shard, Stored, index_name
@@ -21,11 +21,11 @@ from ocl_data.storage import urls
 
 log = logging.getLogger(__name__)
 _BLOCK = 512
-_SMALL_METADATA = 256
+_SMALL = 256
 
 
 class Publisher(Protocol):
-    """A `Store` for a name that only this writer uses, and a `Claim` for a shared one."""
+    """Makes a file appear whole: a `Store`, or a `Claim` if other writers may use the name."""
 
     def publishing(self, url: str) -> AbstractContextManager[Path]: ...
 
@@ -55,47 +55,38 @@ def write_shard(
         out = _Hashing(file)
         with TarWriter(out, encoder=False, keep_meta=True, mtime=0, compress=False) as tar:
             for sample in samples:
-                members = [_write_member(tar, sample.key, blob) for blob in sample.blobs]
-                for member, blob in zip(members, sample.blobs, strict=True):
-                    if is_metadata(blob, metadata_fields):
-                        member.inline = blob.data
+                members = [
+                    index_entry(blob, _write_files(tar, sample.key, blob), metadata_fields)
+                    for blob in sample.blobs
+                ]
                 rows.append(Row(sample.key, members, sample.origin, sample.inputs))
         size = file.tell()
     return Shard(path, size, out.digest.hexdigest(), len(rows)), rows
 
 
-def is_metadata(blob: Blob, metadata_fields: Collection[str] | None) -> bool:
-    """Whether the index keeps a copy. Unless the fields are named, it does of small members."""
-    if blob.frame_sizes:
-        return False
-    if metadata_fields is None:
-        return len(blob.data) <= _SMALL_METADATA
-    return codecs.codec_of(blob.name).field in metadata_fields
-
-
-def _write_member(tar: Any, key: str, blob: Blob) -> Member:
-    def put(name: str, data: bytes) -> int:
+def _write_files(tar: Any, key: str, blob: Blob) -> list[int]:
+    """Write a member's files, and return where the bytes of each begin in the tar."""
+    offsets = []
+    for name, data in blob.files().items():
         tar.write({"__key__": key, name: data})
-        return int(tar.tarstream.offset) - len(data) - -len(data) % _BLOCK
-
-    if codecs.FRAME not in blob.name:
-        return describe(blob, put(blob.name, blob.data))
-    member = describe(blob, 0)
-    for number, (start, size, digest) in enumerate(member.frames):
-        name = blob.name.replace(codecs.FRAME, f".{number:06d}.")
-        member.frames[number] = put(name, blob.data[start : start + size]), size, digest
-    member.offset = member.frames[0][0]
-    return member
+        offsets.append(tar.tarstream.offset - len(data) - -len(data) % _BLOCK)
+    return offsets
 
 
-def describe(blob: Blob, offset: int) -> Member:
-    """The index entry of a member whose bytes begin at `offset` in its tar."""
-    frames, data = [], memoryview(blob.data)
-    start = len(data) - sum(blob.frame_sizes)
-    for size in blob.frame_sizes:
-        frames.append((offset + start, size, checksum(data[start : start + size])))
-        start += size
-    return Member(blob.name, offset, len(data), checksum(data), blob.layout, frames)
+def index_entry(blob: Blob, offsets: list[int], metadata_fields: Collection[str] | None) -> Member:
+    """The index entry of a member whose files begin at `offsets` in the tar.
+
+    It holds a copy of the member if that is one of the `metadata_fields` or, without those, small.
+    """
+    codec, data = codec_of(blob.name), memoryview(blob.data)
+    places = offsets if codec.file_per_frame else [offsets[0] + start for start, _ in blob.frames]
+    frames = [
+        (place, size, checksum(data[start : start + size]))
+        for place, (start, size) in zip(places, blob.frames, strict=True)
+    ]
+    copied = len(data) <= _SMALL if metadata_fields is None else codec.field in metadata_fields
+    inline = blob.setup if frames else blob.data if copied else b""
+    return Member(blob.name, offsets[0], len(data), checksum(data), blob.layout, frames, inline)
 
 
 def file_checksum(path: str | Path) -> str:
@@ -159,13 +150,13 @@ def summarise_fields(index: Index) -> dict[str, dict[str, Any]]:
     layouts: dict[str, list[tuple[str, tuple[int, ...]]]] = {}
     members = index.arrays["members"]
     for number, name in enumerate(index.names):
-        field, chosen = codecs.codec_of(name).field, members["name"] == number
+        field, chosen = codec_of(name).field, members["name"] == number
         entry = fields.setdefault(field, {"members": [], "samples": 0, "bytes": 0})
         entry["members"] = sorted([*entry["members"], name])
         entry["samples"] += int(chosen.sum())
         entry["bytes"] += int(members["size"][chosen].sum())
         used = (index.text("layouts", layout) for layout in np.unique(members["layout"][chosen]))
-        layouts.setdefault(field, []).extend(map(codecs.parse_layout, filter(None, used)))
+        layouts.setdefault(field, []).extend(map(parse_layout, filter(None, used)))
     for field, found in layouts.items():
         if found:
             fields[field]["dtype"] = "|".join(sorted({np.dtype(kind).name for kind, _ in found}))

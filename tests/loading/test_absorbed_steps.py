@@ -12,7 +12,7 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError
-from ocl_data.shards import arrays
+from ocl_data.shards.codecs import npy as arrays
 from tests.support.data import assert_same, keys, numbered, snapshot, write_videos
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ocl_data.convert.source import Job, OwnSource, Raw, option
 from ocl_data.errors import ConfigError, suggest
 from ocl_data.shards import codecs, manifest, scan, tars
-from ocl_data.shards.arrays import VIDEO_RANK
-from ocl_data.shards.encoding import Encoded, stored_blob
+from ocl_data.shards.codecs.npy import VIDEO_RANK
+from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
 from ocl_data.shards.selection import Selection
@@ -24,11 +24,11 @@ def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
     for blob in sample.blobs:
         codec, shape = codecs.codec_of(blob.name), codecs.parse_layout(blob.layout)[1]
         framed = len(shape) >= VIDEO_RANK if videos is None else codec.field in videos
-        if framed and codec.kind == "npy" and not blob.layout.startswith("|O"):
+        if framed and codec.has_frames and not blob.layout.startswith("|O"):
             try:
-                blob = stored_blob(blob.name, blob.data, framed=True)
+                blob = codec.store(blob.data, framed=True)
             except Exception as error:
-                raise codecs.undecodable(sample.origin, blob.name, error) from error
+                raise codec.undecodable(sample.origin, error) from error
         blobs.append(blob)
     return sample._replace(blobs=blobs)
 

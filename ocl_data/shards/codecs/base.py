@@ -1,0 +1,168 @@
+"""What every encoding can do: decode a member or some of its frames, describe it, and write it."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ocl_data.errors import DataError
+from ocl_data.shards.codecs.compression import compress, inflate
+from ocl_data.shards.limits import NO_LIMITS, Limits
+from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Array
+
+FRAME = ".*."  # In the index, `video.*.jpg` stands for video.000000.jpg, video.000001.jpg, ...
+BY_EXTENSION: dict[str, type["Codec"]] = {}
+
+
+class Blob(NamedTuple):
+    """One member's bytes, and what the index records of them."""
+
+    name: str
+    data: bytes
+    layout: str = ""  # See `format_layout`.
+    frames: Sequence[tuple[int, int]] = ()  # Where each frame starts in `data`, and its size.
+    setup: bytes = b""  # What else the codec needs to read single frames, such as keyframes.
+
+    def files(self) -> dict[str, bytes]:
+        """The files in the tar, by their names after the key."""
+        if FRAME not in self.name:
+            return {self.name: self.data}
+        return {
+            self.name.replace(FRAME, f".{number:06d}."): self.data[start : start + size]
+            for number, (start, size) in enumerate(self.frames)
+        }
+
+
+class _MemberName(NamedTuple):
+    name: str  # Such as `depth.npy.gz`.
+    field: str  # Such as `depth`.
+    zipped: bool
+    file_per_frame: bool = False  # Whether the name holds `FRAME`.
+
+
+class Codec(_MemberName):
+    """Reads and writes the members of one name. This base class leaves them as raw bytes."""
+
+    kind = "bytes"  # For messages.
+    extensions: tuple[str, ...] = ()
+    plain_words: tuple[str, ...] = ()  # Extensions that are also common names of fields.
+    has_entries = False  # Whether `fields` may name one entry of the value, as in `objects.bbox`.
+    has_frames = False  # Whether a single file can be a frame field.
+    runs_code = False  # Whether it decodes only with `allow_pickle`.
+
+    def __init_subclass__(cls) -> None:
+        BY_EXTENSION.update(dict.fromkeys(vars(cls).get("extensions", ()), cls))
+
+    def decode(self, data: Bytes, limits: Limits) -> Any:
+        """The value of a whole file, which may be gzipped."""
+        return self.load(inflate(data, limits) if self.zipped else data, limits)
+
+    def load(self, data: Bytes, limits: Limits) -> Any:
+        """The value of a whole file that is not gzipped."""
+        return bytes(data)
+
+    def ranges(self, table: Array, frames: range, setup: bytes) -> Array:
+        """The rows of a member's frame table whose bytes are needed to decode `frames`."""
+        return table[as_slice(frames)]
+
+    def decode_frames(
+        self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
+    ) -> Any:
+        """The stacked `frames`, from the bytes of each row that `ranges` chose."""
+        limits.check("member_bytes", len(pieces) * int(np.prod(parse_layout(layout)[1][1:])))
+        return np.stack([self.decode(piece, limits) for piece in pieces])
+
+    def undecodable(self, where: str, error: Exception) -> DataError:
+        kind = type(error) if isinstance(error, DataError) else DataError
+        cause = error if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+        return kind(
+            f"{where}: cannot decode member {self.name!r}: {str(cause).rstrip('.')}. To go "
+            "without it, leave it out of `fields` or pass on_error='skip'."
+        )
+
+    def describe(self, data: bytes) -> Blob:
+        """A file, unchanged, with the layout and the frames that its header shows."""
+        return Blob(self.name, data)
+
+    @staticmethod
+    def extension_for(value: Any, framed: bool) -> str | None:
+        """The extension for a value whose name has none, if this is the encoding for its type."""
+        return None
+
+    def accepts(self, value: Any) -> bool:
+        """Whether to use this encoding for a value whose name ends in one of its extensions."""
+        return bool(self.extensions)
+
+    def dump(self, value: Any) -> bytes:
+        """The inverse of `load`. Raises if the value would not read back as it is."""
+        raise NotImplementedError
+
+    def encode(self, value: Any, framed: bool) -> Blob:
+        """The member for a value. `framed` says that it is one of the `frame_fields`."""
+        self.check_name()
+        if framed and not self.has_frames:
+            raise DataError("a frame field must be an array or a list of image files")
+        data = self.dump(value)
+        return self.store(compress(data) if self.zipped else data, framed)
+
+    def encode_file(self, data: bytes, framed: bool) -> Blob:
+        """The member for the bytes of a file that is already in this encoding."""
+        self.check_name()
+        try:
+            self.check_file(data)
+            return self.store(data, framed)
+        except Exception as error:
+            raise DataError(
+                f"its name says {'gzipped ' * self.zipped}{self.kind}, which the bytes are not "
+                f"({error}). Correct them or, to keep them as they are, call the field "
+                f"'{self.name}.bin'"
+            ) from error
+
+    def store(self, data: bytes, framed: bool) -> Blob:
+        """Like `describe`, but it may rewrite the file so that its frames can be read singly."""
+        return self.describe(data)
+
+    def check_file(self, data: bytes) -> None:
+        """Raise if the bytes are not a whole file. Override it where decoding is slow or unsafe."""
+        self.decode(data, NO_LIMITS)
+
+    def check_name(self) -> None:
+        if not self.name.startswith(self.field):
+            raise DataError(f"it would be read as the field {self.field!r}; rename it")
+
+
+def format_layout(dtype: np.dtype[Any], shape: Sequence[int]) -> str:
+    """A decoded member's dtype and shape as the index holds them, such as `|u1:480,640,3`."""
+    return f"{dtype.str}:{','.join(map(str, shape))}"
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_layout(layout: str) -> tuple[str, tuple[int, ...]]:
+    dtype, _, shape = layout.partition(":")
+    return dtype, tuple(int(size) for size in shape.split(",") if size)
+
+
+def back_to_back(sizes: Sequence[int], start: int = 0) -> list[tuple[int, int]]:
+    """`Blob.frames` for frames that follow each other without a gap."""
+    return list(zip(itertools.accumulate(sizes, initial=start), sizes, strict=False))
+
+
+def join_frames(name: str, files: Sequence[bytes], frame_layout: str) -> Blob:
+    """The member for a video that has a file per frame."""
+    layout = frame_layout.replace(":", f":{len(files)},")
+    return Blob(name, b"".join(files), layout, back_to_back(list(map(len, files))))
+
+
+def as_slice(frames: range) -> slice:
+    """A range that runs backwards to frame 0 has a negative stop, which a slice must not have."""
+    return slice(frames.start, frames.stop if frames.stop >= 0 else None, frames.step)
+
+
+def unwrapped(value: Any) -> Any:
+    """An enum's value, a tensor's array, and anything else as it is."""
+    value = value.value if isinstance(value, enum.Enum) else value
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else value

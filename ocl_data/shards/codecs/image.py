@@ -1,0 +1,174 @@
+"""Image files, decoded to the pixels that Pillow gives."""
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import Image, UnidentifiedImageError
+
+from ocl_data.errors import DataError
+from ocl_data.shards.codecs import base
+from ocl_data.shards.codecs.npy import as_array
+from ocl_data.shards.limits import Limits
+from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Array
+
+FRAME_FILE = re.compile(r"(.+)\.(\d{6})\.(jpe?g|png)", re.IGNORECASE)  # Field, number, extension.
+_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
+_PNG = b"\x89PNG"
+_LAST_BYTES = (b"\xff\xd9", b"IEND\xaeB`\x82")  # Of a JPEG and of a PNG.
+
+
+class ImageFile(base.Codec):
+    kind = "image"
+    extensions = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm")
+
+    def load(self, data: Bytes, limits: Limits) -> Any:
+        """H,W,3 in RGB, without EXIF rotation. uint8, or uint16 for a 16-bit file."""
+        jpeg = _jpeg_size(data)
+        height, width = jpeg or image_size(data)
+        limits.check("image_pixels", height * width)
+        if jpeg:
+            with contextlib.suppress(ValueError):  # Pillow, below, reads more kinds of JPEG.
+                return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
+        if _is_deep_png(data):
+            pixels = decode_png(data)
+            return np.repeat(pixels, 3 // pixels.shape[2], axis=2)
+        with open_image(data) as image:
+            if image.mode.startswith(("I", "F")):
+                return np.repeat(np.asarray(image)[..., None], 3, axis=2)
+            return np.array(image.convert("RGB"))
+
+    def describe(self, data: bytes) -> base.Blob:
+        if self.zipped:
+            return base.Blob(self.name, data)
+        dtype = np.dtype(np.uint16 if _is_deep_png(data) else np.uint8)
+        return base.Blob(self.name, data, base.format_layout(dtype, (*image_size(data), 3)))
+
+    @staticmethod
+    def extension_for(value: Any, framed: bool) -> str | None:
+        return "png" if isinstance(value, Image.Image) else None
+
+    def dump(self, value: Any) -> bytes:
+        extension = self.name.lower().removesuffix(".gz").rpartition(".")[2]
+        _check_pixels(value, extension)
+        return encode_image(value, extension)
+
+    def encode(self, value: Any, framed: bool) -> base.Blob:
+        """A list of images or of their files is a video, and each frame gets a file in the tar."""
+        if not isinstance(value, list | tuple):
+            return super().encode(value, framed)
+        field, _, extension = self.name.rpartition(".")
+        if not field or extension.lower() not in ("jpg", "jpeg", "png"):
+            raise DataError("a video of image files needs a name like 'video.jpg' or 'video.png'")
+        frames = [
+            self.encode_file(bytes(frame), False)
+            if isinstance(frame, Bytes)
+            else self.describe(self.dump(base.unwrapped(frame)))
+            for frame in value
+        ]
+        layouts = {frame.layout for frame in frames}
+        if len(layouts) != 1:
+            raise DataError(f"a video needs frames, all of one size, not {sorted(layouts)}")
+        files = [frame.data for frame in frames]
+        return base.join_frames(f"{field}{base.FRAME}{extension}", files, layouts.pop())
+
+    def check_file(self, data: bytes) -> None:
+        """Decoding is slow, so a proper ending is enough. `describe` checks the header."""
+        if self.zipped or not data.endswith(_LAST_BYTES):
+            super().check_file(data)
+
+
+@contextlib.contextmanager
+def open_image(data: Bytes) -> Iterator[Image.Image]:
+    """Open an image in the format that its bytes show, whatever its extension says."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # See `Limits`.
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise DataError("it is not an image file") from None
+    with image:
+        yield image
+
+
+def _jpeg_size(data: Bytes) -> tuple[int, int] | None:
+    """Height and width, if this is a JPEG that simplejpeg decodes as Pillow would."""
+    if data[:2] == b"\xff\xd8":
+        with contextlib.suppress(ValueError, KeyError):
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if colours in ("YCbCr", "Gray"):
+                return height, width
+    return None
+
+
+def image_size(data: Bytes) -> tuple[int, int]:
+    """Height and width as stored, from the header alone."""
+    if data[:4] == _PNG and data[12:16] == b"IHDR":
+        return int.from_bytes(data[20:24], "big"), int.from_bytes(data[16:20], "big")
+    if size := _jpeg_size(data):
+        return size
+    with open_image(data) as image:
+        return image.height, image.width
+
+
+def _is_deep_png(data: Bytes) -> bool:
+    return data[:4] == _PNG and data[24:25] == b"\x10"
+
+
+def decode_png(data: Bytes) -> Array:
+    """A grey or RGB PNG as H,W,1 or H,W,3 at its own bit depth, which Pillow would cut to 8."""
+    import cv2
+
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if image is None:
+        raise DataError("it is not a whole PNG file")
+    if image.ndim == 2:
+        return image[..., None]
+    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB if image.shape[2] == 3 else cv2.COLOR_BGRA2RGB)
+
+
+def encode_image(image: Array | Image.Image, extension: str) -> bytes:
+    if not isinstance(image, Image.Image):
+        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    file = io.BytesIO()
+    image.save(file, Image.registered_extensions()[f".{extension}"], quality=95)
+    return file.getvalue()
+
+
+def _check_pixels(image: Any, extension: str) -> None:
+    """Raise if reading the image back as RGB would lose anything but an opaque alpha channel."""
+    if isinstance(image, Image.Image):
+        if not image.mode.startswith(("I", "F")):
+            if (
+                image.has_transparency_data
+                and np.asarray(image.convert("RGBA"))[..., 3].min() < 255
+            ):
+                raise DataError(
+                    "images are read as RGB, so it would lose its transparency; give "
+                    "`image.convert('RGB')`, or `np.array(image.convert('RGBA'))` under a name "
+                    "without an extension"
+                )
+            return
+        image = np.asarray(image)
+        if image.dtype.kind in "iu" and np.array_equal(image, image.astype(np.uint16)):
+            image = image.astype(np.uint16)
+    if not isinstance(image, np.ndarray):
+        raise DataError(f"a {type(image).__name__} is no image; give an array or a file's bytes")
+    image = as_array(image)
+    channels = {2: 1, 3: image.shape[-1] if image.ndim else 0}.get(image.ndim)
+    is_opaque = channels in (2, 4) and image.dtype == np.uint8 and (image[..., -1] == 255).all()
+    if image.dtype == np.uint8 and (channels in (1, 3) or is_opaque):
+        return
+    is_deep = image.dtype == np.uint16 and extension == "png"
+    if not (channels == 1 and (is_deep or image.dtype == bool)):
+        raise DataError(
+            f"{image.dtype} pixels of the shape {image.shape} would not read back from a "
+            f".{extension}, which holds uint8 grey or RGB (a .png also uint16 grey). Drop the "
+            "extension to store them as an array"
+        )
