@@ -13,11 +13,17 @@ from ocl_data.types import Array
 
 
 class Buckets(NamedTuple):
-    """What the `plan` of a step that forms batches returns."""
+    """What the `plan` of a step that forms batches returns.
 
-    sizes: Array  # Of each item.
-    classes: int  # In training, items are shuffled within each of this many ranges of sizes.
-    # From ascending sizes and the loader's batch size to where each batch begins, and the end.
+    Attributes:
+        sizes: Of each item.
+        classes: In training, items are shuffled within each of this many ranges of sizes.
+        cuts: From ascending sizes and the loader's batch size to where each batch begins, and
+            where the last one ends.
+    """
+
+    sizes: Array
+    classes: int
     cuts: Callable[[Sequence[float], int], list[int]]
 
 

@@ -1,7 +1,7 @@
 """What an epoch holds before it is shuffled: a numbered set of items, computed on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
 
@@ -45,6 +45,12 @@ class Items(ABC):
     def repeat(self, times: int | None = None) -> "Items":
         """All of them `times` times, or for ever. Each repeat is augmented anew."""
         return _Repeated(self, times)
+
+    def resample(
+        self, groups: Iterable[Sequence[int]], weights: Sequence[float], size: int
+    ) -> "Items":
+        """`size` of them, drawn anew in each epoch from groups of positions, by their weights."""
+        return Weighted([self.select(group) for group in groups], weights, size)
 
 
 def mark_round(items: Array, rounds: Array | int) -> Array:

@@ -1,9 +1,10 @@
 """Steps of a chain, and `Pipe`."""
 
 from ocl_data.effect import Effect
+from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Items
 from ocl_data.transforms.balance import Balance
-from ocl_data.transforms.base import Frames, StoredFields, Transform
+from ocl_data.transforms.base import Batcher, Frames, StoredFields, Transform
 from ocl_data.transforms.bucketing import Bucket
 from ocl_data.transforms.combining import ConcatSequences, Mixup
 from ocl_data.transforms.consecutive import SampleConsecutive, SplitConsecutive
@@ -20,7 +21,9 @@ from ocl_data.transforms.windows import SpatialSlidingWindow
 
 __all__ = [
     "Balance",
+    "Batcher",
     "Bucket",
+    "Buckets",
     "ConcatSequences",
     "DecodeRandomStridedWindow",
     "DecodeRandomWindow",

@@ -7,7 +7,7 @@ import numpy as np
 
 from ocl_data.effect import CHOOSES, Effect
 from ocl_data.errors import ConfigError, require_count, require_positive, suggest
-from ocl_data.plan.items import Items, Weighted
+from ocl_data.plan.items import Items
 from ocl_data.transforms.base import StoredFields, Transform
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
@@ -62,5 +62,5 @@ class Balance(Transform):
                 )
         if not weights:
             return items.span(0, 0)
-        groups = [items.select(by_text[str(label)]) for label in weights]
-        return Weighted(groups, list(weights.values()), self.size or items.size)
+        groups = (by_text[str(label)] for label in weights)
+        return items.resample(groups, list(weights.values()), self.size or items.size)
