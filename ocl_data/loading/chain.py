@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ocl_data.effect import Effect, effects_of
 from ocl_data.errors import ConfigError, TransformError
@@ -12,6 +12,7 @@ from ocl_data.transforms.base import OneToOne, Transform
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample, names
 
+T = TypeVar("T")
 Steps = Mapping[str, Transform | None] | Sequence[Transform] | None
 
 
@@ -28,6 +29,25 @@ class Step(NamedTuple):
         stage = f"running the step {name!r} on"
         monitor.origins.note_sample(stage, sample, transform.is_batch_transform)
         seed_own(name, transform)
+
+    def run(self, function: Callable[[Sample], T], sample: Sample, monitor: Monitor) -> T:
+        """Call a function of this step, with its generators seeded and its errors named."""
+        self.enter(sample, monitor)
+        try:
+            result = function(sample)
+        except Exception as error:
+            raise self.failure(sample, error, monitor) from error
+        monitor.timings.lap(self.name)
+        return result
+
+    def apply(self, sample: Sample) -> Sample:
+        """Only for a one-to-one step."""
+        transform = self.transform
+        if isinstance(transform, OneToOne) and type(transform).__call__ is OneToOne.__call__:
+            return transform.apply(sample)
+        if len(results := list[Sample](transform([sample]))) != 1:
+            raise ConfigError(f"it sets one_to_one, but made {len(results)} samples of one")
+        return results[0]
 
     def failure(self, sample: Any, error: Exception, monitor: Monitor) -> TransformError:
         what, is_batch = f"S{str(self)[1:]}", self.transform.is_batch_transform
@@ -65,18 +85,7 @@ def may_draw(steps: Iterable[Step]) -> bool:
 def apply_steps(steps: Iterable[Step], sample: Sample, monitor: Monitor) -> Sample:
     """Take one sample or batch through one-to-one steps."""
     for step in steps:
-        transform = step.transform
-        step.enter(sample, monitor)
-        try:
-            if isinstance(transform, OneToOne) and type(transform).__call__ is OneToOne.__call__:
-                sample = transform.apply(sample)
-            elif len(results := list(transform([sample]))) == 1:
-                sample = results[0]
-            else:
-                raise ConfigError(f"it sets one_to_one, but made {len(results)} samples of one")
-        except Exception as error:
-            raise step.failure(sample, error, monitor) from error
-        monitor.timings.lap(step.name)
+        sample = step.run(step.apply, sample, monitor)
     return sample
 
 

@@ -66,14 +66,8 @@ def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed:
 
     def load_clip(number: int, monitor: Monitor) -> Sample:
         sample = apply_steps(choice.before, load(number, monitor), monitor)
-        if finish := clips[number][1]:
-            step.enter(sample, monitor)
-            try:
-                sample = finish(sample)
-            except Exception as error:
-                raise step.failure(sample, error, monitor) from error
-            monitor.timings.lap(step.name)
-        return sample
+        finish = clips[number][1]
+        return step.run(finish, sample, monitor) if finish else sample
 
     return load_clip
 

@@ -91,23 +91,17 @@ class _Stored(StoredFields):
 
     def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
         step, monitor, fields = self._step, self._monitor, names(self._step.transform.fields)
-        stored = [name for field in fields if (name := stored_name(field, self._earlier))]
-        if len(stored) < len(fields):
+        stored = {field: name for field in fields if (name := stored_name(field, self._earlier))}
+        if len(stored) < len(set(fields)):
             return None
-        for error in self._source.missing(stored).values():
+        for error in self._source.missing(stored.values()).values():
             raise error
         rows, row_of_item = np.unique(self._chain.items.rows(), return_inverse=True)
-        fetch = self._source.fetch_metadata(stored)
+        fetch = self._source.fetch_metadata(list(stored.values()))
 
         def value(found: Sample) -> T:
-            sample = found | {
-                f: found[s] for f, s in zip(fields, stored, strict=True) if s in found
-            }
-            step.enter(sample, monitor)
-            try:
-                return function(sample)
-            except Exception as error:
-                raise step.failure(sample, error, monitor) from error
+            renamed = {new: found[old] for new, old in stored.items() if old in found}
+            return step.run(function, found | renamed, monitor)
 
         def chunks() -> Iterator[list[T | None]]:
             for start in range(0, len(rows), _METADATA_ROWS):

@@ -73,7 +73,7 @@ class State(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         """Plain Python values only, which `torch.load` accepts by default."""
         saved = {"version": VERSION, "seed": self.seed, **self.position._asdict()}
-        saved["earlier"] = [list(leg) for leg in self.position.earlier]
+        saved["earlier"] = [list(segment) for segment in self.position.earlier]
         if self.layout:
             saved |= self.layout._asdict() | {"order": self.layout.order._asdict()}
         return saved
@@ -87,7 +87,7 @@ class State(NamedTuple):
                 f"to version {VERSION}. Upgrade ocl_data."
             )
         try:
-            earlier = tuple(EpochSegment(*leg) for leg in saved["earlier"])
+            earlier = tuple(EpochSegment(*segment) for segment in saved["earlier"])
             steps = saved["epoch"], saved["step"], saved["first_step"]
             layout = None
             if "fingerprint" in saved:

@@ -20,13 +20,13 @@ class Order:
     """One shuffle's seed, which stays the same however often a pass comes by."""
 
     given: int | None
-    lane: int
+    depth: int  # Of the shuffle in its Pipe.
 
     def seed(self, context: Context) -> int:
         seed = self.given
         if seed is None or context.epoch is not None:  # In a loader, it only adds to the split's.
             if self not in context.orders:
-                context.orders[self] = context.next_seed(self.lane)
+                context.orders[self] = context.next_seed(self.depth)
             seed = derive_seed(str(seed), context.orders[self])
         return derive_seed(seed, context.round)
 
@@ -56,10 +56,10 @@ def batched(items: Iterable[T], size: int, drop_last: bool = False) -> Iterator[
             yield batch
 
 
-def _in_round(items: Iterable[T], lane: int, number: int) -> Iterator[T]:
+def _in_round(items: Iterable[T], depth: int, number: int) -> Iterator[T]:
     context, iterator = current(), itertools.chain(items)  # Which starts `items` only when asked.
     while True:
-        outer, context.round = context.round, derive_seed(context.round, lane, number)
+        outer, context.round = context.round, derive_seed(context.round, depth, number)
         try:
             item = next(iterator, _END)
         finally:
@@ -69,10 +69,10 @@ def _in_round(items: Iterable[T], lane: int, number: int) -> Iterator[T]:
         yield item
 
 
-def repeated(items: Iterable[T], times: int | None, lane: int) -> Iterator[T]:
+def repeated(items: Iterable[T], times: int | None, depth: int) -> Iterator[T]:
     for number in itertools.count() if times is None else range(times):
         empty = True
-        for item in _in_round(items, lane, number) if number else items:
+        for item in _in_round(items, depth, number) if number else items:
             empty = False
             yield item
         if empty:

@@ -72,9 +72,7 @@ class TrainerProgress(Progress):
         self.position, self.epoch, self._passes = self.now(), None, ()
 
     def start(self) -> Position:
-        if fit_loop.is_fitting(
-            self.trainer
-        ):  # A look at the data from a hook, which moves nothing.
+        if fit_loop.is_fitting(self.trainer):  # A hook looks at the data, which moves nothing.
             position = self.now()
             return position if position.step != self._length else Position(position.epoch)
         self._stop_following()

@@ -142,7 +142,7 @@ def test_a_step_can_still_terminate_a_program_that_it_runs():
 def test_workers_that_hold_the_gil_end_with_their_parent(tmp_path, method, ends_by):
     program = f"""
 import ctypes, multiprocessing, os, pathlib, time
-from tests.loading.test_worker_processes import T, loader
+from tests.loading.workers.test_processes import T, loader
 
 def hang(sample):
     if int(sample["__key__"]) >= 8:

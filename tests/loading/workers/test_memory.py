@@ -125,7 +125,7 @@ def test_without_shared_memory_batches_go_through_the_socket(monkeypatch):
 def test_dev_shm_is_never_used_and_a_kill_leaves_no_worker():
     program = """
 import os, psutil
-from tests.loading.test_memory import module
+from tests.loading.workers.test_memory import module
 batches = iter(module().val_dataloader())
 batch = next(batches)
 workers = psutil.Process().children()

@@ -17,9 +17,9 @@ def training(sizes, window):
     return Plan(Rows(sum(sizes)), True, window and Window(np.cumsum([0, *sizes]), window))
 
 
-def rows(plan, draw, seat, steps=None):
-    at = plan.batches(draw, seat)
-    return [at(step)["row"].tolist() for step in range(plan.steps(seat))][:steps]
+def rows(plan, epoch, share, steps=None):
+    at = plan.batches(epoch, share)
+    return [at(step)["row"].tolist() for step in range(plan.steps(share))][:steps]
 
 
 def flat(ranks):
@@ -41,24 +41,24 @@ def test_a_large_shuffle_is_well_mixed():
 
 def test_the_order_is_pinned():
     """Checkpoints hold only a position, so a change here would break their resume."""
-    draw = EpochSeed(7, 1, True, True)
-    assert rows(training([10], None), draw, RankShare(0, 1, 5)) == [
+    epoch = EpochSeed(7, 1, True, True)
+    assert rows(training([10], None), epoch, RankShare(0, 1, 5)) == [
         [1, 3, 8, 4, 9],
         [7, 2, 0, 5, 6],
     ]
-    assert rows(training([3, 3, 4], 2), draw, RankShare(0, 1, 5)) == [
+    assert rows(training([3, 3, 4], 2), epoch, RankShare(0, 1, 5)) == [
         [6, 1, 0, 2, 7],
         [5, 9, 8, 4, 3],
     ]
-    large = training([10_000_000], None).batches(draw, RankShare(700, 1024, 3))
+    large = training([10_000_000], None).batches(epoch, RankShare(700, 1024, 3))
     assert large(5)["row"].tolist() == [4819908, 2908428, 5975324]
 
 
 @given(shard_sizes, windows, worlds, batches, seeds, st.booleans())
 def test_training_takes_equal_steps_and_no_sample_twice(sizes, window, world, batch, seed, shuffle):
     assume(sum(sizes) >= world * batch)
-    plan, draw = training(sizes, window), EpochSeed(seed, 3, True, shuffle)
-    ranks = [rows(plan, draw, RankShare(rank, world, batch)) for rank in range(world)]
+    plan, epoch = training(sizes, window), EpochSeed(seed, 3, True, shuffle)
+    ranks = [rows(plan, epoch, RankShare(rank, world, batch)) for rank in range(world)]
     assert {len(rank) for rank in ranks} == {sum(sizes) // (world * batch)}
     assert {len(one) for rank in ranks for one in rank} == {batch}
     assert len(set(flat(ranks))) == len(flat(ranks)) > sum(sizes) - world * batch
@@ -84,23 +84,23 @@ def test_evaluation_has_every_sample_once_in_even_steps(size, world, batch):
     seeds,
 )
 @settings(max_examples=300)
-def test_resuming_with_other_ranks_gives_the_rest_once(sizes, window, legs, seed):
-    plan, draw, earlier, seen = training(sizes, window), EpochSeed(seed, 0, True, True), (), []
-    for number, (world, batch, share) in enumerate(legs):
+def test_resuming_with_other_ranks_gives_the_rest_once(sizes, window, segments, seed):
+    plan, epoch, earlier, seen = training(sizes, window), EpochSeed(seed, 0, True, True), (), []
+    for number, (world, batch, part) in enumerate(segments):
         assume(sum(sizes) - len(seen) >= world * batch)
-        seats = [RankShare(rank, world, batch, earlier) for rank in range(world)]
-        left = plan.steps(seats[0])
-        steps = left if number == len(legs) - 1 else int(share * (left - 1))
-        seen += flat(rows(plan, draw, seat, steps) for seat in seats)
+        shares = [RankShare(rank, world, batch, earlier) for rank in range(world)]
+        left = plan.steps(shares[0])
+        steps = left if number == len(segments) - 1 else int(part * (left - 1))
+        seen += flat(rows(plan, epoch, share, steps) for share in shares)
         earlier += (EpochSegment(world, batch, steps),)
     assert len(set(seen)) == len(seen) > sum(sizes) - world * batch
 
 
 @pytest.mark.parametrize("window", [None, 2])
 def test_a_rest_smaller_than_the_new_batch_is_filled_up(window):
-    plan, draw = training([10, 10], window), EpochSeed(0, 0, True, True)
-    before = flat([rows(plan, draw, RankShare(0, 1, 2), 9)])
-    [after] = rows(plan, draw, RankShare(0, 1, 8, (EpochSegment(1, 2, 9),)))
+    plan, epoch = training([10, 10], window), EpochSeed(0, 0, True, True)
+    before = flat([rows(plan, epoch, RankShare(0, 1, 2), 9)])
+    [after] = rows(plan, epoch, RankShare(0, 1, 8, (EpochSegment(1, 2, 9),)))
     assert len(after) == 8 and set(before + after) == set(range(20))
 
 
