@@ -13,7 +13,8 @@ from ocl_data.storage import urls
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()  # Never the global generator, which augmentation uses.
-_FINAL = (PermissionError, FileExistsError, ValueError, TypeError, ImportError, NotImplementedError)
+# These come from a mistake in the program or its arguments, so another try would fail too.
+_FINAL = (AttributeError, FileExistsError, ImportError, NotImplementedError, TypeError, ValueError)
 
 
 class StatusError(Exception):
@@ -67,8 +68,8 @@ class Attempts:
                 f"{where}: access was refused ({cause}). Check the permissions, your credentials "
                 "and `storage_options`."
             ) from None
-        passing = status in (408, 429) or status >= 500 if isinstance(status, int) else None
-        if urls.is_local(self.url) or passing is False or isinstance(error, _FINAL):
+        temporary = status in (408, 429) or status >= 500 if isinstance(status, int) else None
+        if urls.is_local(self.url) or temporary is False or isinstance(error, _FINAL):
             raise StorageError(f"{where}: {cause}") from None
         self.failures += 1
         if self.failures > _setting("OCL_DATA_RETRIES", 10):

@@ -12,6 +12,7 @@ from ocl_data import open_shards, write_shards
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError, NotFoundError, StorageError
+from ocl_data.storage.store import Store
 from tests.support.data import assert_same, cli, foreign_numbered, jitter, keys, snapshot
 
 
@@ -114,6 +115,20 @@ def test_failures_are_bounded_and_keep_secrets(
     assert len(server.requests) == tries
     shown = traceback.format_exception(caught.value)
     assert "hunter2" not in f"{shown}{caplog.text}{made.state_dict()}"
+
+
+def test_a_programming_error_is_not_retried(monkeypatch):
+    monkeypatch.setenv("OCL_DATA_RETRIES", "2")
+    tries = []
+
+    def info(*args):
+        tries.append(args)
+        raise AttributeError("no such method")
+
+    monkeypatch.setattr(fsspec.get_filesystem_class("memory"), "info", info)
+    with pytest.raises(StorageError, match="somewhere/file: AttributeError: no such method"):
+        Store().read("memory://somewhere/file")
+    assert len(tries) == 1
 
 
 def test_storage_options_reach_the_client(site, serve, monkeypatch):
