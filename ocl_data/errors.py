@@ -93,8 +93,7 @@ def require_count(**values: int | None) -> None:
             raise ConfigError(f"`{name}` must be a whole number from 0 up, but it is {value!r}.")
 
 
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+def require_choice(name: str, value: object, choices: Collection[str | None]) -> None:
     if value not in choices:
-        raise ConfigError(
-            f"`{name}` is one of {list(choices)}, not {value!r}.{suggest(str(value), choices)}"
-        )
+        hint = suggest(str(value), filter(None, choices))
+        raise ConfigError(f"`{name}` is one of {list(choices)}, not {value!r}.{hint}")

@@ -1,4 +1,4 @@
-"""How a worker process, of a loader or of a conversion, treats signals, prints and its parent."""
+"""Sets up a loader's or a conversion's worker process: its signals, output, threads and exit."""
 
 import contextlib
 import fcntl
@@ -14,8 +14,8 @@ from multiprocessing import resource_tracker
 from ocl_data.storage.libc import keep_freed_memory
 
 # SLURM sends these to all processes of a job before its time limit. The parent acts on them.
-_NOTICES = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
-_SIGNALS = {*_NOTICES, signal.SIGINT, signal.SIGTERM}
+_SLURM_WARNINGS = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
+_SIGNALS = {*_SLURM_WARNINGS, signal.SIGINT, signal.SIGTERM}
 
 
 @contextlib.contextmanager
@@ -31,10 +31,10 @@ def _blocked(signals: set[signal.Signals]) -> Iterator[None]:
 def signals_held(start_method: str) -> Iterator[None]:
     """Processes that are started in this block get no signal before `become_worker`."""
     if start_method != "fork":
-        with _blocked(_NOTICES):  # Starting this process of Python's unblocks the others.
+        with _blocked(_SLURM_WARNINGS):  # Start it now, as doing so unblocks SIGINT and SIGTERM.
             resource_tracker.ensure_running()
     # A fork server passes its mask on to processes that are not ours, which must stay stoppable.
-    with _blocked(_NOTICES if start_method == "forkserver" else _SIGNALS):
+    with _blocked(_SLURM_WARNINGS if start_method == "forkserver" else _SIGNALS):
         yield
 
 
@@ -43,8 +43,8 @@ def become_worker(outlive_sigterm: bool = False) -> None:
     signal.set_wakeup_fd(-1)  # An inherited one would pass signals on to the parent's event loop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for number in {*_NOTICES, signal.SIGTERM} if outlive_sigterm else _NOTICES:
-        signal.signal(number, lambda *_: None)  # Programs that a step runs would inherit SIG_IGN.
+    for number in {*_SLURM_WARNINGS, signal.SIGTERM} if outlive_sigterm else _SLURM_WARNINGS:
+        signal.signal(number, lambda *_: None)  # Not SIG_IGN, which a step's subprocesses inherit.
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     for stream in (sys.stdout, sys.stderr):
@@ -64,7 +64,7 @@ def use_one_thread() -> None:
 
 
 def flush_prints() -> None:
-    """Call it before handing over a result, after which the worker may be killed."""
+    """Flush printed text. Call it before sending a result, as the worker may then be killed."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -73,7 +73,7 @@ def flush_prints() -> None:
 def _end_with_parent() -> None:
     parent, started_by = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
-    # When the parent's end of this pipe closes, Linux ends us by SIGIO, whoever holds the GIL.
+    # When the parent's end of this pipe closes, SIGIO ends this process, even if the GIL is held.
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)

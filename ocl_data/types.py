@@ -13,5 +13,5 @@ Location = Url | Sequence[Url]
 
 
 def names(fields: str | Iterable[str]) -> tuple[str, ...]:
-    """Field names as a tuple, where one name may be given bare."""
+    """Field names as a tuple. A single string is one name."""
     return (fields,) if isinstance(fields, str) else tuple(fields)

@@ -97,7 +97,7 @@ class Annotations:
 
 @dataclass(frozen=True)
 class MakeSample:
-    """From a record to a sample. Images are in `folder` of `files`."""
+    """Makes a sample of a record, whose image lies in `folder` of `files`."""
 
     files: Files
     folder: str = ""

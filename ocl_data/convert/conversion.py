@@ -65,9 +65,7 @@ class Conversion:
                 job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
             described = self._describe(job)
             outputs = {
-                split: Output(
-                    self.raw.store, self.folder(split), described, overwrite, described["signature"]
-                )
+                split: Output(self.raw.store, self.folder(split), described, overwrite)
                 for split in job.splits
                 if split in self.splits
             }
@@ -99,7 +97,7 @@ def prepare(
     download: bool = True,
     partial: bool = False,
 ) -> list[Conversion]:
-    """What `ocl-data convert NAME` stands for. Nothing is read or written yet."""
+    """The conversions that `ocl-data convert NAME` runs. Nothing is fetched or written yet."""
     sources = []
     for kind in registry.find(name):
         own = {field.name for field in dataclasses.fields(kind)}
@@ -113,7 +111,7 @@ def prepare(
         if raw and not urls.is_local(urls.normalise(raw)) and not source.raw_may_be_url:
             raise ConfigError("--raw is a local folder. To fetch from your own copy, use --mirror.")
         root = Path(urls.normalise(raw or Path("data", source.raw_folder)))
-        if not source.folder and raw and _overlap(raw, str(out)):
+        if not source.folder and raw and _lies_among_raw_files(str(out), raw):
             raise ConfigError("--out lies among the files of --raw. Choose a folder outside.")
         files = Raw(root, mirror, download, partial, Store(), given=raw)
         if chosen is not None:
@@ -128,7 +126,7 @@ def prepare(
     return conversions
 
 
-def _overlap(raw: str, out: str) -> bool:
+def _lies_among_raw_files(out: str, raw: str) -> bool:
     place, target = urls.normalise(raw), urls.normalise(out)
     is_pattern = not os.path.isdir(place) and "." in urls.name(place)
     return f"{target}/".startswith(f"{place}/") or (is_pattern and urls.parent(place) == target)

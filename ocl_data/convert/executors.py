@@ -7,6 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -22,7 +23,7 @@ def available_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def _call(pickled: bytes) -> Any:
+def _run_pickled(pickled: bytes) -> Any:
     try:
         return cloudpickle.loads(pickled)()
     finally:
@@ -63,7 +64,7 @@ class Executor:
 
         try:
             submit(int)  # Forks now, before the source has read anything.
-            yield from _drive(tasks, lambda task: submit(_call, task), lambda: self.workers)
+            yield from _run_in_order(tasks, partial(submit, _run_pickled), lambda: self.workers)
         except concurrent.futures.process.BrokenProcessPool:
             raise OclDataError(
                 "A worker process died, most likely for lack of memory. Run again with fewer "
@@ -85,14 +86,14 @@ class Executor:
                 f"No Dask scheduler answers at {self.scheduler} ({error}). Check --scheduler."
             ) from None
         with client:
-            yield from _drive(
+            yield from _run_in_order(
                 tasks,
-                lambda task: client.submit(_call, task, pure=False),
+                partial(client.submit, _run_pickled, pure=False),
                 lambda: max(sum(client.nthreads().values()), self.workers, 1),
             )
 
 
-def _drive(
+def _run_in_order(
     tasks: Iterable[Callable[[], T]], submit: Callable[[bytes], Any], slots: Callable[[], int]
 ) -> Iterator[T]:
     pending: deque[Any] = deque()

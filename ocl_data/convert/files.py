@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 from isal import igzip, isal_zlib
@@ -23,6 +23,7 @@ from ocl_data.progress import progress_bar
 from ocl_data.storage import local
 from ocl_data.types import names
 
+T = TypeVar("T")
 _BROKEN: tuple[Any, ...] = (
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -52,7 +53,7 @@ def _reading(archive: Path) -> Iterator[None]:
 
 
 def wrong_format(path: Path, name: str) -> str | None:
-    """How the file at `path` shows that it is not what `name` says, such as an error page."""
+    """Why the file at `path` is not of the format that `name` ends in. None if it seems to be."""
     with path.open("rb") as file:
         start = file.read(512)
     suffix = Path(name).suffix.lower()
@@ -73,12 +74,12 @@ def wrong_format(path: Path, name: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=16)
-def _contents(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], bytes]]:
-    """An archive's members. Each process opens its own, since a fork shares file positions."""
+def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], bytes]]:
+    """A reader for each member. Cached by `pid`, as forked processes share file positions."""
     if zipfile.is_zipfile(archive) or archive.suffix == ".zip":
         packed = zipfile.ZipFile(archive)
         entries = (entry for entry in packed.infolist() if not entry.is_dir())
-        return {_tidy(e.filename): functools.partial(packed.read, e) for e in entries}
+        return {_normalise(e.filename): functools.partial(packed.read, e) for e in entries}
 
     def read(offset: int, size: int) -> bytes:
         with archive.open("rb") as file:
@@ -86,76 +87,76 @@ def _contents(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], byt
 
     with tarfile.open(archive, "r:") as tar:
         members = (member for member in tar if member.isreg())
-        return {_tidy(m.name): functools.partial(read, m.offset_data, m.size) for m in members}
+        return {_normalise(m.name): functools.partial(read, m.offset_data, m.size) for m in members}
 
 
-def _tidy(path: str) -> str:
+def _normalise(path: str) -> str:
     return path.replace("\\", "/").removeprefix("./")
 
 
-def _stamp(path: str | Path) -> str:
+def _size_and_time(path: str | Path) -> str:
     found = os.stat(path)
     return f"{found.st_size}:{found.st_mtime_ns}"
 
 
 @dataclass(frozen=True)
 class Files:
-    """`root` is a folder, a zip or a plain tar."""
+    """The files below `root`, which is a folder, a zip or a plain tar."""
 
     root: Path
 
-    def _packed(self) -> dict[str, Callable[[], bytes]] | None:
+    def _members(self) -> dict[str, Callable[[], bytes]] | None:
         if not self.root.is_file():
             return None
         with _reading(self.root):
-            return _contents(self.root, os.getpid(), _stamp(self.root))
+            return _open_archive(self.root, os.getpid(), _size_and_time(self.root))
 
     def where(self, path: str) -> str:
         return f"{path} in {self.root}" if self.root.is_file() else str(self.root / path)
 
     def exists(self, path: str) -> bool:
-        packed = self._packed()
-        return (self.root / path).is_file() if packed is None else path in packed
+        members = self._members()
+        return (self.root / path).is_file() if members is None else path in members
 
     def read(self, path: str) -> bytes:
-        path, packed = _tidy(path), self._packed()
+        path, members = _normalise(path), self._members()
         if ".." in path.split("/") or path.startswith("/"):
             raise DataError(f"{path!r} points outside {self.root}. Make it relative to that.")
-        if not path.isascii():  # macOS spells an accent as a letter of its own.
-            spellings = (
-                path,
-                unicodedata.normalize("NFC", path),
-                unicodedata.normalize("NFD", path),
-            )
-            path = next(filter(self.exists, spellings), path)
+        if not path.isascii():  # macOS stores an accent as a separate character.
+            spellings = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
+            path = next(filter(self.exists, (path, *spellings)), path)
         if not self.exists(path):
             raise NotFoundError(
                 f"{self.where(path)} is missing. Restore it, or remove it from the list or the "
                 "annotations that name it."
             )
         with _reading(self.root):
-            return (self.root / path).read_bytes() if packed is None else packed[path]()
+            return (self.root / path).read_bytes() if members is None else members[path]()
+
+    def parse(self, path: str, parser: Callable[[bytes, str], T]) -> T:
+        """Call `parser` with a file's bytes and with its location, for error messages."""
+        return parser(self.read(path), self.where(path))
 
     def list(self, folder: str = "") -> list[str]:
-        """The files below a folder, sorted and without junk."""
-        packed = self._packed()
-        if packed is not None:
-            paths = [path for path in packed if not folder or path.startswith(f"{folder}/")]
+        """The files below a folder, sorted, without hidden ones and the like (see `is_junk`)."""
+        members = self._members()
+        if members is not None:
+            paths = [path for path in members if not folder or path.startswith(f"{folder}/")]
         else:
             walked = os.walk(self.root / folder, followlinks=True)
             inside = ((Path(at).relative_to(self.root).as_posix(), ns) for at, _, ns in walked)
-            paths = [_tidy(f"{at}/{name}") for at, found in inside for name in found]
+            paths = [_normalise(f"{at}/{name}") for at, found in inside for name in found]
         return sorted(path for path in paths if not is_junk(path))
 
     def stamp(self, *paths: str) -> str:
-        """Changes when any of these files, or any file in these folders, does."""
+        """A text that changes when one of these files, or a file in these folders, does."""
         if self.root.is_file():
-            return _stamp(self.root)
+            return _size_and_time(self.root)
         digest = xxhash.xxh3_128()
         for path in paths or [""]:
             for file in [path] if self.exists(path) else self.list(path):
                 if os.path.exists(full := f"{self.root}/{file}"):
-                    digest.update(os.fsencode(f"{file}:{_stamp(full)}\n"))
+                    digest.update(os.fsencode(f"{file}:{_size_and_time(full)}\n"))
         return digest.hexdigest()
 
 
@@ -164,7 +165,7 @@ def unpack(archive: Path, keep: Sequence[str]) -> Path:
     target = archive.with_name(f"{archive.name}.unpacked")
     done, patterns = target / ".from", names(keep)
     with local.locked(archive.parent):
-        if done.exists() and done.read_text() == _stamp(archive):
+        if done.exists() and done.read_text() == _size_and_time(archive):
             return target
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir()
@@ -175,7 +176,7 @@ def unpack(archive: Path, keep: Sequence[str]) -> Path:
             progress_bar(f"Unpacking {archive.name}", None) as advance,
         ):
             for member in tar:
-                path = _tidy(member.name)
+                path = _normalise(member.name)
                 if path.startswith("/") or ".." in path.split("/"):
                     raise DataError(
                         f"{archive} holds {member.name!r}, which would land outside its folder. "
@@ -189,5 +190,5 @@ def unpack(archive: Path, keep: Sequence[str]) -> Path:
                     advance(1)
             while stream.read(1 << 20):  # The gzip checksum comes last.
                 pass
-        done.write_text(_stamp(archive))
+        done.write_text(_size_and_time(archive))
     return target

@@ -1,8 +1,8 @@
-"""One split's folder while it is written: what is finished, and how it is published.
+"""Writes one split's folder: skips the shards that are finished, then publishes the split.
 
-A conversion holds the split's turn from start to end. In a new split, shards go straight to their
-plain names. Where there is a split already, they get names of their own under `changes/`, so that
-the old one stays whole until the commit, and are then folded as in a compaction.
+A conversion holds the right to write the split (a `Turn`) from start to end. In a new split, shards
+go straight to their plain names, such as `shard-000000.tar`. Where there is a split already, they
+go under `changes/`, so that the old one stays whole until the commit, and move to those names then.
 """
 
 import contextlib
@@ -25,32 +25,31 @@ from ocl_data.storage import urls
 from ocl_data.storage.store import Store
 
 log = logging.getLogger(__name__)
-_WORK = re.compile(r"(\.unfinished|changes)/[0-9a-f]{32}/.*")  # Of any conversion.
+_WORK = re.compile(r"(\.unfinished|changes)/[0-9a-f]{32}/.*")  # Work files of any conversion.
 
 
 class Output:
-    """`work` identifies the input and the options. Work under another name is discarded.
+    """A split's folder. `source["signature"]`, if given, is a hash of the input and the options.
 
-    With None for `work`, the input cannot be recognised again, so a failed run is not resumed.
+    A stopped run with the same signature is resumed. The files of any other are deleted.
     """
 
-    def __init__(
-        self, store: Store, folder: str, source: dict[str, Any], overwrite: bool, work: str | None
-    ) -> None:
+    def __init__(self, store: Store, folder: str, source: dict[str, Any], overwrite: bool) -> None:
         self.store, self.folder, self.source = store, folder, source
-        self._work, self._resumable = work or uuid.uuid4().hex, work is not None
-        self._token = uuid.uuid4().hex[:12]
+        self._signature = source.get("signature") or uuid.uuid4().hex
+        self._resumable = "signature" in source
+        self._run_id = uuid.uuid4().hex[:12]
         self._turn = Turn(store, folder, wait=False, replace_damaged=overwrite)
-        self.old = self._published(overwrite)
+        self.old = self._load_manifest(overwrite)
         self._files = ownership.sizes(store, folder, self.old)
-        if self._published(overwrite) != self.old:
+        if self._load_manifest(overwrite) != self.old:
             raise manifest.conflict(folder)
-        self._same = self.old is not None and self.old.source.get("signature") == self._work
+        published = self.old.source.get("signature") if self.old else None
+        self._same_input = published == self._signature and not overwrite
         if not overwrite:
             self._refuse_to_discard()
-        self._same &= not overwrite
 
-    def _published(self, overwrite: bool) -> Manifest | None:
+    def _load_manifest(self, overwrite: bool) -> Manifest | None:
         try:
             return manifest.load(self.store, self.folder)
         except DataError:
@@ -70,29 +69,29 @@ class Output:
                 f"{urls.redact(self.folder)} holds shards that another program wrote. Choose "
                 "another folder, or replace them with --overwrite (overwrite=True)."
             )
-        if self.old and not self.old.is_as_written and not (self._same and self._intact()):
+        if self.old and not self.old.is_as_written and not self._is_up_to_date():
             raise ConfigError(
                 f"{urls.redact(self.folder)} has columns or updates that writing it anew would "
                 "discard (`ocl-data log` lists them). Use `ocl_data.update` to change samples, or "
                 "pass --overwrite (overwrite=True)."
             )
 
-    def _intact(self) -> bool:
+    def _is_up_to_date(self) -> bool:
         layers = self.old.layers.values() if self.old else ()
         files = [file for layer in layers for file in (layer.index, *layer.shards)]
-        return all(self._files.get(file.path) == file.size for file in files)
+        return self._same_input and all(self._files.get(file.path) == file.size for file in files)
 
     def _is_own(self, path: str) -> bool:
-        return path.startswith((f"{UNFINISHED}/{self._work}/", f"changes/{self._work}/"))
+        return path.startswith((f"{UNFINISHED}/{self._signature}/", f"changes/{self._signature}/"))
 
     def finished(self) -> Manifest | None:
         """The published split, if it is whole and was made from the same input."""
-        if not (self.old and self._same and self._intact()):
+        if not (self.old and self._is_up_to_date()):
             return None
-        untidy = self.old.compacting or any(
+        left_over = self.old.compacting or any(
             path == STARTED or self._is_own(path) or is_abandoned(path) for path in self._files
         )
-        if untidy and self.old.is_as_written:  # The last run was stopped after its commit.
+        if left_over and self.old.is_as_written:  # The last run was stopped after its commit.
             with self._turn:
                 self._require_unchanged()
                 compact.fold(self._turn)
@@ -111,7 +110,7 @@ class Output:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the turn. On a disk with locks, this is refused while another writer has it."""
+        """Hold the right to write. On a disk with locks, this fails if another writer has it."""
         turn = self._turn
         try:
             with turn:
@@ -119,7 +118,7 @@ class Output:
                 self._files = {p: size for p, size in turn.files.items() if p not in turn.doomed}
                 is_new = manifest.NAME not in turn.files and not self._has_foreign_tars()
                 self._in_place = is_new and all("/" in path for path in turn.doomed)
-                # Their receipts would vouch for shards that are about to be overwritten.
+                # Other runs' receipts would describe shards that this run overwrites.
                 turn.discard(p for p in turn.files if _WORK.fullmatch(p) and not self._is_own(p))
                 if is_new:
                     turn.claim.write(STARTED, b"A conversion is under way.\n")
@@ -131,26 +130,26 @@ class Output:
                     self.store.remove(self.folder, own)
             raise
         if turn.newest and turn.newest.compacting:
-            self._finish_folding()
+            self._retry_moving_shards()
 
     def _receipt(self, number: int) -> str:
-        return f"{UNFINISHED}/{self._work}/{number:06d}.receipt"
+        return f"{UNFINISHED}/{self._signature}/{number:06d}.receipt"
 
-    def _place(self) -> tuple[writer.Publisher, str]:
+    def _destination(self) -> tuple[writer.Publisher, str]:
         """What writes this run's files, and what their paths begin with."""
         if self._in_place:
             return self._turn.claim, ""
-        return self.store, f"changes/{self._work}/{self._token}-"
+        return self.store, f"changes/{self._signature}/{self._run_id}-"
 
-    def _kept(self, number: int) -> bool:
+    def _is_published(self, number: int) -> bool:
         """Whether a published shard of the same input is still there, with its index."""
-        if not (self._same and self.old and number < len(self.old.base.shards)):
+        if not (self._same_input and self.old and number < len(self.old.base.shards)):
             return False
         files = self.old.base.shards[number], self.old.base.index
         return all(self._files.get(file.path) == file.size for file in files)
 
     def is_finished(self, number: int) -> bool:
-        if self._kept(number):
+        if self._is_published(number):
             return True
         shard = finished_shard(self.store, self.folder, self._receipt(number), self._files)
         # Once a split is published, a plain name may hold another shard of the same size.
@@ -164,7 +163,7 @@ class Output:
     ) -> ShardTask:
         claim = self._turn.claim
         claim.check()
-        publisher, prefix = self._place()
+        publisher, prefix = self._destination()
         path, receipt = prefix + shard_name(number), self._receipt(number)
         return ShardTask(publisher, self.folder, path, receipt, metadata_fields, samples, claim)
 
@@ -175,7 +174,7 @@ class Output:
         def pieces() -> Iterator[tuple[Index, int, int]]:
             kept = None
             for number in range(count):
-                if self.old and self._kept(number):
+                if self.old and self._is_published(number):
                     kept = kept or Table(self.store, self.folder, self.old)
                     shards.append(self.old.base.shards[number])
                     yield kept.indexes[""], kept.starts[number], kept.starts[number + 1]
@@ -184,23 +183,23 @@ class Output:
                 shards.append(receipt.shard)
                 yield Index.from_rows(receipt.rows), 0, len(receipt.rows)
 
-        publisher, prefix = self._place()
+        publisher, prefix = self._destination()
         base = writer.write_layer(publisher, self.folder, prefix, shards, pieces(), **described)
-        # The count goes on until the fold, so that the old split keeps its history until now.
+        # Number it after the old split, whose history must stay valid until the shards are moved.
         version = self.old.version + 1 if self.old else 1
-        change, folding = self.source.get("command", "write_shards"), not self._in_place
-        made = Manifest(base, self.source, {}, version, change, oldest=version, compacting=folding)
+        change, moving = self.source.get("command", "write_shards"), not self._in_place
+        made = Manifest(base, self.source, {}, version, change, oldest=version, compacting=moving)
         if self._in_place:
             self._remove_other_shards(made)
         self._turn.commit(made)
-        with contextlib.suppress(OSError, DataError, ConflictError):  # See `_finish_folding`.
+        with contextlib.suppress(OSError, DataError, ConflictError):  # `writing` tries again.
             files = ownership.sizes(self.store, self.folder, made).items()
             self._turn.files |= {p: n for p, n in files if p == STARTED or self._is_own(p)}
             compact.tidy(self._turn)
         return self._turn.newest or made
 
-    def _finish_folding(self) -> None:
-        """Try again after another writer or a failure stopped the fold. The split is published."""
+    def _retry_moving_shards(self) -> None:
+        """Move a published split's shards to their plain names, after the first try was stopped."""
         try:
             if manifest.require(self.store, self.folder).compacting:
                 in_turn(self.store, self.folder, compact.finish_compaction)

@@ -1,4 +1,4 @@
-"""Raw image and mask files on their way into a sample."""
+"""Checks raw image and mask files, and turns them into fields of a sample."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +33,7 @@ def image_entry(field: str, name: str, data: bytes, where: str) -> tuple[str, by
                 return f"{field}.{'png' if image.format == 'PNG' else 'jpg'}", data
             if getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it holds several frames; save them singly, or as a .npy video")
-            if image.mode.startswith(("I", "F")):  # More than a PNG's colours can hold.
+            if image.mode.startswith(("I", "F")):  # 16-bit, 32-bit or float pixels.
                 return f"{field}.npy.gz", npy.encode_npy(np.array(image)[..., None], zipped=True)
             plain = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
             return f"{field}.png", images.encode_image(
@@ -58,7 +58,7 @@ def check_size(data: bytes, height: int, width: int, where: str) -> None:
 
 
 def read_ids(data: bytes, where: str) -> Array:
-    """A palette or grey mask as H,W,1 of its own values, never of their colours."""
+    """The ids of a palette or grey mask, as H,W,1. The palette is not applied."""
     with _reading(where), images.open_image(data) as image:
         ids = np.array(image)
     if ids.ndim == 3:

@@ -48,7 +48,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Raw:
-    """The raw folder of one dataset, and the rules for filling it."""
+    """The raw folder of one dataset, and whether and from where missing files are fetched."""
 
     root: Path
     mirror: str | None = None
@@ -60,7 +60,7 @@ class Raw:
 
     @property
     def online(self) -> bool:
-        """An excerpt is never topped up from the official servers."""
+        """Whether missing files are downloaded. For an excerpt, that needs a mirror."""
         return self.may_download and (self.mirror is not None or not self.partial)
 
     def url(self, official: str) -> str:
@@ -82,7 +82,7 @@ class Raw:
         return bool(self.unpacked(file) or self.packed(file))
 
     def missing(self, files: Iterable[Download]) -> list[Download]:
-        """What to fetch. A tree that the user unpacked is not topped up with optional files."""
+        """What to fetch. Optional files are left out if the user has unpacked any archive."""
         wanted = list(dict.fromkeys(files))
         extras = self.online and not any(map(self.unpacked, wanted))
         return [file for file in wanted if not self.has(file) and (extras or not file.optional)]
@@ -97,14 +97,10 @@ class Raw:
         begun = sum(part.stat().st_size for part in parts if part.exists())
         download.check_free_disk(self.root, sum(filter(None, sizes.values())) - begun)
         for file in (file for file, size in sizes.items() if size is not None):
-            path = self.root / file.name
-            log.info("Downloading %s", urls.redact(self.url(file.url)))
-            download.download(
-                self.store,
-                self.url(file.url),
-                path,
-                functools.partial(self._problem_of_download, file),
-            )
+            url, path = self.url(file.url), self.root / file.name
+            log.info("Downloading %s", urls.redact(url))
+            mismatch = functools.partial(self._download_mismatch, file)
+            download.download(self.store, url, path, mismatch)
             self._checked.add(path)
 
     def _size(self, file: Download) -> int | None:
@@ -119,13 +115,13 @@ class Raw:
             log.warning("Going without the optional %s: %s", file.name, error)
             return None
 
-    def _problem_of_download(self, file: Download, path: Path) -> str | None:
-        """Servers send error pages with status 200, and not every file has a checksum."""
+    def _download_mismatch(self, file: Download, path: Path) -> str | None:
+        """Without an official checksum, check the format: an error page may have status 200."""
         if file.checksum and file.official and not self.partial:
-            return self._problem(file, path)
-        return wrong_format(path, file.name) or self._problem(file, path)
+            return self._mismatch(file, path)
+        return wrong_format(path, file.name) or self._mismatch(file, path)
 
-    def _problem(self, file: Download, path: Path) -> str | None:
+    def _mismatch(self, file: Download, path: Path) -> str | None:
         found = None if self.partial else download.mismatch(path, file.size, file.checksum)
         if found and not file.official:
             log.warning("%s differs from an unofficial record of it: %s.", file.name, found)
@@ -147,7 +143,7 @@ class Raw:
         """The file itself, checked against its published size and checksum."""
         if (path := self.packed(file)) is None:
             raise self.absent(file)
-        if path not in self._checked and (found := self._problem(file, path)):
+        if path not in self._checked and (found := self._mismatch(file, path)):
             raise DataError(
                 f"{path} is not the published file: {found}. Delete it to fetch it again, or "
                 "pass --partial if it is an excerpt."

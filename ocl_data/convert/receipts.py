@@ -16,7 +16,7 @@ from ocl_data.storage.store import Store
 
 
 class Receipt(msgspec.Struct):
-    """Proof that a shard is finished, with its rows of the index."""
+    """Written after a shard, to record that it is finished. Holds its rows of the index."""
 
     shard: Shard
     rows: list[Row]
@@ -32,7 +32,7 @@ def read_receipt(store: Store, url: str) -> Receipt:
 def finished_shard(
     store: Store, folder: str, receipt: str, files: Mapping[str, int]
 ) -> Shard | None:
-    """The shard that a receipt stands for, if both are among `files`, which gives sizes."""
+    """The receipt's shard, if `files` (sizes by path) has the receipt and the whole shard."""
     if receipt not in files:
         return None
     try:

@@ -50,7 +50,7 @@ def _aliases(source: type[Source]) -> list[str]:
 
 @functools.cache
 def _candidates() -> dict[str, list[type[Source]]]:
-    """The sources of each name and alias. A name beats an alias, and then ours beats a plugin."""
+    """The sources of each name and alias. Names take priority over aliases, ours over plugins."""
     own = _own_sources()
     groups = own, _plugins() - own
     found: dict[str, list[type[Source]]] = {}
@@ -67,11 +67,11 @@ def _candidates() -> dict[str, list[type[Source]]]:
                     )
     for name, claimants in found.items():
         if len(set(claimants)) > 1:
-            log.warning("%s", _clash(name, claimants))
+            log.warning("%s", _clash_message(name, claimants))
     return found
 
 
-def _clash(name: str, claimants: list[type[Source]]) -> str:
+def _clash_message(name: str, claimants: list[type[Source]]) -> str:
     return (
         f"The dataset {name!r} is registered by {' and '.join(map(_import_name, claimants))}. "
         "To convert it, uninstall or rename all but one."
@@ -95,7 +95,7 @@ def _named(name: str) -> type[Source]:
             "`ocl-data convert --help` lists them."
         )
     if len(set(known[name])) > 1:
-        raise ConfigError(_clash(name, known[name]))
+        raise ConfigError(_clash_message(name, known[name]))
     return known[name][0]
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from ocl_data.types import Array
 
-_POLYGON_NUMBERS = 6  # Fewer enclose nothing, and pycocotools would take four for a box.
-_FAR = 1e6
+_SHORTEST_POLYGON = 6  # Fewer enclose nothing, and pycocotools reads four as a box.
+_LARGEST_COORDINATE = 1e6
 _LONGEST_OUTLINE = 1e7  # pycocotools allocates by this length, and crashes if that fails.
 _LONGEST_NUMBER = 12  # In characters of five bits. A longer one would overflow int64.
 
@@ -39,7 +39,7 @@ def _parse_counts(text: str | bytes, pixels: int) -> Array:
     shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, lengths))
     counts: Array = np.add.reduceat((codes & 0x1F) << shifts, starts)
     counts -= (codes[ends] >> 4 & 1) << 5 * lengths
-    if np.abs(counts).max() > pixels:  # Checked before the sums, which could wrap round.
+    if np.abs(counts).max() > pixels:  # Checked before the sums, which could overflow.
         raise _bad_run(pixels)
     counts[1::2] = counts[1::2].cumsum()
     counts[2::2] = counts[2::2].cumsum()
@@ -47,7 +47,7 @@ def _parse_counts(text: str | bytes, pixels: int) -> Array:
 
 
 def _runs(counts: Any, pixels: int) -> Array:
-    """Run lengths that cover the image exactly. NumPy trusts them, and crashes on others."""
+    """Run lengths that cover the image exactly. `np.repeat` could crash on any others."""
     if isinstance(counts, str | bytes):
         runs = _parse_counts(counts, pixels)
     elif (runs := _numbers(counts, "its `counts`")).ndim != 1:
@@ -65,8 +65,8 @@ def _from_polygons(polygons: list[Any], height: int, width: int) -> Any:
 
     nested = polygons if isinstance(polygons[0], list) else [polygons]
     parts = [_numbers(polygon, "a polygon").reshape(-1) for polygon in nested]
-    parts = [part for part in parts if len(part) >= _POLYGON_NUMBERS]
-    if any(len(part) % 2 or not np.abs(part).max() < _FAR for part in parts):
+    parts = [part for part in parts if len(part) >= _SHORTEST_POLYGON]
+    if any(len(part) % 2 or not np.abs(part).max() < _LARGEST_COORDINATE for part in parts):
         raise ValueError("a polygon is not a list of x, y pairs in pixels")
     if any(np.abs(part[2:] - part[:-2]).sum() > _LONGEST_OUTLINE for part in parts):
         raise ValueError(f"a polygon's outline is longer than {_LONGEST_OUTLINE:,.0f} pixels")
@@ -95,7 +95,7 @@ def draw(segmentation: Any, out: Array) -> None:
     if size.tolist() != [height, width]:
         raise ValueError(f"its mask is {size[1]:g}x{size[0]:g} and the image is {width}x{height}")
     runs = _runs(segmentation["counts"], height * width)
-    # Runs go down the columns. Only the columns that the object touches are built and turned.
+    # Runs go down the columns. Only the columns that the object touches are built.
     first = int(runs[0]) // height
     runs[0] -= first * height
     if len(runs) % 2:

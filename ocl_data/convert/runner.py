@@ -1,4 +1,7 @@
-"""The conversion runner: records in, finished splits out, the same bytes however it is run."""
+"""Runs a conversion job: groups its records into shards, writes those, and publishes the splits.
+
+The bytes are the same for any number of workers, and after a resume.
+"""
 
 import contextlib
 import functools
@@ -93,10 +96,10 @@ def _encode(
         yield sample if isinstance(sample, Encoded) else encode_sample(sample, frame_fields)
 
 
-def _groups(
+def _records_by_shard(
     records: Iterable[tuple[str, Any]], splits: Collection[str], size: int, lazily: bool
 ) -> Iterator[tuple[str, Iterable[Any]]]:
-    """The records of each shard. Lazy groups hold no record longer than it takes to write it."""
+    """Each shard's split and records: in a list, or in an iterator if they are written as read."""
     wanted = (pair for pair in records if pair[0] in splits)
     if lazily and len(splits) == 1:
         for split, first in wanted:
@@ -132,7 +135,8 @@ def run_job(
     total = len(records) if whole else None  # type: ignore[arg-type]
 
     def tasks() -> Iterator[ShardTask]:
-        for split, group in _groups(records, counts, job.samples_per_shard, executor.in_process):
+        shards = _records_by_shard(records, counts, job.samples_per_shard, executor.in_process)
+        for split, group in shards:
             number = counts[split]
             counts[split] += 1
             if outputs[split].is_finished(number):
@@ -142,7 +146,7 @@ def run_job(
             task = outputs[split].task(number, samples, job.metadata_fields)
             if executor.in_process or isinstance(group, list):
                 yield task
-            else:  # It is too large to send to a worker, so it is written here as it is read.
+            else:  # The shard is too large to send to a worker, so this process writes it.
                 advance(task().samples)
 
     with contextlib.ExitStack() as stack:
@@ -163,7 +167,7 @@ def run_job(
     return made
 
 
-def encode_all(
+def _encode_samples(
     samples: Iterable[Mapping[str, Any]], frame_fields: Collection[str]
 ) -> Iterator[Encoded]:
     for number, sample in enumerate(samples):
@@ -203,15 +207,15 @@ def write_shards(
     frames = names(frame_fields)
     job = Job.of(
         "",
-        lambda: encode_all(samples, frames),
+        lambda: _encode_samples(samples, frames),
         samples_per_shard=samples_per_shard,
         frame_fields=frames,
         metadata_fields=None if metadata_fields is None else names(metadata_fields),
     )
     folder = urls.normalise(url)
-    # An arbitrary iterable cannot be recognised again, so no earlier work counts as finished.
-    output = Output(Store(storage_options), folder, {}, overwrite, work=None)
+    # There is no signature for an arbitrary iterable, so a stopped run is never resumed.
+    output = Output(Store(storage_options), folder, {}, overwrite)
     made = run_job(job, {"": output}, Executor(), urls.name(folder))[""]
-    # Not in `run_job`: a converter names the metadata of all its splits, and some may lack a field.
+    # `run_job` does not warn of this, as a converter's test split may lack its metadata fields.
     warn_of_unknown_fields(made.base, urls.redact(folder), metadata_fields=job.metadata_fields)
     return made.fingerprint

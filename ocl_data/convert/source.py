@@ -1,4 +1,4 @@
-"""What a raw dataset has to say about itself in order to be converted."""
+"""The base class of converters. A `Source` names a raw dataset's files and makes its samples."""
 
 import dataclasses
 import re
@@ -19,7 +19,7 @@ def option(default: Any, help: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A raw dataset. Subclass it as a frozen dataclass whose fields are its options.
+    """A raw dataset. A subclass with options is a frozen dataclass, with an `option` field each.
 
     Attributes:
         name: As in `ocl-data convert NAME`.
@@ -27,7 +27,7 @@ class Source:
         also: Other sources that this name converts too.
         splits: All of its splits. The one split of a user's own data is called "".
         on_request: Splits that are converted only when named in `--splits`.
-        revision: Raise it when the output changes, so that old shards are not taken for current.
+        revision: Raise it when the output changes, so that `convert` replaces older shards.
         raw_may_be_url: It reads `raw.given` itself, so `--raw` need not be a local folder.
         example: The options that `--help` shows in its example.
     """
@@ -57,7 +57,7 @@ class Source:
         return "" if cls().folder == folder else None
 
     def all_splits(self) -> Sequence[str]:
-        """`splits`, for sources whose options change them."""
+        """The source's splits. Override it if they depend on its options."""
         return self.splits
 
     def downloads(self, split: str) -> Sequence[Download]:
@@ -73,15 +73,11 @@ class Source:
         raise NotImplementedError
 
 
-@dataclasses.dataclass(frozen=True)
 class OwnSource(Source):
     """A user's own data, which is written straight into `--out`."""
 
     splits = ("",)
-
-    @property
-    def folder(self) -> str:
-        return ""
+    folder = ""
 
 
 def choose(names: str | Sequence[str], known: Sequence[str], what: str) -> list[str]:

@@ -26,12 +26,9 @@ def parse_ratios(text: str) -> dict[str, float]:
     try:
         pairs = [entry.split("=") for entry in text.split(",")]
         ratios = {name.strip(): float(ratio) for name, ratio in pairs}
-        sound = len(ratios) == len(pairs) and all(name.isidentifier() for name in ratios)
-        if (
-            sound
-            and min(ratios.values()) > 0
-            and math.isclose(sum(ratios.values()), 1, abs_tol=1e-6)
-        ):
+        valid_names = len(ratios) == len(pairs) and all(name.isidentifier() for name in ratios)
+        shares = ratios.values()
+        if valid_names and min(shares) > 0 and math.isclose(sum(shares), 1, abs_tol=1e-6):
             return ratios
     except ValueError:
         pass

@@ -1,4 +1,4 @@
-"""JSON, XML and list files, however they were saved."""
+"""Reads JSON, XML and list files in any Unicode encoding, with errors that name the place."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def decode_text(data: bytes, where: str) -> str:
 
 
 def read_list(data: bytes, where: str) -> list[str]:
-    """One name a line. Blank lines, and spaces or quotes round a name, do not count."""
+    """One name a line. Blank lines, and spaces or quotes around a name, do not count."""
     lines = decode_text(data, where).replace("\ufeff", "").replace("\x1a", "").splitlines()
     found = [name for line in lines if (name := line.strip().strip("\"'"))]
     if not found:

@@ -13,7 +13,7 @@ _CYCLE = _BLOCK = 16
 
 
 class Leaf(NamedTuple):
-    """One feature. `lengths` are those of the sequences round it, -1 where they vary."""
+    """One feature. `lengths` are those of the sequences that hold it, -1 where they vary."""
 
     kind: str
     dtype: str
@@ -26,7 +26,7 @@ class Ragged(NamedTuple):
     row_lengths: Any
 
 
-def _open(node: Mapping[str, Any]) -> tuple[str, Any]:
+def _class_and_body(node: Mapping[str, Any]) -> tuple[str, Any]:
     """A node's class and body, in any of the forms that releases of TFDS have written."""
     if "type" in node:
         name, body = node["type"], node["content"]
@@ -41,7 +41,7 @@ def leaves(
     node: Mapping[str, Any], path: str = "", lengths: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Leaf]]:
     """The features of a `features.json`, by their keys in an Example."""
-    kind, body = _open(node)
+    kind, body = _class_and_body(node)
     if kind == "FeaturesDict":
         plain = isinstance(node.get("content"), dict)
         for name, child in sorted((body if plain else body["features"]).items()):

@@ -1,8 +1,7 @@
 """TFRecord files and the `tf.train.Example` messages in them, read without TensorFlow."""
 
-import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -12,7 +11,7 @@ from isal import igzip, isal_zlib
 
 from ocl_data.errors import DataError
 from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage.store import Store, as_file
 from ocl_data.types import Array
 
 _HEADER, _FOOTER = 12, 4
@@ -53,33 +52,24 @@ def _payload(data: bytes, length: int, where: str, number: int, offset: int) -> 
     return payload
 
 
-class _Zlib(io.RawIOBase):
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._inflater = file, isal_zlib.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._inflater.eof:
-            source = self._inflater.unconsumed_tail or self._file.read(1 << 16)
-            if data := self._inflater.decompress(source, len(buffer)):
-                buffer[: len(data)] = data
-                return len(data)
-            if not source and not self._inflater.eof:
-                raise EOFError("the compressed stream is cut")
-        return 0
+def _inflate_zlib(file: IO[bytes]) -> Generator[bytes, None, None]:
+    inflater = isal_zlib.decompressobj()
+    while not inflater.eof:
+        source = inflater.unconsumed_tail or file.read(1 << 16)
+        if data := inflater.decompress(source, 1 << 16):
+            yield data
+        elif not source and not inflater.eof:
+            raise EOFError("the compressed stream is cut")
 
 
 def read_records(path: Path) -> Iterator[memoryview]:
     """The verified records of a plain, gzip or zlib file. Offsets in errors are uncompressed."""
     offset = 0
     with path.open("rb") as file:
-        start, stream = file.peek(_HEADER)[:_HEADER], file
+        start = file.peek(_HEADER)[:_HEADER]
+        stream: IO[bytes] = file
         if start and masked_crc(start[:8]) != start[8:]:
-            stream = (
-                igzip.open(file) if start[:2] == b"\x1f\x8b" else io.BufferedReader(_Zlib(file))
-            )
+            stream = igzip.open(file) if start[:2] == b"\x1f\x8b" else as_file(_inflate_zlib(file))
         for number in itertools.count():
             try:
                 if not (header := stream.read(_HEADER)):
@@ -99,8 +89,8 @@ class RecordFile:
         self._store, self.url, self.count = store, url, count
         self._offsets = [0]
 
-    def _header(self, number: int) -> int:
-        offset = self._offsets[number]
+    def _find_next_offset(self) -> None:
+        number, offset = len(self._offsets) - 1, self._offsets[-1]
         header = self._store.read_range(self.url, offset, offset + _HEADER)
         if not header:
             raise damaged(
@@ -108,11 +98,10 @@ class RecordFile:
             )
         length = _length(header, self.url, number, offset)
         self._offsets[number + 1 : number + 2] = [offset + _HEADER + length + _FOOTER]
-        return length
 
     def read(self, number: int) -> memoryview:
         while len(self._offsets) < number + 2:
-            self._header(len(self._offsets) - 1)
+            self._find_next_offset()
         offset, stop = self._offsets[number : number + 2]
         last = number == self.count - 1
         data = self._store.read_range(self.url, offset + _HEADER, stop + last)
@@ -169,22 +158,22 @@ class Feature(NamedTuple):
     kind: int
     content: memoryview
 
-    def _runs(self, kind: int) -> list[memoryview]:
+    def _values(self, kind: int) -> list[memoryview]:
         if self.content and self.kind != kind:
             raise ValueError("it is another kind of list than its definition says")
-        return [run for _, run in _fields(self.content)]
+        return [value for _, value in _fields(self.content)]
 
     def strings(self) -> list[memoryview]:
-        return self._runs(_BYTES)
+        return self._values(_BYTES)
 
     def floats(self) -> Array:
-        return np.frombuffer(b"".join(self._runs(_FLOATS)), "<f4")
+        return np.frombuffer(b"".join(self._values(_FLOATS)), "<f4")
 
     def ints(self, dtype: Any) -> Array:
-        return decode_varints(b"".join(self._runs(_INTS))).astype(dtype)
+        return decode_varints(b"".join(self._values(_INTS))).astype(dtype)
 
     def pixels(self) -> Array:
-        """uint8 values, stored as one string or as a string of one byte for each."""
+        """uint8 values, which are stored as one string, or as a list of one-byte strings."""
         count = len(self.content) // 3
         if count and len(self.content) == 3 * count:
             tags = np.ndarray(count, "<u2", self.content, strides=(3,))
@@ -207,7 +196,7 @@ def parse_example(payload: memoryview) -> dict[str, Feature]:
 def decoded(
     payload: memoryview, decode: Callable[[dict[str, Feature]], Any], where: str, number: int
 ) -> Any:
-    """`decode` of a record's features, with an error that names the record."""
+    """Call `decode` on a record's features. If that fails, the error names the record."""
     try:
         return decode(parse_example(payload))
     except (ValueError, KeyError, IndexError) as error:

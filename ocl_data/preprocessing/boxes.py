@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ocl_data.effect import Deterministic
-from ocl_data.errors import ConfigError
+from ocl_data.errors import require_choice
 from ocl_data.types import Array, Sample, names
 
 
@@ -27,8 +27,7 @@ class CanonicalizeBboxes(Deterministic):
     """Turns K,4 boxes in "xywh" or "yxyx" into x1, y1, x2, y2. Skips samples without them."""
 
     def __init__(self, key: str = "instance_bbox", format: str = "xywh") -> None:
-        if format not in ("xywh", "yxyx"):
-            raise ConfigError(f"`format` is 'xywh' or 'yxyx', not {format!r}.")
+        require_choice("format", format, ("xywh", "yxyx"))
         self.key, self.format = key, format
 
     def __call__(self, sample: Sample) -> Sample:
@@ -65,7 +64,7 @@ def _extent(occupied: Array) -> tuple[torch.Tensor, torch.Tensor]:
 class AddBBoxFromInstanceMasks(Deterministic):
     """Adds relative centre-x, centre-y, width, height for planes 1 and up of a T,K,H,W,1 mask.
 
-    It also adds a class (0) and an id (the plane less 1). An empty plane has a zero box, and -1.
+    It also adds a class, 0, and an id, the plane minus 1. An empty plane gets -1s and a zero box.
     """
 
     def __init__(

@@ -37,8 +37,7 @@ class DinoFeatures:
     def __call__(self, batch: Sample) -> Sample:
         images = NormalizeImage(*_IMAGENET)(batch[self.key])
         model = _model(self.model, images.device)
-        patches = (images.shape[-2] // model.config.patch_size) * (
-            images.shape[-1] // model.config.patch_size
-        )
+        rows, columns = (side // model.config.patch_size for side in images.shape[-2:])
+        patches = rows * columns
         views = [model(view).last_hidden_state[:, -patches:] for view in (images, images.flip(-1))]
         return batch | {self.target_key: torch.stack(views, dim=1).half()}

@@ -86,7 +86,7 @@ class IsElementOfList(Deterministic):
 
 
 class HasAtMostObjects(Deterministic):
-    """A predicate on a field with one slot per object and one for the background.
+    """Whether a field with a slot for each object has at most `count` objects.
 
     The field is a `visibility` of flags or, as in CATER, T,K,3 positions that are infinite in
     unused slots. With `background`, one of the slots in use is not an object.

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import torch
 
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, require_choice
 from ocl_data.types import Array
 
 Size = int | Sequence[int]
@@ -20,7 +20,7 @@ def pair(size: Size) -> tuple[int, int]:
 
 
 def resized(shape: Sequence[int], size: Size, max_size: int | None = None) -> tuple[int, int]:
-    """A pair is height and width. One number is the short side, and the long one rounds down."""
+    """The height and width after resizing to `size`: a pair, or the length of the short side."""
     height, width = shape
     if not isinstance(size, int) and len(size) == 2:
         return pair(size)
@@ -45,7 +45,7 @@ def centred(shape: Sequence[int], size: Size) -> tuple[slice, slice]:
 
 @functools.lru_cache(maxsize=4096)
 def nearest_exact(source: int, target: int) -> Array:
-    """The source position of each target pixel, asked of torch so that its rounding is kept."""
+    """The source position of each target pixel. torch computes it, so it rounds as torch does."""
     ramp = torch.arange(source, dtype=torch.float32).view(1, 1, 1, -1)
     picked = torch.nn.functional.interpolate(ramp, (1, target), mode="nearest-exact")
     return picked.view(-1).long().numpy()
@@ -64,13 +64,15 @@ def pick(planes: Array, rows: Array, columns: Array) -> Array:
     flat = lines.reshape(-1, lines.shape[-1])
     picked = np.zeros((*lines.shape[:-1], len(columns)), np.uint8)
     if len(used := np.flatnonzero(flat.max(axis=1))):
-        turned = cv2.transpose(flat.take(used, axis=0)).take(columns, axis=0)
-        picked.reshape(-1, len(columns))[used] = cv2.transpose(turned)
+        transposed = cv2.transpose(flat.take(used, axis=0)).take(columns, axis=0)
+        picked.reshape(-1, len(columns))[used] = cv2.transpose(transposed)
     return picked
 
 
 def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Array:
-    """H,W,C without antialiasing. On uint8 it is within one grey level of the float result."""
+    """...,H,W,C without antialiasing. On uint8 it is within one grey level of the float result."""
+    if image.ndim > 3:
+        return np.stack([resize_image(frame, size, interpolation) for frame in image])
     if image.shape[:2] == size:
         return image
     scaled = cv2.resize(image, size[::-1], interpolation=INTERPOLATIONS[interpolation])
@@ -79,8 +81,7 @@ def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Arr
 
 def interpolation_name(interpolation: object) -> str:
     name = str(getattr(interpolation, "value", interpolation)).lower()
-    if name not in INTERPOLATIONS:
-        raise ConfigError(f"`interpolation` is one of {list(INTERPOLATIONS)}, not {name!r}.")
+    require_choice("interpolation", name, INTERPOLATIONS)
     return name
 
 

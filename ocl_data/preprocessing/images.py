@@ -1,5 +1,6 @@
 """Images: the fast path from uint8 pixels to a normalised tensor, and OCLF's image steps."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,14 +10,14 @@ import torch
 
 from ocl_data import batch_rows
 from ocl_data.effect import Deterministic, Effect
-from ocl_data.errors import ConfigError, require_positive
+from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample
 
 
 class NormalizeImage:
-    """uint8 ...,H,W,C to float32 ...,C,H,W: divided by 255, less `mean`, divided by `std`.
+    """uint8 ...,H,W,C to float32 ...,C,H,W: divided by 255, minus `mean`, divided by `std`.
 
     It takes an array or a tensor on any device, so it also serves in `device_transforms`.
     """
@@ -47,11 +48,8 @@ class NormalizeImage:
             return planes.mul_(constants[1, :, None, None]).add_(constants[0, :, None, None])
         pixels = np.asarray(image)
         out = batch_rows.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
-        if pixels.ndim == 3:
-            self.into(pixels, out)
-        else:
-            for frame in np.ndindex(pixels.shape[:-3]):
-                self.into(pixels[frame], out[frame])
+        for frame in itertools.product(*map(range, pixels.shape[:-3])):
+            self.into(pixels[frame], out[frame])
         return torch.from_numpy(out)
 
     def effect(self) -> Effect:
@@ -68,7 +66,7 @@ class NormalizeImage:
 class PrepareImage:
     """Crops, resizes and flips uint8 H,W,C or T,H,W,C, then normalises it to float32 (T,)C,H,W.
 
-    It stands for torchvision's `ToTensor`, `Resize(antialias=False)`, a clamp, a crop, a flip and
+    It replaces torchvision's `ToTensor`, `Resize(antialias=False)`, a clamp, a crop, a flip and
     `Normalize`. It draws the same random numbers, and its pixels are within one grey level.
 
     Args:
@@ -78,7 +76,7 @@ class PrepareImage:
             is torchvision's `RandomResizedCrop`.
         flip: Mirror half of the samples.
         mean: Per channel, on a scale of 0 to 1.
-        std: Likewise.
+        std: Per channel, on the same scale.
         crop_first: A centre crop before resizing.
         scale: For "random_resized", the range of the area to keep.
         normalize: False gives uint8 (T,)H,W,C, for `NormalizeImage` to finish on the device.
@@ -96,10 +94,9 @@ class PrepareImage:
         scale: Sequence[float] = (0.08, 1.0),
         normalize: bool = True,
     ) -> None:
-        if crop not in (None, "center", "random", "random_resized") or (crop and size is None):
-            raise ConfigError(
-                "`crop` is center, random, random_resized or null, and needs a `size`."
-            )
+        require_choice("crop", crop, (None, "center", "random", "random_resized"))
+        if crop and size is None:
+            raise ConfigError(f"crop={crop!r} needs a `size`. Give one, or leave out `crop`.")
         self.size, self.interpolation = size, geometry.interpolation_name(interpolation)
         self.crop, self.flip, self.crop_first, self.scale = crop, flip, crop_first, scale
         self.mean, self.std, self.normalize = mean, std, normalize
@@ -117,12 +114,7 @@ class PrepareImage:
             box = geometry.random_box(frames.shape[-3:-1], self.scale, (3 / 4, 4 / 3))
             frames = frames[..., box[0] : box[0] + box[2], box[1] : box[1] + box[3], :]
             target = geometry.pair(self.size)
-        if frames.ndim == 3:
-            frames = geometry.resize_image(frames, target, self.interpolation)
-        else:
-            frames = np.stack(
-                [geometry.resize_image(f, target, self.interpolation) for f in frames]
-            )
+        frames = geometry.resize_image(frames, target, self.interpolation)
         height, width = geometry.pair(self.size)
         if self.crop is None or target == (height, width):
             return frames

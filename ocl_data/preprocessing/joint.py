@@ -8,7 +8,7 @@ import torch
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
 from ocl_data.effect import Effect
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.preprocessing.masks import DenseMaskToTensor, ResizeNearestExact
@@ -18,7 +18,7 @@ from ocl_data.types import Array, Sample, names
 class JointAugment:
     """One random crop, resize and flip for all of a sample's fields, in their stored layouts.
 
-    Fields that a sample lacks are passed over, except for the first of `images`.
+    A sample must have the first of `images`. Other fields that it lacks are skipped.
 
     Args:
         size: Height and width of the result, or one number for both.
@@ -49,8 +49,8 @@ class JointAugment:
         box_format: Literal["xywh", "xyxy"] = "xywh",
         flow_order: Literal["yx", "xy"] = "yx",
     ) -> None:
-        if box_format not in ("xywh", "xyxy") or flow_order not in ("yx", "xy"):
-            raise ConfigError("`box_format` is xywh or xyxy, and `flow_order` is yx or xy.")
+        require_choice("box_format", box_format, ("xywh", "xyxy"))
+        require_choice("flow_order", flow_order, ("yx", "xy"))
         self.size, self.scale, self.ratio, self.flip = geometry.pair(size), scale, ratio, flip
         self.images, self.masks = names(images), names(masks)
         self.boxes, self.flows = names(boxes), names(flows)
@@ -77,7 +77,7 @@ class JointAugment:
             elif name in self.flows:
                 value = self._flow(name, value, zoom * np.array([step, 1], np.float32))
             else:
-                value = self._resize(value, self.interpolation)
+                value = geometry.resize_image(value, self.size, self.interpolation)
             made[name] = np.ascontiguousarray(value[..., ::step, :])
         for name in (name for name in self.boxes if name in sample):
             made[name] = self._boxes(np.asarray(sample[name]), (left, top), zoom, step < 0)
@@ -86,18 +86,14 @@ class JointAugment:
     def effect(self) -> Effect:
         return Effect(keeps_results=False)
 
-    def _resize(self, frames: Array, interpolation: str) -> Array:
-        if frames.ndim == 3:
-            return geometry.resize_image(frames, self.size, interpolation)
-        return np.stack([self._resize(frame, interpolation) for frame in frames])
-
     def _flow(self, name: str, flow: Array, factors: Array) -> Array:
         if flow.dtype.kind != "f":
             raise ConfigError(
                 f"{name!r} is {flow.dtype}, not pixels. Run `Dequantize` on it first."
             )
         ordered = factors[::-1] if self.flow_order == "yx" else factors
-        return np.asarray(self._resize(flow.astype(np.float32), "bilinear") * ordered)
+        resized = geometry.resize_image(flow.astype(np.float32), self.size, "bilinear")
+        return np.asarray(resized * ordered)
 
     def _boxes(self, boxes: Array, origin: tuple[int, int], zoom: Array, flipped: bool) -> Array:
         corners = boxes.astype(np.float32).reshape(*boxes.shape[:-1], 2, 2)

@@ -117,7 +117,7 @@ class VOCInstanceMasksToDenseMasks(Deterministic):
 
 
 class PrepareInstanceMasks(Deterministic):
-    """Resizes a sample's K,H,W,1 `instance_mask`, and only then fills in and merges its classes.
+    """Resizes a sample's K,H,W,1 `instance_mask`, and then fills in and merges its classes.
 
     It gives two uint8 tensors of class ids: `instance_mask` with a plane per object, and
     `segmentation_mask` with one per class. They equal, bit for bit, those of
@@ -152,15 +152,15 @@ class PrepareInstanceMasks(Deterministic):
         merged, classes = objects.max(axis=0, initial=0), []
         for category in sorted(set(categories.tolist())):
             plane = merged == category
-            # A class gets a plane if it shows at full size, even where resizing loses it.
-            if plane.any() or _shows(planes, categories, category):
+            # A class gets a plane if it is visible at full size, even if resizing removes it.
+            if plane.any() or _is_visible(planes, categories, category):
                 classes.append(plane.view(np.uint8) * np.uint8(category))
         stacked = torch.from_numpy(np.stack(classes or [merged]))
         return made | {"instance_mask": torch.from_numpy(objects), "segmentation_mask": stacked}
 
 
-def _shows(planes: Array, categories: Array, category: int) -> bool:
-    """Whether some pixel of a class lies under no object of a higher one."""
+def _is_visible(planes: Array, categories: Array, category: int) -> bool:
+    """Whether the class has a pixel that no object of a higher class id covers."""
     higher = np.flatnonzero(categories > category)[:, None]
     for number in np.flatnonzero(categories == category):
         pixels = np.flatnonzero(planes[number] != 0)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ocl_data.effect import Deterministic, Effect
-from ocl_data.errors import ConfigError
+from ocl_data.errors import require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample, names
@@ -58,7 +58,7 @@ def one_hot(ids: Array, first: int, last: int, axis: int) -> Array:
     return planes
 
 
-def _winners(planes: Array, axis: int) -> Array:
+def _argmax_planes(planes: Array, axis: int) -> Array:
     """Boolean planes of the argmax along `axis`, where ties go to the lowest index."""
     best = planes == planes.max(axis, keepdims=True)
     taken = np.zeros_like(best.take(0, axis))
@@ -96,7 +96,7 @@ class MultiMaskToTensor(Deterministic):
         self.axis = axis
 
     def __call__(self, mask: Array) -> torch.Tensor:
-        return _floats(_without_channel(_winners(np.asarray(mask), self.axis)))
+        return _floats(_without_channel(_argmax_planes(np.asarray(mask), self.axis)))
 
 
 class IntegerToOneHotMask(Deterministic):
@@ -154,15 +154,15 @@ class ResizeNearestExact(Deterministic):
 
 
 class PrepareMask(Deterministic):
-    """Crops and resizes an array ...,H,W,1 with `nearest-exact`, and only then expands it.
+    """Crops and resizes an array ...,H,W,1 with `nearest-exact`, then converts it by `kind`.
 
-    The result equals that of expanding first, bit for bit, and has no last axis.
+    The result has no last axis. It equals that of converting first, bit for bit, which is slower.
 
     Args:
         size: The short side, or height and width. None keeps the size.
         kind: "dense" for `DenseMaskToTensor`, "binary" for `MaskToTensor`, "multi" for
-            `MultiMaskToTensor`, or "ids" for float32 planes of the ids 0 to `max_instances`,
-            in none of which the void id 255 lies.
+            `MultiMaskToTensor`, or "ids" for float32 planes of the ids 0 to `max_instances`.
+            Pixels of the void id 255 are in none of those planes.
         crop: "center" for a square of `size` after resizing.
         crop_first: A centre crop before resizing.
         max_instances: For "ids". By default, the mask's largest id.
@@ -176,10 +176,8 @@ class PrepareMask(Deterministic):
         crop_first: Size | None = None,
         max_instances: int | None = None,
     ) -> None:
-        if kind not in ("dense", "binary", "multi", "ids") or crop not in (None, "center"):
-            raise ConfigError(
-                "`kind` is dense, binary, multi or ids, and `crop` is center or null."
-            )
+        require_choice("kind", kind, ("dense", "binary", "multi", "ids"))
+        require_choice("crop", crop, (None, "center"))
         self.size, self.kind, self.crop = size, kind, crop
         self.crop_first, self.max_instances = crop_first, max_instances
 
@@ -196,14 +194,13 @@ class PrepareMask(Deterministic):
             columns = geometry.nearest_exact(width, size[1])
             planes = geometry.pick(planes, rows[kept[0]], columns[kept[1]])
         if self.kind == "dense":
-            return torch.from_numpy(
-                planes.astype(np.uint8, copy=np.may_share_memory(planes, whole))
-            )
+            is_view = np.may_share_memory(planes, whole)
+            return torch.from_numpy(planes.astype(np.uint8, copy=is_view))
         if self.kind == "ids":
             last = self.max_instances or int(whole.max(where=whole != 255, initial=0))
             known = np.expand_dims(planes != 255, -3)
             return _floats(one_hot(planes * (planes != 255), 0, last, -3) & known)
-        return _floats(planes > 0 if self.kind == "binary" else _winners(planes, -3))
+        return _floats(planes > 0 if self.kind == "binary" else _argmax_planes(planes, -3))
 
 
 class CompressMask(Deterministic):

@@ -41,7 +41,7 @@ class Tokenize:
     Args:
         tokenizer: A `tokenizer.json`, the name of a model on the Hugging Face hub, or a
             `tokenizers.Tokenizer`.
-        add_special_tokens: Add those that the model puts round a text.
+        add_special_tokens: Add the model's tokens for the start and the end of a text.
     """
 
     def __init__(self, tokenizer: Any, add_special_tokens: bool = True) -> None:

@@ -48,7 +48,7 @@ class Dequantize(Deterministic):
     """Turns MOVi's uint16 depth or flow into float32, by the ranges in the field `metadata`.
 
     Depth is the distance from the camera in scene units, and flow is (row, column) in pixels.
-    The step that runs it must list `metadata` in its fields, which is dropped unless kept.
+    The step that runs it must list `metadata` in its fields. Unless `keep_metadata`, it is dropped.
     """
 
     def __init__(self, fields: str | Iterable[str], keep_metadata: bool = False) -> None:

@@ -40,7 +40,7 @@ class File(NamedTuple):
 
 
 class Cache:
-    """With `evict` off, files that no longer fit are refused instead of making room."""
+    """The cache of a store. Without `evict`, a full cache keeps its files and takes no more."""
 
     def __init__(self, store: Store, *, evict: bool = True) -> None:
         self._store = store
@@ -63,14 +63,16 @@ class Cache:
             raise
         except OSError as error:
             self._failed = True
-            log.warning("Cannot write to the cache %s (%s); reading past it.", self._folder, error)
+            log.warning(
+                "Cannot write to the cache %s (%s); reading without it.", self._folder, error
+            )
             return None
 
     def drop(self, file: File) -> None:
         (self._folder / file.checksum).unlink(missing_ok=True)
 
     def _lock(self, checksum: str) -> Path:
-        return self._folder / "locks" / checksum[:3]  # A bounded set, as locks are never deleted.
+        return self._folder / "locks" / checksum[:3]  # At most 4,096: they are never deleted.
 
     def _fetch(self, file: File, path: Path, verify: bool) -> int | None:
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
@@ -79,7 +81,7 @@ class Cache:
                 if not self._make_room(file):
                     return None
                 with partial.open("wb") as out:
-                    out.truncate(file.size)  # Reserves the space in everyone's accounting.
+                    out.truncate(file.size)  # So that other processes count its full size.
             digest = xxhash.xxh3_128()
             with partial.open("r+b") as out:
                 for data in self._store.chunks(file.url):
@@ -89,7 +91,7 @@ class Cache:
             if verify and digest.hexdigest() != file.checksum:
                 return None  # Reading by range then names the damaged samples and serves the rest.
             descriptor = os.open(partial, os.O_RDONLY)
-            with local.locked(self._folder / "locks" / "space"):  # Or a count could miss it.
+            with local.locked(self._folder / "locks" / "space"):  # Or `_make_room` could miss it.
                 partial.replace(path)
             return descriptor
         finally:
@@ -113,7 +115,7 @@ class Cache:
         return used <= self._store.cache_size
 
     def _clear_abandoned(self, partial: Path, file: File) -> bool:
-        """Delete a partial file whose writer was killed, which shows by its lock being free."""
+        """Delete a partial file if no other process holds its lock: its writer was killed."""
         with local.locked(self._lock(partial.name), wait=False) as free:
             if free or self._lock(partial.name) == self._lock(file.checksum):
                 partial.unlink()

@@ -1,4 +1,4 @@
-"""Downloads that resume, retry and are verified before they get their name."""
+"""Downloads that resume and retry. A file is called `*.part` until it has been verified."""
 
 import hashlib
 import shutil
@@ -47,18 +47,16 @@ def mismatch(path: Path, size: int | None, checksum: str | None) -> str | None:
 
 
 def download(store: Store, url: str, path: Path, problem: Callable[[Path], str | None]) -> None:
-    """Fetch `url` to `path`, going on from an earlier try. `problem` judges the whole file."""
+    """Fetch `url` to `path`, resuming an earlier try. `problem` says what is wrong with a file."""
     partial, stamp_path = partial_path(path), path.with_name(f"{path.name}.stamp")
     path.parent.mkdir(parents=True, exist_ok=True)
     with local.locked(path.parent):
         if path.exists():  # Another conversion fetched it while we waited.
             return
         size, stamp = store.stat(url)
-        if not stamp_path.exists() or stamp_path.read_text() == f"{size} {stamp}":
-            start = partial.stat().st_size if partial.exists() else 0
-        else:
-            start = 0  # The file has changed on the server.
-        if size is not None and start > size:
+        start = partial.stat().st_size if partial.exists() else 0
+        changed_on_server = stamp_path.exists() and stamp_path.read_text() != f"{size} {stamp}"
+        if changed_on_server or (size is not None and start > size):
             start = 0
         with (
             partial.open("ab" if start else "wb") as file,

@@ -35,29 +35,6 @@ def submit(work: Coroutine[Any, Any, T]) -> "Future[T]":
     return asyncio.run_coroutine_threadsafe(work, fsspec.asyn.get_loop())
 
 
-def iterate(chunks: AsyncGenerator[Chunk, None]) -> Generator[Chunk, None, None]:
-    """Takes chunks as they arrive, since aiohttp drops those that it holds when a line breaks."""
-    arrived: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue(_CHUNKS_AHEAD)
-
-    async def pump() -> None:
-        try:
-            async with contextlib.aclosing(chunks):
-                async for chunk in chunks:
-                    await arrived.put(chunk)
-            await arrived.put(None)
-        except Exception as error:
-            await arrived.put(error)
-
-    pumping = submit(pump())
-    try:
-        while (item := submit(arrived.get()).result()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-    finally:
-        pumping.cancel()
-
-
 class Client:
     """One connection pool. Takes the options of fsspec's HTTP filesystem."""
 
@@ -90,14 +67,14 @@ class Client:
     async def chunks(
         self, url: str, start: int, stop: int | None = None, *, signed: bool = False
     ) -> AsyncGenerator[Chunk, None]:
-        """The bytes from `start` to `stop` or the file's end, after one empty chunk."""
-        headers, silence = dict(self._headers), retry.timeout()
+        """The bytes from `start` to `stop` or the end. An empty first chunk tells the size."""
+        headers, timeout = dict(self._headers), retry.timeout()
         if start or stop is not None:
             headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
         async with self._open().get(
             yarl.URL(url, encoded=signed),
             headers=headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=silence, sock_read=silence),
+            timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
             **self._request,
         ) as response:
             position, total = _extent(response, start)
@@ -119,6 +96,31 @@ class Client:
         """One range. It is short only if the file ends before `stop`."""
         found = [chunk async for chunk in self.chunks(url, start, stop, signed=signed)]
         return found[0]._replace(data=b"".join(chunk.data for chunk in found))
+
+    def read_and_wait(self, url: str, start: int, stop: int) -> Chunk:
+        return submit(self.read(url, start, stop)).result()
+
+    def stream(self, url: str, start: int) -> Generator[Chunk, None, None]:
+        """`chunks` as a blocking iterator. It reads ahead: aiohttp drops its buffer on a reset."""
+        arrived: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue(_CHUNKS_AHEAD)
+
+        async def pump() -> None:
+            try:
+                async with contextlib.aclosing(self.chunks(url, start)) as chunks:
+                    async for chunk in chunks:
+                        await arrived.put(chunk)
+                await arrived.put(None)
+            except Exception as error:
+                await arrived.put(error)
+
+        pumping = submit(pump())
+        try:
+            while (item := submit(arrived.get()).result()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+        finally:
+            pumping.cancel()
 
 
 def _extent(response: aiohttp.ClientResponse, start: int) -> tuple[int, int | None]:

@@ -11,7 +11,7 @@ _POPULATE_READ, _POPULATE_WRITE = 22, 23
 
 
 def keep_freed_memory() -> None:
-    """By default glibc returns each image-sized block to the kernel, and faults it in again."""
+    """Stop glibc from returning image-sized blocks to the kernel, only to fault them in again."""
     if _libc is not None and hasattr(_libc, "mallopt"):
         _libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         _libc.mallopt(_TRIM_THRESHOLD, 512 << 20)

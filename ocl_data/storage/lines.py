@@ -1,4 +1,4 @@
-"""The lines of a text file, however it was saved."""
+"""Reads the lines of a text file, which may be gzipped and in any encoding."""
 
 import io
 import json

@@ -9,7 +9,7 @@ import xxhash
 
 
 def _machine() -> str:
-    """The same for all processes that see each other's ids. Containers differ in it."""
+    """An id that processes share if they see each other's pids. Each container has its own."""
     parts = [socket.gethostname()]
     with suppress(OSError):  # Only Linux has these.
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
@@ -22,7 +22,7 @@ def own_name() -> str:
 
 
 def has_ended(name: str) -> bool:
-    """Whether the process whose name begins `name` is surely gone. On another machine, never."""
+    """Whether the process whose `own_name` begins `name` has ended. False on another machine."""
     machine, _, rest = name.partition("-")
     if machine == _machine():
         try:

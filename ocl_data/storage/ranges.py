@@ -21,7 +21,7 @@ Bytes = bytes | bytearray | memoryview
 _OPEN_FILES = 48
 _MAX_MERGED = 8 << 20
 _TAR_GAP = 1024  # The header and padding between two neighbours in a tar.
-_advise = getattr(os, "posix_fadvise", None)
+_fadvise = getattr(os, "posix_fadvise", None)
 
 
 def merge(ranges: Sequence[Range], chosen: Iterable[int]) -> list[tuple[int, int, list[int]]]:
@@ -42,7 +42,7 @@ def merge(ranges: Sequence[Range], chosen: Iterable[int]) -> list[tuple[int, int
 
 
 class RangeReader:
-    """Keeps a few files open. After a fork or pickling it opens its own."""
+    """Reads byte ranges, and keeps a few files open. A forked or unpickled copy opens its own."""
 
     def __init__(self, store: Store, *, evict: bool = True) -> None:
         self.store = store
@@ -52,31 +52,31 @@ class RangeReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return RangeReader, (self.store,), {"evict": self.evict}
 
-    def _start(self) -> None:
+    def _set_up_process(self) -> None:
         self._pid = os.getpid()
         self._open: OrderedDict[str, int] = OrderedDict()
         self._cache = Cache(self.store, evict=self.evict) if self.store.caches_shards else None
-        self._filling: dict[str, Future[bool]] = {}
-        self._fillers: ThreadPoolExecutor | None = None
+        self._caching: dict[str, Future[bool]] = {}
+        self._cache_threads: ThreadPoolExecutor | None = None
         self._remote: Remote | None = None
         weakref.finalize(self, _close_all, self._open)
 
     def close(self) -> None:
         if self._pid == os.getpid():
             _close_all(self._open)
-            if self._fillers is not None:
-                self._fillers.shutdown(wait=False, cancel_futures=True)
-            self._fillers, self._filling = None, {}
+            if self._cache_threads is not None:
+                self._cache_threads.shutdown(wait=False, cancel_futures=True)
+            self._cache_threads, self._caching = None, {}
 
     def submit(self, ranges: Sequence[Range]) -> Callable[[int], Bytes]:
         """Start reading. The result gives the bytes of a range by position, waiting if need be."""
         if self._pid != os.getpid():
-            self._start()
+            self._set_up_process()
         remote = []
         for position, (file, offset, size) in enumerate(ranges):
             if file.url in self._open or urls.is_local(file.url):
-                self._announce(file, offset, size)
-            elif size and not self._fill(file):
+                self._prefetch(file, offset, size)
+            elif size and not self._start_caching(file):
                 remote.append(position)
         requested: dict[int, tuple[Future[bytes], int]] = {}
         for start, stop, members in merge(ranges, remote):
@@ -102,14 +102,14 @@ class RangeReader:
                 os.close(self._open.pop(file.url))
         return self._request(file, offset, offset + size).result()
 
-    def _announce(self, file: File, offset: int, size: int) -> None:
+    def _prefetch(self, file: File, offset: int, size: int) -> None:
         """Let the kernel fetch a range from a cold disk while earlier samples are decoded."""
         try:
             descriptor = self._descriptor(file)
         except OclDataError:
             return  # Raised again for the sample that needs the file.
-        if _advise and size and descriptor is not None:
-            _advise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+        if _fadvise and size and descriptor is not None:
+            _fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     def _request(self, file: File, start: int, stop: int) -> "Future[bytes]":
         if self._remote is None:
@@ -123,22 +123,22 @@ class RangeReader:
             failed.set_exception(error)
             return failed
 
-    def _fill(self, file: File) -> bool:
+    def _start_caching(self, file: File) -> bool:
         """Start copying a file into the cache. False if it will have to be read by range."""
         if (cache := self._cache) is None:
             return False
 
-        def fill() -> bool:
+        def copy() -> bool:
             descriptor = cache.open(file)
             if descriptor is not None:
                 os.close(descriptor)
             return descriptor is not None
 
-        if file.url not in self._filling:
-            self._fillers = self._fillers or ThreadPoolExecutor(4, "ocl_data-cache")
-            self._filling[file.url] = self._fillers.submit(fill)
-        filling = self._filling[file.url]
-        return not filling.done() or filling.exception() is not None or filling.result()
+        if file.url not in self._caching:
+            self._cache_threads = self._cache_threads or ThreadPoolExecutor(4, "ocl_data-cache")
+            self._caching[file.url] = self._cache_threads.submit(copy)
+        caching = self._caching[file.url]
+        return not caching.done() or caching.exception() is not None or caching.result()
 
     def _descriptor(self, file: File) -> int | None:
         descriptor = self._open.get(file.url)
@@ -151,7 +151,7 @@ class RangeReader:
             if size != file.size:
                 os.close(descriptor)
                 file.check_size(size)
-        elif self._cache and self._fill(file) and self._filling[file.url].result():
+        elif self._cache and self._start_caching(file) and self._caching[file.url].result():
             descriptor = self._cache.open(file)
         if descriptor is not None:
             self._open[file.url] = descriptor

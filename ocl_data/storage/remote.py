@@ -1,4 +1,4 @@
-"""One range of a remote file, by the cheapest route that works."""
+"""Reads one byte range of a remote file, with retries."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ _SIGNATURE_SECONDS = 3600
 
 
 class Remote:
-    """Requests run on fsspec's I/O thread. Belongs to the process that made it.
+    """Makes range requests on fsspec's I/O thread. Only the process that made it may use it.
 
     S3 is read through signed URLs, at a fraction of the CPU time that s3fs spends on a request.
     If those are refused, fsspec takes over, as it does for every other protocol.
@@ -25,17 +25,17 @@ class Remote:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._plain = Store()  # S3 options mean nothing to the HTTP client.
+        self._http_store = Store()  # S3 options mean nothing to the HTTP client.
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
         self._signing = True
         self._signed: dict[str, tuple[str, float]] = {}
-        self._sized: set[str] = set()
+        self._size_checked: set[str] = set()
 
     def submit(self, file: File, start: int, stop: int) -> "Future[bytes]":
         signed = self._sign(file.url)
-        if not (signed or urls.is_http(file.url) or file.url in self._sized):
+        if not (signed or urls.is_http(file.url) or file.url in self._size_checked):
             file.check_size(self._store.stat(file.url)[0])
-            self._sized.add(file.url)
+            self._size_checked.add(file.url)
         self._store.client(file.url)  # Connecting may block, so it must not happen on the loop.
         return http.submit(self._read(file, start, stop, signed))
 
@@ -68,7 +68,7 @@ class Remote:
             chunk = await self._store.client(file.url).read(file.url, start, stop)
         elif signed and self._signing:
             try:
-                chunk = await self._plain.client(signed).read(signed, start, stop, signed=True)
+                chunk = await self._http_store.client(signed).read(signed, start, stop, signed=True)
             except (retry.StatusError, aiohttp.ClientSSLError) as error:
                 if getattr(error, "status", 400) not in (301, 400, 401, 403):
                     raise
@@ -82,5 +82,5 @@ class Remote:
             request = fs._cat_file(file.url, start=start, end=stop)
         else:
             request = asyncio.to_thread(fs.cat_file, file.url, start=start, end=stop)
-        # fsspec has no notion of silence, so allow for a slow 100 kB/s on top.
+        # This limits the whole request, not a stall, so add the time that 100 kB/s would take.
         return bytes(await asyncio.wait_for(request, retry.timeout() + (stop - start) / 1e5))

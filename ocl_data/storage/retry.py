@@ -38,7 +38,7 @@ def _setting(name: str, default: float) -> float:
 
 
 def timeout() -> float:
-    """Seconds of silence after which a request counts as failed."""
+    """Seconds without any data after which a request counts as failed."""
     return _setting("OCL_DATA_TIMEOUT", 20)
 
 

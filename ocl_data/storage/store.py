@@ -20,7 +20,8 @@ from ocl_data.types import Url
 
 _BLOCK = 4 << 20
 _LARGEST_S3_COPY = 5 << 30
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# The protocols of object stores, each with the extra that installs its client.
+_OBJECT_STORES = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # Keyed by process. A forked child keeps its parent's entries alive on purpose: finalising them
 # would close connections that the parent still uses.
 _clients: dict[tuple[int, str, str], Any] = {}
@@ -44,8 +45,8 @@ class Store:
     def client(self, url: str) -> Any:
         """This process's HTTP client or fsspec filesystem for `url`."""
         protocol = "http" if urls.is_http(url) else url.partition("://")[0]
-        whole = protocol not in ("http", *_EXTRAS)  # Others may hold a host or a chained URL.
-        key = (os.getpid(), url if whole else protocol, repr(self.options))
+        shared = protocol in ("http", *_OBJECT_STORES)  # Other clients may be tied to one host.
+        key = (os.getpid(), protocol if shared else url, repr(self.options))
         if key not in _clients:
             if all(pid != os.getpid() for pid, _, _ in _clients):
                 import fsspec.asyn
@@ -61,21 +62,22 @@ class Store:
 
         if protocol == "http":
             return http.Client(self.options)
+        extra = _OBJECT_STORES.get(protocol)
         options = {"use_listings_cache": False, **self.options}
-        if _EXTRAS.get(protocol) == "s3":
+        if extra == "s3":
             config: dict[str, Any] = {"connect_timeout": timeout(), "read_timeout": timeout()}
             config["signature_version"] = "s3v4"
             options["config_kwargs"] = config | dict(self.options.get("config_kwargs", {}))
         try:
-            if _EXTRAS.get(protocol) == "gcs":
+            if extra == "gcs":
                 # fsspec's default for gs:// also speaks gRPC, which hangs in a forked worker.
                 from gcsfs.core import GCSFileSystem
 
                 return GCSFileSystem(**options)
             return fsspec.url_to_fs(url, **options)[0]
         except ImportError as error:
-            if protocol in _EXTRAS:
-                raise missing_extra(f"Support for {protocol}://", _EXTRAS[protocol]) from error
+            if extra:
+                raise missing_extra(f"Support for {protocol}://", extra) from error
             raise ConfigError(f"{urls.redact(url)}: {error}") from None
         except ValueError as error:
             raise ConfigError(urls.redact(f"{url}: {error}. Check the URL.")) from None
@@ -96,9 +98,7 @@ class Store:
                 found = os.stat(url)
                 return found.st_size, f"{found.st_mtime_ns}-{found.st_ctime_ns}"
             if urls.is_http(url):
-                from ocl_data.storage import http
-
-                chunk = http.submit(self.client(url).read(url, 0, 1)).result()
+                chunk = self.client(url).read_and_wait(url, 0, 1)
                 return chunk.total, chunk.stamp
             info = self.client(url).info(url)
             names = ("ETag", "etag", "generation", "mtime", "created")
@@ -129,9 +129,7 @@ class Store:
 
     def _transfer(self, url: str, start: int) -> Generator[tuple[bytes, object], None, None]:
         if urls.is_http(url):
-            from ocl_data.storage import http
-
-            with closing(http.iterate(self.client(url).chunks(url, start))) as chunks:
+            with closing(self.client(url).stream(url, start)) as chunks:
                 yield from ((chunk.data, (chunk.total, chunk.stamp)) for chunk in chunks)
             return
         stamp = self.stat(url)
@@ -145,13 +143,13 @@ class Store:
         """The file as a buffered stream that reads forward."""
         if urls.is_local(url):
             return retrying(url, lambda: open(url, "rb"))
-        return io.BufferedReader(_Chunks(self.chunks(url)), 1 << 16)
+        return as_file(self.chunks(url))
 
     def read(self, url: str) -> bytes:
         return b"".join(self.chunks(url))
 
     def read_range(self, url: str, start: int, stop: int) -> bytes:
-        """Short only if the file ends before `stop`."""
+        """The bytes from `start` to `stop`, or fewer if the file ends before `stop`."""
 
         def attempt() -> bytes:
             if urls.is_local(url):
@@ -159,15 +157,16 @@ class Store:
                     file.seek(start)
                     return file.read(stop - start)
             if urls.is_http(url):
-                from ocl_data.storage import http
-
-                return bytes(http.submit(self.client(url).read(url, start, stop)).result().data)
+                return bytes(self.client(url).read_and_wait(url, start, stop).data)
             return bytes(self.client(url).cat_file(url, start=start, end=stop))
 
         return retrying(url, attempt)
 
     def read_optional(self, url: str, *, hidden_is_absent: bool = False) -> bytes | None:
-        """None if the file is absent. Buckets that may not be listed answer 403 for that."""
+        """None if the file is absent, or with `hidden_is_absent` if access to it is refused.
+
+        A bucket that may not be listed answers 403 for an absent file.
+        """
         try:
             return self.read(url)
         except NotFoundError:
@@ -221,7 +220,7 @@ class Store:
         with tempfile.TemporaryDirectory(prefix="ocl_data-") as folder:
             path = Path(folder, "file")
             yield path
-            if url.partition("://")[0] in _EXTRAS:  # An object appears in one step anyway.
+            if url.partition("://")[0] in _OBJECT_STORES:  # Their uploads are atomic.
                 retrying(url, lambda: fs.put_file(str(path), url))
                 return
             temporary = urls.join(urls.parent(url), local.TEMPORARY + path.parent.name)
@@ -240,7 +239,7 @@ class Store:
 
     def copy(self, source: str, target: str) -> None:
         """Copy within one storage, to a new name. It appears whole or not at all."""
-        if target.partition("://")[0] in _EXTRAS:
+        if target.partition("://")[0] in _OBJECT_STORES:
             retrying(source, lambda: self._copy_object(source, target))
             return
         if urls.is_local(target):
@@ -252,10 +251,10 @@ class Store:
 
     def _copy_object(self, source: str, target: str) -> None:
         fs = self._fs(target)
-        if _EXTRAS[target.partition("://")[0]] != "s3" or fs.size(source) > _LARGEST_S3_COPY:
+        if not target.startswith(("s3://", "s3a://")) or fs.size(source) > _LARGEST_S3_COPY:
             fs.cp_file(source, target)
             return
-        # s3fs copies large files in parts, and that can still be completed when the source is gone.
+        # One request, which fails if the source is deleted. s3fs's copy in parts might not.
         given, (bucket, key, _) = fs.split_path(source), fs.split_path(target)
         copied = {"Bucket": given[0], "Key": given[1]}
         fs.call_s3("copy_object", Bucket=bucket, Key=key, CopySource=copied)
@@ -266,14 +265,14 @@ class Store:
             retrying(
                 target, lambda: local.in_folder(Path(target), lambda: local.replace(source, target))
             )
-        elif target.partition("://")[0] in _EXTRAS:
+        elif target.partition("://")[0] in _OBJECT_STORES:
             self.copy(source, target)
         else:
             fs = self._fs(target)
             retrying(target, lambda: fs.makedirs(urls.parent(target), exist_ok=True))
             retrying(target, lambda: fs.mv(source, target))
             return
-        with suppress(OSError):  # A rename also leaves its source, if both are links to one file.
+        with suppress(OSError):  # A copy leaves the source. So may a rename of a hard link.
             self.remove(urls.parent(source), [urls.name(source)])
 
     def remove(self, folder: str, paths: list[str]) -> None:
@@ -295,6 +294,11 @@ def _on_host_of(pattern: str, fs: Any, path: str) -> str:
     if pattern.endswith(stripped):
         return pattern.removesuffix(stripped) + path
     return str(fs.unstrip_protocol(path))
+
+
+def as_file(chunks: Generator[bytes, None, None]) -> BinaryIO:
+    """A buffered stream that reads forward through chunks, none of which may be empty."""
+    return io.BufferedReader(_Chunks(chunks), 1 << 16)
 
 
 class _Chunks(io.RawIOBase):

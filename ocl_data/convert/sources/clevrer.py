@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ocl_data.convert.files import Files
 from ocl_data.convert.source import Download, Job, Raw, Source
@@ -18,12 +17,11 @@ def _make(videos: Files, annotations: Files | None, record: tuple[int, str]) -> 
     position, path = record
     sample = {"__key__": str(position), "__origin__": path, "video.mp4": videos.read(path)}
     if annotations is not None:
-        notes = path.replace("video_", "annotation_").removesuffix("mp4") + "json"
-        sample["annotation.json"] = as_utf8_json(annotations.read(notes), annotations.where(notes))
+        json_path = path.replace("video_", "annotation_").removesuffix("mp4") + "json"
+        sample["annotation.json"] = annotations.parse(json_path, as_utf8_json)
     return sample
 
 
-@dataclass(frozen=True)
 class Clevrer(Source):
     """CLEVRER's videos, with their annotations."""
 

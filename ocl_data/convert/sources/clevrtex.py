@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from ocl_data.convert import pictures
@@ -18,14 +17,13 @@ _KEEP = ("*[0-9].json", "*_flat.png", "*_" + "[0-9]" * 6 + ".png")  # Not the ot
 def _make(record: tuple[int, Files, str]) -> Sample:
     number, files, stem = record
     image = files.read(f"{stem}.png")
-    mask = pictures.read_ids(files.read(f"{stem}_flat.png"), files.where(f"{stem}_flat.png"))
+    mask = files.parse(f"{stem}_flat.png", pictures.read_ids)
     pictures.check_size(image, mask.shape[0], mask.shape[1], files.where(f"{stem}.png"))
-    scene = as_utf8_json(files.read(f"{stem}.json"), files.where(f"{stem}.json"))
+    scene = files.parse(f"{stem}.json", as_utf8_json)
     named = {"__key__": f"{number:06d}", "__origin__": f"{stem}.png"}
     return named | {"image.png": image, "mask.npy.gz": mask, "scene.json": scene}
 
 
-@dataclass(frozen=True)
 class ClevrTex(Source):
     """ClevrTex, in its authors' splits."""
 
@@ -58,7 +56,6 @@ class ClevrTex(Source):
             yield Job.of(split, chosen.copy, _make, inputs, samples_per_shard=500)
 
 
-@dataclass(frozen=True)
 class ClevrTexCamo(ClevrTex):
     """ClevrTex with one material for everything in a scene."""
 
@@ -66,7 +63,6 @@ class ClevrTexCamo(ClevrTex):
     count = 20_000
 
 
-@dataclass(frozen=True)
 class ClevrTexOutOfDistribution(ClevrTex):
     """ClevrTex's out-of-distribution test set."""
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 
@@ -18,7 +18,7 @@ from ocl_data.types import Sample
 log = logging.getLogger(__name__)
 _ORDER_SEED = 23894734  # OCLF's, so that samples come in its order.
 _HOST = "http://images.cocodataset.org"
-_MAPS = Download(
+_MAPS = Download(  # COCO-Stuff's class id of each pixel.
     "http://calvin.inf.ed.ac.uk/wp-content/uploads/data/cocostuffdataset/"
     "stuffthingmaps_trainval2017.zip",
     provides="val2017",
@@ -26,8 +26,8 @@ _MAPS = Download(
     optional=True,
 )
 _COUNTS = {"train2017": 118287, "val2017": 5000, "test2017": 40670, "unlabeled2017": 123403}
-_COUNTS["train2014"] = 19817  # Of the subset.
-_PUBLISHED = {  # An MD5 comes from third parties.
+_COUNTS["train2014"] = 19817  # The images of COCO20k.
+_PUBLISHED = {  # Size and checksum. The SHA-256s are official, the MD5s from third parties.
     "train2017": (19336861798, "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929"),
     "val2017": (815585330, "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"),
     "test2017": (6646970404, "c7908c3c9f94ba2f3340ebbeec58c25db6be8774f18d68c2f15d0e369d95baba"),
@@ -57,17 +57,12 @@ def _zip(folder: str, name: str, provides: str) -> Download:
     return Download(f"{_HOST}/{folder}/{name}.zip", size, checksum, provides, official=official)
 
 
-@dataclass(frozen=True)
-class _WithMaps:
-    make: MakeSample
-    maps: Files
-
-    def __call__(self, record: Record) -> Sample:
-        path = f"val2017/{record.image.file_name.rpartition('.')[0]}.png"
-        data = self.maps.read(path)
-        if record.image.height and record.image.width:
-            pictures.check_size(data, record.image.height, record.image.width, path)
-        return {**self.make(record), "stuffthings_mask.png": data}
+def _make_with_class_map(images: Files, maps: Files, record: Record) -> Sample:
+    path = f"val2017/{record.image.file_name.rpartition('.')[0]}.png"
+    data = maps.read(path)
+    if record.image.height and record.image.width:
+        pictures.check_size(data, record.image.height, record.image.width, path)
+    return MakeSample(images, "val2017")(record) | {"stuffthings_mask.png": data}
 
 
 @dataclass(frozen=True)
@@ -75,6 +70,7 @@ class Coco(Source):
     """COCO 2017 with instances, stuff and captions."""
 
     name = "coco"
+    folder = "coco2017"
     aliases = ("coco2017", "coco_nocrowd")
     splits = ("train", "val", "val_nocrowd", "test", "unlabeled")
     on_request = ("unlabeled",)
@@ -82,10 +78,6 @@ class Coco(Source):
     annotations: str | None = option(
         None, "Any of instances,stuff,captions, or none. Default: all that can be had."
     )
-
-    @property
-    def folder(self) -> str:
-        return "coco2017"
 
     def _subset(self, split: str) -> str:
         return split.removesuffix("_nocrowd") + "2017"
@@ -126,10 +118,11 @@ class Coco(Source):
                 elif kind != "image_info":
                     log.warning("%s has no %s; converting without it.", raw.root, file.provides)
             inputs = [images.stamp(subset), {k: f.stamp(path) for k, (f, path) in found.items()}]
-            make: MakeSample | _WithMaps = MakeSample(images, subset)
+            make: Callable[[Record], Sample] = MakeSample(images, subset)
             if split == "val_nocrowd" and raw.has(_MAPS):
-                make = _WithMaps(MakeSample(images, subset), raw.open(_MAPS))
-                inputs.append(make.maps.stamp("val2017"))
+                maps = raw.open(_MAPS)
+                make = functools.partial(_make_with_class_map, images, maps)
+                inputs.append(maps.stamp("val2017"))
             elif split == "val_nocrowd":
                 log.warning("%s has no %s; converting without its masks.", raw.root, _MAPS.name)
             records = functools.partial(self._records, raw, split, images, found)
@@ -142,7 +135,7 @@ class Coco(Source):
         for kind, (files, path) in found.items():
             prefix = "stuff" if kind == "stuff" else "instance"
             annotations.add(files.read(path), files.where(path), prefix, split != "val_nocrowd")
-        listed = annotations.images.values() if found else _unlisted(images, subset)
+        listed = annotations.images.values() if found else _images_by_file_name(images, subset)
         ordered = sorted(listed, key=lambda image: (len(str(image.id)), str(image.id)))
         random.Random(_ORDER_SEED).shuffle(ordered)
         kept = self._keep(ordered)
@@ -153,7 +146,7 @@ class Coco(Source):
         return images
 
 
-def _unlisted(images: Files, subset: str) -> Iterator[Image]:
+def _images_by_file_name(images: Files, subset: str) -> Iterator[Image]:
     """Without any annotation file, an image's id is the number in its name."""
     for path in images.list(subset):
         if not (match := re.search(r"(\d+)\.\w+$", path)):
@@ -161,16 +154,12 @@ def _unlisted(images: Files, subset: str) -> Iterator[Image]:
         yield Image(int(match[1]), path.removeprefix(f"{subset}/"))
 
 
-@dataclass(frozen=True)
 class Coco20k(Coco):
     """COCO20k, the object discovery subset of COCO 2014 (Vo, Pérez and Ponce, 2020)."""
 
     name = "coco2014_20k"
+    folder = "coco2014"
     splits = ("20k",)  # type: ignore[assignment]
-
-    @property
-    def folder(self) -> str:
-        return "coco2014"
 
     def _subset(self, split: str) -> str:
         return "train2014"

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -21,21 +20,19 @@ _COUNTS = {"train": 60, "val": 30}
 def _make(files: Files, masks: str, sequence: str) -> Sample:
     folder = f"DAVIS/JPEGImages/480p/{sequence}"
     if not (paths := files.list(folder)):
-        raise NotFoundError(f"{files.where(folder)} has no frames. Restore it, or unlist it.")
+        raise NotFoundError(f"{files.where(folder)} has no frames, but is listed. Restore it.")
     frames, planes = [], []
     for number, path in enumerate(paths):
         if path != f"{folder}/{number:05d}.jpg":
             raise DataError(f"{files.where(folder)} lacks frame {number:05d}.jpg. Restore it.")
-        png = f"{masks}/{sequence}/{number:05d}.png"
         frames.append(files.read(path))
-        planes.append(pictures.read_ids(files.read(png), files.where(png)))
+        planes.append(files.parse(f"{masks}/{sequence}/{number:05d}.png", pictures.read_ids))
         for height, width, _ in (planes[0].shape, planes[-1].shape):
             pictures.check_size(frames[-1], height, width, files.where(path))
     named = {"__key__": as_key(sequence), "__origin__": folder}
     return named | {"video.jpg": frames, "segmentations": np.stack(planes)}
 
 
-@dataclass(frozen=True)
 class Davis(Source):
     """DAVIS 2017 with the masks of its semi-supervised task."""
 
@@ -55,12 +52,11 @@ class Davis(Source):
         make, inputs = functools.partial(_make, files, self.archive.provides), files.stamp("DAVIS")
         for split in splits:
             path = f"DAVIS/ImageSets/2017/{split}.txt"
-            sequences = read_list(files.read(path), files.where(path))
+            sequences = files.parse(path, read_list)
             raw.expect(len(sequences), _COUNTS[split], files.where(path))
             yield Job.of(split, sequences.copy, make, inputs, 10, frame_fields=("segmentations",))
 
 
-@dataclass(frozen=True)
 class DavisUnsupervised(Davis):
     """DAVIS 2017 with the masks of its unsupervised task, as VideoSAUR uses it."""
 

@@ -28,7 +28,7 @@ _FIELD_LIKE = re.compile(
 Record = tuple[str, dict[str, str], int | None]  # Key, path by field, class.
 
 
-def _parts(path: str) -> tuple[str, str]:
+def _split_extension(path: str) -> tuple[str, str]:
     """The path without its extension, and that extension."""
     match = _EXTENSION.fullmatch(path)
     return (match[1], match[2].lower()) if match else (path, "")
@@ -40,8 +40,8 @@ def _guess_layout(paths: Sequence[str]) -> str:
         return "oclf" if sum(bool(_OCLF.fullmatch(p)) for p in paths) > len(paths) / 2 else "flat"
     extensions, folders = defaultdict(set), defaultdict(set)
     for folder, rest in nested:
-        extensions[folder].add(_parts(rest)[1])
-        folders[_parts(rest)[0]].add(folder)
+        extensions[folder].add(_split_extension(rest)[1])
+        folders[_split_extension(rest)[0]].add(folder)
     shared = any(len(some) > 1 for some in folders.values())
     unlike = not set.intersection(*extensions.values())
     if any(map(_FIELD_LIKE.fullmatch, extensions)) or (shared and unlike):
@@ -51,9 +51,9 @@ def _guess_layout(paths: Sequence[str]) -> str:
     return "classes"
 
 
-def _place(path: str, layout: str) -> tuple[str, str] | None:
-    """The sample and the field that a file belongs to."""
-    stem, extension = _parts(path)
+def _key_and_field(path: str, layout: str) -> tuple[str, str] | None:
+    """The sample and the field that a file belongs to. None if it does not fit the layout."""
+    stem, extension = _split_extension(path)
     if layout == "oclf":
         match = _OCLF.fullmatch(path)
         return (match[2], match[1]) if match else None
@@ -70,7 +70,7 @@ def _make(files: Files, masks: Sequence[str], record: Record) -> Sample:
     sample: Sample = {"__key__": as_key(key), "__origin__": ", ".join(paths.values())}
     for field, path in paths.items():
         data: Any = files.read(path)
-        extension, where = _parts(path)[1], files.where(path)
+        extension, where = _split_extension(path)[1], files.where(path)
         name = extension if extension.partition(".")[0] == field else f"{field}.{extension}"
         if field in masks:
             name, data = f"{field}.npy.gz", pictures.read_ids(data, where)
@@ -106,7 +106,7 @@ class Folder(OwnSource):
     ) -> dict[str, dict[str, str]]:
         samples: dict[str, dict[str, str]] = defaultdict(dict)
         for path in paths:
-            if (place := _place(path, layout)) is None:
+            if (place := _key_and_field(path, layout)) is None:
                 log.warning(
                     "%s does not fit the %s layout and is left out.", files.where(path), layout
                 )
@@ -126,9 +126,7 @@ class Folder(OwnSource):
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         files = Files(raw.root)
         paths = files.list()
-        [layout] = (
-            choose(self.layout, _LAYOUTS, "layout") if self.layout else [_guess_layout(paths)]
-        )
+        [layout] = choose(self.layout or _guess_layout(paths), _LAYOUTS, "layout")
         if not (samples := self._samples(files, layout, paths)):
             raise NotFoundError(f"{raw.root} holds no samples. Name your files' folder with --raw.")
         fields = sorted({field for found in samples.values() for field in found})
@@ -140,8 +138,6 @@ class Folder(OwnSource):
         make = functools.partial(_make, files, choose(self.masks or "", fields, "field"))
         videos, inputs = tuple(choose(self.frame_fields or "", fields, "field")), files.stamp()
         for split in splits:
-            chosen = [
-                record for record, name in zip(records, assigned, strict=True) if name == split
-            ]
+            chosen = [record for n, record in enumerate(records) if assigned[n] == split]
             labels = {"label": classes} if classes else {}
             yield Job.of(split, chosen.copy, make, inputs, 500, frame_fields=videos, labels=labels)

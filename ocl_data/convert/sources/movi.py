@@ -71,7 +71,7 @@ class _Movi(Source):
     resolutions: ClassVar[tuple[int, ...]] = (128, 256)
     example = "--resolution 256 --fields video,segmentations"
 
-    resolution: int = option(128, "Any other than 128 goes to a folder such as movi_c_256.")
+    resolution: int = option(128, "Other than 128, it names the folder, as in movi_c_256.")
     fields: str | None = option(None, "Convert only these, such as video,segmentations.")
 
     @property
@@ -126,14 +126,11 @@ class _Movi(Source):
 
         info: dict[str, Any] = read_json(*read("dataset_info.json"), dict[str, Any])
         leaves = self._leaves(read_json(*read("features.json")), urls.redact(place))
-        labels = {
-            key.replace("/", "."): decode_text(*read(f"{key.replace('/', '-')}.labels.txt")).split(
-                "\n"
-            )
-            for key, leaf in leaves.items()
-            if leaf.kind == "ClassLabel"
-        }
-        labels = {key: [n.strip() for n in lines if n.strip()] for key, lines in labels.items()}
+        labels = {}
+        for key, leaf in leaves.items():
+            if leaf.kind == "ClassLabel":
+                lines = decode_text(*read(f"{key.replace('/', '-')}.labels.txt")).split("\n")
+                labels[key.replace("/", ".")] = [line.strip() for line in lines if line.strip()]
         published = {entry["name"]: entry for entry in info.get("splits", ())}
         names = {split: "validation" if split == "val" else split for split in splits}
         absent = [split for split in splits if names[split] not in published]
@@ -155,15 +152,12 @@ class _Movi(Source):
             ]
             order = tfds.read_order(lengths, not info.get("disableShuffling"))
             records = [(position, files[file], n) for position, (file, n) in enumerate(order)]
+            stamp = urls.is_local(place) and Files(Path(place)).stamp(*paths)
             yield Job.of(
                 split,
                 records.copy,
                 functools.partial(_make, leaves),
-                inputs=[
-                    published[names[split]],
-                    leaves,
-                    urls.is_local(place) and Files(Path(place)).stamp(*paths),
-                ],
+                inputs=[published[names[split]], leaves, stamp],
                 samples_per_shard=max(32 * 128**2 // max(self.resolution, 128) ** 2, 4),
                 frame_fields=tuple(name for name in _VIDEOS if name in leaves),
                 metadata_fields=("metadata", "background"),
@@ -171,42 +165,36 @@ class _Movi(Source):
             )
 
 
-@dataclass(frozen=True)
 class MoviA(_Movi):
     """MOVi-A: 3 to 10 CLEVR-like objects."""
 
     name, aliases, splits = "movi_a", ("movi_a_image",), ("train", "val")
 
 
-@dataclass(frozen=True)
 class MoviB(_Movi):
     """MOVi-B: more shapes, colours and camera angles."""
 
     name, aliases, splits = "movi_b", ("movi_b_image",), ("train", "val")
 
 
-@dataclass(frozen=True)
 class MoviC(_Movi):
     """MOVi-C: 3 to 10 scanned objects before real backgrounds."""
 
     name, aliases = "movi_c", ("movi_c_image",)
 
 
-@dataclass(frozen=True)
 class MoviD(_Movi):
     """MOVi-D: 11 to 23 scanned objects, most of them at rest."""
 
     name, aliases = "movi_d", ("movi_d_image",)
 
 
-@dataclass(frozen=True)
 class MoviE(_Movi):
     """MOVi-E: like MOVi-D, with a moving camera."""
 
     name, aliases = "movi_e", ("movi_e_image",)
 
 
-@dataclass(frozen=True)
 class MoviF(_Movi):
     """MOVi-F: like MOVi-E, with motion blur."""
 

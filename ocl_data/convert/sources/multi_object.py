@@ -1,8 +1,7 @@
-"""DeepMind's multi-object datasets (Kabra et al., 2019): compressed files, read from the front."""
+"""DeepMind's multi-object datasets (Kabra et al., 2019): gzipped TFRecords, read in sequence."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -22,7 +21,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Group(NamedTuple):
-    """Files that are numbered as one, and then divided among splits."""
+    """Files whose records are numbered in one sequence, and then divided among splits."""
 
     paths: Sequence[str]
     size: int | None  # None where the publisher gives none.
@@ -30,12 +29,11 @@ class Group(NamedTuple):
     seed: int | None = None
 
 
-@dataclass(frozen=True)
 class _MultiObject(Source):
     groups: ClassVar[Sequence[Group]]
-    pixels: ClassVar[Shapes]  # The uint8 fields, in their stored shapes.
+    pixels: ClassVar[Shapes]  # The uint8 fields, in their published shapes.
     floats: ClassVar[Shapes] = {}
-    axes: ClassVar[Shapes] = {}  # How to transpose the fields that are stored otherwise.
+    axes: ClassVar[Shapes] = {}  # For fields that must be transposed, the new order of axes.
     videos: ClassVar[tuple[str, ...]] = ()
     samples_per_shard: ClassVar[int] = 2500
 
@@ -69,17 +67,15 @@ class _MultiObject(Source):
             for path in paths:
                 for number, payload in enumerate(tfrecord.read_records(path)):
                     if position == count:
-                        raise _miscount(path, f"goes on at record {number}, past", count)
+                        raise _wrong_count(path, f"goes on at record {number}, past", count)
                     if splits[position] in wanted:
                         sample = tfrecord.decoded(payload, self._decode, str(path), number)
                         origin = f"{path.name}, record {number}"
-                        yield (
-                            splits[position],
-                            sample | {"__key__": str(position), "__origin__": origin},
-                        )
+                        sample |= {"__key__": str(position), "__origin__": origin}
+                        yield splits[position], sample
                     position += 1
             if position < count:
-                raise _miscount(paths[-1], f"ends after {position:,} of", count)
+                raise _wrong_count(paths[-1], f"ends after {position:,} of", count)
 
         return Counted(records(), sum(split in wanted for split in splits))
 
@@ -93,7 +89,7 @@ class _MultiObject(Source):
         return sample | {name: sample[name].transpose(axes) for name, axes in self.axes.items()}
 
 
-def _miscount(path: Path, problem: str, count: int) -> DataError:
+def _wrong_count(path: Path, problem: str, count: int) -> DataError:
     return DataError(
         f"{path} {problem} the {count:,} published records. Delete it and run again to fetch it "
         "anew, or pass --partial if it is an excerpt."
@@ -104,11 +100,11 @@ def _per_slot(*names: str) -> Shapes:
     return dict.fromkeys(names, (-1,))
 
 
-@dataclass(frozen=True)
 class Clevr(_MultiObject):
     """CLEVR with masks, in OCLF's splits."""
 
-    name, aliases, samples_per_shard = "clevr", ("clevr6", "clevr5", "clevr_with_masks"), 250
+    name, folder, samples_per_shard = "clevr", "clevr_with_masks", 250
+    aliases = ("clevr6", "clevr5", "clevr_with_masks")
     groups = (
         Group(
             ["clevr_with_masks/clevr_with_masks_train.tfrecords"],
@@ -127,21 +123,17 @@ class Clevr(_MultiObject):
         **_per_slot("x", "y", "z", "rotation", "visibility"),
     }
 
-    @property
-    def folder(self) -> str:
-        return "clevr_with_masks"
-
 
 def _cater_files(split: str) -> list[str]:
     stem = f"cater_with_masks/cater_with_masks_{split}.tfrecords"
     return [f"{stem}-{number:05d}-of-00100" for number in range(100)]
 
 
-@dataclass(frozen=True)
 class Cater(_MultiObject):
     """CATER with masks, in OCLF's splits."""
 
-    name, samples_per_shard, videos = "cater", 128, ("image", "mask")
+    name, folder, samples_per_shard = "cater", "cater_with_masks", 128
+    videos = ("image", "mask")
     aliases = ("cater6", "cater_image", "cater6_image", "cater_with_masks")
     groups = (
         Group(_cater_files("train"), 39_364, {"train": 0.9, "val": 0.1}, _OCLF_SEED),
@@ -150,10 +142,6 @@ class Cater(_MultiObject):
     pixels: ClassVar[Shapes] = {"image": (33, 64, 64, 3), "mask": (33, 11, 64, 64, 1)}
     floats: ClassVar[Shapes] = {"camera_matrix": (33, 4, 4), "object_positions": (11, 33, 3)}
     axes: ClassVar[Shapes] = {"object_positions": (1, 0, 2)}
-
-    @property
-    def folder(self) -> str:
-        return "cater_with_masks"
 
 
 def _sprites(variant: str, slots: int, channels: int) -> tuple[Sequence[Group], Shapes, Shapes]:
@@ -167,7 +155,6 @@ def _sprites(variant: str, slots: int, channels: int) -> tuple[Sequence[Group], 
     )
 
 
-@dataclass(frozen=True)
 class MultiDsprites(_MultiObject):
     """Multi-dSprites, coloured on coloured."""
 
@@ -176,7 +163,6 @@ class MultiDsprites(_MultiObject):
     axes: ClassVar[Shapes] = {"mask": (2, 0, 1, 3)}
 
 
-@dataclass(frozen=True)
 class MultiDspritesOnGrey(MultiDsprites):
     """Multi-dSprites, coloured on grey."""
 
@@ -184,7 +170,6 @@ class MultiDspritesOnGrey(MultiDsprites):
     groups, pixels, floats = _sprites("colored_on_grayscale", 6, 3)
 
 
-@dataclass(frozen=True)
 class MultiDspritesBinarized(MultiDsprites):
     """Multi-dSprites in black and white."""
 
@@ -195,7 +180,6 @@ class MultiDspritesBinarized(MultiDsprites):
 _ROOMS = ("six_objects", "empty_room", "identical_color")
 
 
-@dataclass(frozen=True)
 class ObjectsRoom(_MultiObject):
     """Objects Room, with its three out-of-distribution test sets."""
 
@@ -210,7 +194,6 @@ class ObjectsRoom(_MultiObject):
     pixels: ClassVar[Shapes] = {"image": (64, 64, 3), "mask": (-1, 64, 64, 1)}
 
 
-@dataclass(frozen=True)
 class Tetrominoes(_MultiObject):
     """Tetrominoes."""
 

@@ -89,8 +89,7 @@ class Repack(OwnSource):
         records = functools.partial(self._records, raw, files)
         make = functools.partial(_repack, videos)
         # Videos make for large samples, so the first one sets how many go into a shard.
-        size = sum(
-            len(blob.data) for first in [next(records(), None)] if first for blob in first.blobs
-        )
+        first = next(records(), None)
+        size = sum(len(blob.data) for blob in first.blobs) if first else 0
         per_shard = min(max(int(1e8 / max(size, 1)), 1), 10_000)
         yield Job.of("", records, make, inputs, per_shard, frame_fields=tuple(videos or ()))

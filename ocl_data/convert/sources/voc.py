@@ -3,7 +3,6 @@
 import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 from xml.etree.ElementTree import Element
 
@@ -67,17 +66,14 @@ def _flag(element: Element, name: str) -> bool:
 
 
 def _objects(root: Element | None) -> Sample:
-    """Only direct children count: a person's parts have names and boxes too."""
+    """An annotation's objects. A person's parts, which are nested in it, are left out."""
     found = [] if root is None else root.findall("object")
     boxes = np.zeros((len(found), 4), np.float32)
     for box, entry in zip(boxes, found, strict=True):
         assert root is not None
-        corners = [
-            float(_text(entry, f"bndbox/{name}")) for name in ("ymin", "xmin", "ymax", "xmax")
-        ]
-        box[:] = np.divide(
-            corners, [float(_text(root, f"size/{s}")) for s in ("height", "width")] * 2
-        )
+        corners = [float(_text(entry, f"bndbox/{c}")) for c in ("ymin", "xmin", "ymax", "xmax")]
+        size = [float(_text(root, f"size/{side}")) for side in ("height", "width")]
+        box[:] = np.divide(corners, size * 2)
     labels = np.array([_CLASSES.index(_text(entry, "name")) for entry in found], np.int64)
     difficult = np.array([_flag(entry, "difficult") for entry in found], bool)
     poses = [_POSES.index(_text(entry, "pose", "unspecified")) for entry in found]
@@ -98,14 +94,14 @@ def _sbd_mask(sbd: Files, kind: str, image_id: str) -> Array:
     path = f"{_SBD_ROOT}/{kind}/{image_id}.mat"
     load, data = import_extra("scipy.io", "sbd").loadmat, sbd.read(path)
     try:
-        return np.asarray(load(io.BytesIO(data))[f"GT{kind}"]["Segmentation"][0][0], np.uint8)[
-            ..., None
-        ]
+        ids = load(io.BytesIO(data))[f"GT{kind}"]["Segmentation"][0][0]
+        return np.asarray(ids, np.uint8)[..., None]
     except Exception as error:
-        raise DataError(f"{sbd.where(path)} is no SBD mask ({error!r}). Fetch it again.") from error
+        raise DataError(
+            f"{sbd.where(path)} is not an SBD mask ({error!r}). Fetch it again."
+        ) from error
 
 
-@dataclass(frozen=True)
 class _Voc(Source):
     root: ClassVar[str] = "VOCdevkit/VOC2012"
     task: ClassVar[str] = "Segmentation"
@@ -118,9 +114,9 @@ class _Voc(Source):
     def downloads(self, split: str) -> Sequence[Download]:
         if self.root.endswith("2007"):
             return [_TEST_2007 if split == "test" else _TRAINVAL_2007]
-        return {"test": [_TEST_2012], "trainaug": [_TRAINVAL_2012, _SBD]}.get(
-            split, [_TRAINVAL_2012]
-        )
+        if split == "trainaug":
+            return [_TRAINVAL_2012, _SBD]
+        return [_TEST_2012 if split == "test" else _TRAINVAL_2012]
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         if "trainaug" in splits:
@@ -140,55 +136,40 @@ class _Voc(Source):
     def _records(
         self, raw: Raw, voc: Files, sbd: Files | None, split: str
     ) -> list[tuple[str, Files | None]]:
-        """Image ids, each with SBD if its masks come from there."""
-
-        def listed(files: Files, folder: str, name: str) -> list[str]:
-            return read_list(
-                files.read(f"{folder}/{name}.txt"), files.where(f"{folder}/{name}.txt")
-            )
-
+        """Each image's id, with SBD's files if its masks come from SBD, and else None."""
         lists = f"{self.root}/ImageSets/{self.task}"
-        own = listed(voc, lists, "train" if sbd else split)
+        own = voc.parse(f"{lists}/{'train' if sbd else split}.txt", read_list)
         records: list[tuple[str, Files | None]] = [(image_id, None) for image_id in own]
         if sbd is not None:  # SBD holds most of VOC's validation images, which must stay out.
-            taken = {*own, *listed(voc, lists, "val")}
-            more = dict.fromkeys(listed(sbd, _SBD_ROOT, "train") + listed(sbd, _SBD_ROOT, "val"))
-            records += [(image_id, sbd) for image_id in more if image_id not in taken]
+            taken = {*own, *voc.parse(f"{lists}/val.txt", read_list)}
+            train, val = (sbd.parse(f"{_SBD_ROOT}/{s}.txt", read_list) for s in ("train", "val"))
+            records += [(name, sbd) for name in dict.fromkeys(train + val) if name not in taken]
         raw.expect(len(records), self.counts[split], f"The {split} list in {voc.where(lists)}")
         return records
 
     def _make(self, voc: Files, split: str, record: tuple[str, Files | None]) -> Sample:
         image_id, sbd = record
         path = f"{self.root}/JPEGImages/{image_id}.jpg"
-        notes = f"{self.root}/Annotations/{image_id}.xml"
+        xml = f"{self.root}/Annotations/{image_id}.xml"
         name, image = pictures.image_entry("image", path, voc.read(path), voc.where(path))
         labelled = split != "test" or self.root.endswith("2007")
-        root = read_xml(voc.read(notes), voc.where(notes)) if labelled else None
+        root = voc.parse(xml, read_xml) if labelled else None
         try:
             sample = _objects(root)
         except ValueError as error:
             raise DataError(
-                f"{voc.where(notes)} is no VOC annotation: {error}. Correct it."
+                f"{voc.where(xml)} is not a VOC annotation: {error}. Correct it."
             ) from None
         kinds = {"class": ("Class", "cls"), "instance": ("Object", "inst")}
         for field, (folder, kind) in kinds.items() if self.task == "Segmentation" else ():
             png = f"{self.root}/Segmentation{folder}/{image_id}.png"
-            mask = (
-                _sbd_mask(sbd, kind, image_id)
-                if sbd
-                else pictures.read_ids(voc.read(png), voc.where(png))
-            )
+            mask = _sbd_mask(sbd, kind, image_id) if sbd else voc.parse(png, pictures.read_ids)
             pictures.check_size(image, mask.shape[0], mask.shape[1], voc.where(path))
             sample[f"segmentation-{field}.npy.gz"] = mask
-        named = {
-            "__key__": as_key(image_id),
-            "__origin__": path,
-            "image-filename": f"{image_id}.jpg",
-        }
-        return sample | named | {name: image}
+        sample |= {"__key__": as_key(image_id), "__origin__": path}
+        return sample | {"image-filename": f"{image_id}.jpg", name: image}
 
 
-@dataclass(frozen=True)
 class Voc2007(_Voc):
     """Pascal VOC 2007 segmentation."""
 
@@ -196,25 +177,16 @@ class Voc2007(_Voc):
     counts: ClassVar[Mapping[str, int]] = {"train": 209, "val": 213, "test": 210}
 
 
-@dataclass(frozen=True)
 class Voc2012Segmentation(_Voc):
     """Pascal VOC 2012 segmentation, with SBD's masks in trainaug."""
 
-    name, splits = "voc2012_trainaug", ("trainaug", "train", "val")
+    name, folder, splits = "voc2012_trainaug", "voc2012", ("trainaug", "train", "val")
     counts: ClassVar[Mapping[str, int]] = {"trainaug": 10582, "train": 1464, "val": 1449}
 
-    @property
-    def folder(self) -> str:
-        return "voc2012"
 
-
-@dataclass(frozen=True)
 class Voc2012(_Voc):
     """Pascal VOC 2012 detection. It converts voc2012_trainaug too."""
 
-    name, aliases, also, task = "voc2012", ("voc2012_trainval",), ("voc2012_trainaug",), "Main"
+    name, folder, task = "voc2012", "voc2012_detection", "Main"
+    aliases, also = ("voc2012_trainval",), ("voc2012_trainaug",)
     counts: ClassVar[Mapping[str, int]] = {"train": 5717, "val": 5823, "test": 10991}
-
-    @property
-    def folder(self) -> str:
-        return "voc2012_detection"

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import msgspec
@@ -76,7 +75,6 @@ def _make(files: Files, record: tuple[_Video, list[_Track]]) -> Sample:
     }
 
 
-@dataclass(frozen=True)
 class Ytvis2021(Source):
     """YouTube-VIS 2021, in VideoSAUR's splits. It must be fetched by hand."""
 
@@ -122,7 +120,6 @@ class Ytvis2021(Source):
                 )
 
 
-@dataclass(frozen=True)
 class Ytvis2019(Ytvis2021):
     """YouTube-VIS 2019, in splits of VideoSAUR's sizes. It must be fetched by hand."""
 
