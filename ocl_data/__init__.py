@@ -11,32 +11,21 @@ import ocl_data.moved  # noqa: F401
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from ocl_data import datasets, errors, preprocessing, transforms
-    from ocl_data.columns.compact import compact
-    from ocl_data.columns.derive import derive
-    from ocl_data.columns.update import update
-    from ocl_data.columns.writing import drop_column
-    from ocl_data.config import from_config, register_resolvers
-    from ocl_data.convert.runner import write_shards
-    from ocl_data.inspect.pages import show
-    from ocl_data.shards.view import open_shards
+    from ocl_data import datasets as datasets
+    from ocl_data import errors as errors
+    from ocl_data import preprocessing as preprocessing
+    from ocl_data import transforms as transforms
+    from ocl_data.columns.compact import compact as compact
+    from ocl_data.columns.derive import derive as derive
+    from ocl_data.columns.update import update as update
+    from ocl_data.columns.writing import drop_column as drop_column
+    from ocl_data.config import from_config as from_config
+    from ocl_data.config import register_resolvers as register_resolvers
+    from ocl_data.convert.runner import write_shards as write_shards
+    from ocl_data.inspect.pages import show as show
+    from ocl_data.shards.view import open_shards as open_shards
 
-__all__ = [
-    "compact",
-    "datasets",
-    "derive",
-    "drop_column",
-    "errors",
-    "from_config",
-    "open_shards",
-    "preprocessing",
-    "register_resolvers",
-    "show",
-    "transforms",
-    "update",
-    "write_shards",
-]
-_HOMES = {
+_DEFINED_IN = {
     "compact": "columns.compact",
     "derive": "columns.derive",
     "drop_column": "columns.writing",
@@ -47,11 +36,12 @@ _HOMES = {
     "update": "columns.update",
     "write_shards": "convert.runner",
 }
+__all__ = sorted([*_DEFINED_IN, "datasets", "errors", "preprocessing", "transforms"])
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"ocl_data.{_HOMES[name]}"), name)
+    if name in _DEFINED_IN:
+        return getattr(importlib.import_module(f"ocl_data.{_DEFINED_IN[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"ocl_data.{name}")
     raise AttributeError(f"module 'ocl_data' has no attribute {name!r}")

@@ -1,5 +1,9 @@
-"""The `ocl-data` command. Modules here parse arguments and print; the logic lives below."""
+"""The `ocl-data` command. Modules here only parse arguments and print.
 
+They import torch and Hydra inside the commands that need them, so that the others start quickly.
+"""
+
+from ocl_data.cli import convert, look, maintain  # noqa: F401  They add their commands to `main`.
 from ocl_data.cli.app import main
 
 __all__ = ["main"]

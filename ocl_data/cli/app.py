@@ -1,23 +1,15 @@
-"""The command group, which imports a command only when it is asked for."""
+"""The `ocl-data` command group, and how it reports errors."""
 
-import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from ocl_data.errors import OclDataError, suggest
-
-_COMMANDS = {
-    "convert": "convert",
-    **dict.fromkeys(("list", "info", "preview", "profile"), "look"),
-    **dict.fromkeys(("get", "verify", "index", "derive", "log", "compact"), "maintain"),
-    "migrate": "migrate",
-}
 
 
 @contextmanager
@@ -44,27 +36,14 @@ def example(*lines: str) -> str:
     return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
 
 
-def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Several click options as one decorator."""
-
-    def apply(function: Any) -> Any:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
-
-
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(self.commands)  # In the order of their definition, not sorted.
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in _COMMANDS:
-            ctx.fail(f"There is no command {cmd_name!r}.{suggest(cmd_name, _COMMANDS)}")
-        module = importlib.import_module(f"ocl_data.cli.{_COMMANDS[cmd_name]}")
-        commands = (value for value in vars(module).values() if isinstance(value, click.Command))
-        return next(command for command in commands if command.name == cmd_name)
+        if cmd_name not in self.commands:
+            ctx.fail(f"There is no command {cmd_name!r}.{suggest(cmd_name, self.commands)}")
+        return self.commands[cmd_name]
 
     def invoke(self, ctx: click.Context) -> Any:
         with plain_errors():

@@ -7,17 +7,22 @@ from typing import Any
 
 import click
 
-from ocl_data.cli.app import example, options
+from ocl_data.cli.app import example, main
+from ocl_data.convert import registry
+from ocl_data.convert.conversion import prepare
+from ocl_data.convert.executors import Executor, available_cores
+from ocl_data.storage.urls import redact
 
-running = options(
-    click.option("--workers", type=click.IntRange(0), help="Processes. Default: one per core."),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead."),
+WORKERS = click.option(
+    "--workers", type=click.IntRange(0), help="Processes. Default: one per core."
 )
-_common = options(
+SCHEDULER = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead.")
+_COMMON_OPTIONS = (
     click.option("--raw", metavar="DIR", help="Archives or unpacked files. Default: data/NAME."),
     click.option("--out", metavar="URL", help="Default: $DATASET_PREFIX, else outputs."),
     click.option("--splits", metavar="A,B", help="Convert only these."),
-    running,
+    WORKERS,
+    SCHEDULER,
     click.option("--mirror", metavar="URL", help="Replaces scheme and host of the official URLs."),
     click.option("--no-download", is_flag=True, help="Use only what is in the raw folder."),
     click.option("--partial", is_flag=True, help="An excerpt: skip official checksums and counts."),
@@ -47,9 +52,6 @@ def _run(
     dry_run: bool,
     **given: Any,
 ) -> None:
-    from ocl_data.convert.conversion import prepare
-    from ocl_data.convert.executors import Executor, available_cores
-    from ocl_data.storage.urls import redact
 
     where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial")}
     executor = Executor(available_cores() if workers is None else workers, scheduler)
@@ -85,26 +87,27 @@ def _source_option(source: type, field: dataclasses.Field[Any]) -> click.Option:
 
 class _Sources(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        from ocl_data.convert import registry
 
         return list(registry.all_sources())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        from ocl_data.convert import registry
 
         sources = registry.find(cmd_name)
         splits = ", ".join(dict.fromkeys(split for s in sources for split in s.splits if split))
-        command: click.Command = click.command(
+        own = {f.name: _source_option(s, f) for s in sources for f in dataclasses.fields(s)}
+        command = click.Command(
             cmd_name,
+            callback=functools.partial(_run, cmd_name),
+            params=list(own.values()),
             help=f"{sources[0].__doc__}\n\n" + (splits and f"Splits: {splits}."),
             epilog=example(f"ocl-data convert {cmd_name} {sources[0].example}".strip()),
-        )(_common(functools.partial(_run, cmd_name)))
-        own = {f.name: _source_option(s, f) for s in sources for f in dataclasses.fields(s)}
-        command.params[:0] = own.values()
+        )
+        for add_option in _COMMON_OPTIONS:
+            add_option(command)
         return command
 
 
-@click.group(
+@main.group(
     cls=_Sources,
     subcommand_metavar="NAME [OPTIONS]",
     epilog=example("ocl-data convert coco --splits train,val", "ocl-data convert movi_c --help"),

@@ -10,10 +10,16 @@ from typing import Any
 
 import click
 
-from ocl_data.cli.app import example
+from ocl_data.cli.app import example, main
 from ocl_data.cli.convert import size_text
+from ocl_data.convert import registry
+from ocl_data.convert.conversion import converted_splits, default_prefix
 from ocl_data.errors import ConfigError
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.summary import summarise
+from ocl_data.shards.view import open_catalog
 from ocl_data.storage import urls
+from ocl_data.storage.store import Store
 
 _TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
 _SPLIT = click.option("--split", help="For a config: train, val, test, or a set such as val/coco.")
@@ -33,20 +39,15 @@ def _table(rows: Iterable[Sequence[object]]) -> None:
 def _shape(entry: dict[str, Any]) -> str:
     if "dtype" not in entry:
         return ""
-    sizes = (
-        ["..."]
-        if entry["shape"] is None
-        else ["?" if n is None else str(n) for n in entry["shape"]]
-    )
+    shape = ["..."] if entry["shape"] is None else entry["shape"]
+    sizes = ["?" if size is None else str(size) for size in shape]
     return f"{entry['dtype']}[{', '.join(sizes)}]" if sizes else str(entry["dtype"])
 
 
-@click.command("list", epilog=example("DATASET_PREFIX=outputs ocl-data list"))
+@main.command("list", epilog=example("DATASET_PREFIX=outputs ocl-data list"))
 def list_all() -> None:
     """List datasets and recipes, and what is converted under DATASET_PREFIX."""
     from ocl_data.config.compose import shipped
-    from ocl_data.convert import registry
-    from ocl_data.convert.conversion import converted_splits, default_prefix
 
     rows, configs = [], shipped("dataset")
     others = {n: (s.__doc__ or "").strip() for n, s in registry.all_sources().items() if s().folder}
@@ -67,17 +68,11 @@ def _print_shards(info: dict[str, Any]) -> None:
     size = size_text(info["bytes"])
     click.echo(f"{info['location']}: {info['samples']} samples, {info['shards']} shard(s), {size}")
     click.echo(f"Fingerprint {info['fingerprint']}")
-    rows = (
-        [
-            name,
-            _shape(entry),
-            entry["samples"],
-            size_text(entry["bytes"]),
-            ", ".join(entry["members"]),
-        ]
-        for name, entry in info["fields"].items()
-    )
-    _table([["field", "dtype and shape", "samples", "size", "stored as"], *rows])
+    rows = [["field", "dtype and shape", "samples", "size", "stored as"]]
+    for name, entry in info["fields"].items():
+        members = ", ".join(entry["members"])
+        rows.append([name, _shape(entry), entry["samples"], size_text(entry["bytes"]), members])
+    _table(rows)
     for name, column in info["columns"].items():
         click.echo(f"Column {name}: {', '.join(column['fields'])} ({column['stale']} stale rows)")
 
@@ -102,7 +97,7 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
     click.echo()
 
 
-@click.command(
+@main.command(
     epilog=example(
         "ocl-data info outputs/coco2017/val", "ocl-data info dataset=coco recipe=dinosaur_coco"
     )
@@ -112,11 +107,6 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
     """Describe shards, or the splits and batches of a config."""
-    from ocl_data.shards.limits import Limits
-    from ocl_data.shards.summary import summarise
-    from ocl_data.shards.view import open_catalog
-    from ocl_data.storage.store import Store
-
     if _are_overrides(target):
         from ocl_data.inspect.info import config_info
 
@@ -132,7 +122,7 @@ def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
         _print_shards(found)
 
 
-@click.command(
+@main.command(
     epilog=example(
         "ocl-data preview outputs/movi_c/val --fields video,segmentations,depth",
         "ocl-data preview dataset=coco recipe=dinosaur_coco --out coco.png",
@@ -153,7 +143,7 @@ def preview(
 
     chosen = fields.split(",") if fields else None
     if _are_overrides(target):
-        from ocl_data.inspect.info import config_cards
+        from ocl_data.inspect.preview import config_cards
 
         shown = config_cards(target, split, count, chosen)
     else:
@@ -165,7 +155,7 @@ def preview(
     click.echo(f"{len(shown)} sample(s) are in {out}")
 
 
-@click.command(
+@main.command(
     epilog=example("ocl-data profile dataset=coco recipe=dinosaur_coco dataset.num_workers=8")
 )
 @click.argument("overrides", nargs=-1, required=True)
@@ -173,7 +163,7 @@ def preview(
 @click.option("--batches", type=click.IntRange(1), default=40, show_default=True, help="To time.")
 def profile(overrides: tuple[str, ...], split: str | None, batches: int) -> None:
     """Measure a config's samples per second, and where its time goes."""
-    from ocl_data.inspect.info import config_profile
+    from ocl_data.inspect.profile import config_profile
 
     found = config_profile(overrides, split, batches)
     total = sum(found.milliseconds.values())

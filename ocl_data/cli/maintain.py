@@ -1,4 +1,4 @@
-"""`ocl-data index`, `verify`, `derive`, `compact`, `log` and `get`."""
+"""`ocl-data get`, `verify`, `index`, `derive`, `log`, `compact` and `migrate`."""
 
 import sys
 from pathlib import Path
@@ -6,9 +6,20 @@ from typing import Any
 
 import click
 
-from ocl_data.cli.app import example
-from ocl_data.cli.convert import running, size_text
+import ocl_data
+from ocl_data.cli.app import example, main
+from ocl_data.cli.convert import SCHEDULER, WORKERS, size_text
+from ocl_data.convert.executors import available_cores
+from ocl_data.shards import manifest
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.locations import Finder
+from ocl_data.shards.scan import index_in_place
+from ocl_data.shards.stored import trace
+from ocl_data.shards.verify import verify as check
+from ocl_data.shards.view import open_catalog
 from ocl_data.storage import urls
+from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage.store import Store
 
 _SHARDS = click.argument("shards", nargs=-1, required=True)
 
@@ -17,30 +28,32 @@ def _names(ctx: click.Context, parameter: click.Parameter, text: str | None) -> 
     return None if text is None else [name.strip() for name in text.split(",")]
 
 
-@click.command(epilog=example("ocl-data index 's3://bucket/train/{000..127}.tar'"))
-@_SHARDS
-def index(shards: tuple[str, ...]) -> None:
-    """Write an index beside another program's tars, which stay as they are."""
-    from ocl_data.shards.limits import Limits
-    from ocl_data.shards.locations import Finder
-    from ocl_data.shards.scan import index_in_place
-    from ocl_data.storage.store import Store
+@main.command(epilog=example("ocl-data get outputs/movi_c/train 0000007_22 --out sample"))
+@click.argument("shards")
+@click.argument("key")
+@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write its files here.")
+def get(shards: str, key: str, out: Path | None) -> None:
+    """Show where a sample came from, and write its stored files."""
+    found = list(trace(open_catalog(shards, Store(), Limits()), key, RangeReader(Store())))
+    for number, sample in enumerate(found):
+        click.echo(f"Sample {sample.key} is in {urls.redact(sample.shard)}")
+        click.echo(
+            f"From: {sample.origin or 'not recorded'}" + (sample.source and f" ({sample.source})")
+        )
+        for name, data in sample.files.items():
+            path = Path(out or "", str(number) if len(found) > 1 else "", name)
+            if out is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+            click.echo(f"  {path} ({size_text(len(data))})")
+        for column in sample.stale:
+            click.echo(f"  Its row of the column {column} is stale, and is left out.")
 
-    store, folders = Store(), dict[str, list[str]]()
-    for url in map(str, Finder(store, manifests=False).find(shards)):
-        folders.setdefault(urls.parent(url), []).append(url)
-    for folder, files in folders.items():
-        made = index_in_place(store, folder, files, Limits())
-        click.echo(f"{urls.redact(folder)}: {made.samples} samples in {len(files)} shard(s)")
 
-
-@click.command(epilog=example("ocl-data verify outputs/coco2017/train outputs/coco2017/val"))
+@main.command(epilog=example("ocl-data verify outputs/coco2017/train outputs/coco2017/val"))
 @_SHARDS
 def verify(shards: tuple[str, ...]) -> None:
     """Check every checksum, and name each damaged shard and sample."""
-    from ocl_data.shards.verify import verify as check
-    from ocl_data.storage.store import Store
-
     verdicts = list(check(shards, Store()))
     for verdict in verdicts:
         for problem in verdict.problems:
@@ -52,7 +65,19 @@ def verify(shards: tuple[str, ...]) -> None:
     sys.exit(1 if damaged else 0)
 
 
-@click.command(
+@main.command(epilog=example("ocl-data index 's3://bucket/train/{000..127}.tar'"))
+@_SHARDS
+def index(shards: tuple[str, ...]) -> None:
+    """Write an index beside another program's tars, which stay as they are."""
+    store, folders = Store(), dict[str, list[str]]()
+    for url in map(str, Finder(store, manifests=False).find(shards)):
+        folders.setdefault(urls.parent(url), []).append(url)
+    for folder, files in folders.items():
+        made = index_in_place(store, folder, files, Limits())
+        click.echo(f"{urls.redact(folder)}: {made.samples} samples in {len(files)} shard(s)")
+
+
+@main.command(
     epilog=example(
         "ocl-data derive outputs/coco2017/train resized resized_224",
         "ocl-data derive outputs/mine/train area my_module:area --fields mask",
@@ -69,7 +94,8 @@ def verify(shards: tuple[str, ...]) -> None:
 @click.option("--device", help="Move batches here, such as cuda.")
 @click.option("--frame-fields", metavar="A,B", callback=_names, help="New fields that are videos.")
 @click.option("--aligned-with", metavar="FIELD", help="The image that the new fields lie over.")
-@running
+@WORKERS
+@SCHEDULER
 def derive(
     shards: str, name: str, transform: str | None, drop: bool, workers: int | None, **given: Any
 ) -> None:
@@ -77,9 +103,6 @@ def derive(
 
     TRANSFORM is module:function, a YAML chain, or a shipped chain that `ocl-data list` shows.
     """
-    import ocl_data
-    from ocl_data.convert.executors import available_cores
-
     if drop == (transform is not None):
         raise click.UsageError("Give either TRANSFORM or --drop.")
     if transform is None:
@@ -91,22 +114,10 @@ def derive(
     click.echo(f"{urls.redact(shards)}: now {fingerprint}")
 
 
-@click.command(epilog=example("ocl-data compact outputs/coco2017/train"))
-@click.argument("shards")
-def compact(shards: str) -> None:
-    """Fold updates back into plain shard-NNNNNN.tar files, and free all earlier versions."""
-    import ocl_data
-
-    click.echo(f"{urls.redact(shards)}: freed {size_text(max(ocl_data.compact(shards), 0))}")
-
-
-@click.command(epilog=example("ocl-data log outputs/coco2017/train"))
+@main.command(epilog=example("ocl-data log outputs/coco2017/train"))
 @click.argument("shards")
 def log(shards: str) -> None:
     """List a split's versions with their fingerprints, the newest first."""
-    from ocl_data.shards import manifest
-    from ocl_data.storage.store import Store
-
     folder = urls.normalise(shards)
     newest = manifest.require(Store(), folder)
     for version in reversed(manifest.history(Store(), folder, newest)):
@@ -118,29 +129,26 @@ def log(shards: str) -> None:
         )
 
 
-@click.command(epilog=example("ocl-data get outputs/movi_c/train 0000007_22 --out sample"))
+@main.command(epilog=example("ocl-data compact outputs/coco2017/train"))
 @click.argument("shards")
-@click.argument("key")
-@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write its files here.")
-def get(shards: str, key: str, out: Path | None) -> None:
-    """Show where a sample came from, and write its stored files."""
-    from ocl_data.shards.limits import Limits
-    from ocl_data.shards.stored import trace
-    from ocl_data.shards.view import open_catalog
-    from ocl_data.storage.ranges import RangeReader
-    from ocl_data.storage.store import Store
+def compact(shards: str) -> None:
+    """Write updates into the plain shard-NNNNNN.tar files, and free all earlier versions."""
+    click.echo(f"{urls.redact(shards)}: freed {size_text(max(ocl_data.compact(shards), 0))}")
 
-    found = list(trace(open_catalog(shards, Store(), Limits()), key, RangeReader(Store())))
-    for number, sample in enumerate(found):
-        click.echo(f"Sample {sample.key} is in {urls.redact(sample.shard)}")
-        click.echo(
-            f"From: {sample.origin or 'not recorded'}" + (sample.source and f" ({sample.source})")
-        )
-        for name, data in sample.files.items():
-            path = Path(out or "", str(number) if len(found) > 1 else "", name)
-            if out is not None:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-            click.echo(f"  {path} ({size_text(len(data))})")
-        for column in sample.stale:
-            click.echo(f"  Its row of the column {column} is stale, and is left out.")
+
+@main.command(epilog=example("ocl-data migrate configs", "ocl-data migrate configs --write"))
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option("--write", is_flag=True, help="Apply the changes instead of only showing them.")
+def migrate(path: Path, write: bool) -> None:
+    """Rewrite OCLF configs, a file or a folder, for ocl_data."""
+    from ocl_data.config.migrate import migrations
+
+    found = migrations(path)
+    for migration in found:
+        click.echo(migration.diff())
+        if write:
+            migration.write()
+    for reason in dict.fromkeys(reason for migration in found for reason in migration.reasons):
+        click.echo(f"Why: {reason}", err=True)
+    done = "changed" if write else "would change; apply with --write"
+    click.echo(f"{len(found)} file(s) {done}." if found else "Nothing to change.", err=True)

@@ -1,14 +1,15 @@
-"""Keeps columns in line with the base, and knows which of their rows are stale.
+"""One change to a split: writes its next version, and marks the rows of columns that go stale.
 
-A column's index has one row for each row of the base, so readers join by position. Each row holds
-a digest of the members that it was derived from, and is stale when theirs has become another.
+A layer is the base (named "") or a column. A column's index has one row for each row of the base,
+so readers join them by position. Each row holds a digest of the members that it was derived from,
+and is stale when those members no longer have that digest.
 """
 
 import contextlib
 import functools
 import graphlib
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from ocl_data.errors import ConfigError, DataError
 from ocl_data.shards import manifest, writer
 from ocl_data.shards.catalog import Table
 from ocl_data.shards.compaction import finish_compaction
+from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
 from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.selection import Selection
@@ -25,6 +27,8 @@ from ocl_data.shards.turn import Turn, in_turn
 from ocl_data.storage import urls
 from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
+
+Written = tuple[Shard, Sequence[Row]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,13 +48,14 @@ def digest(rows: Sequence[Row], fields: Sequence[str] | None) -> int:
     return checksum(text_bytes(repr((rows[0].key, found))))
 
 
-def in_order(columns: Mapping[str, Layer]) -> dict[str, Layer]:
-    """Columns after those that they read."""
-    reads = {name: [r for r in column.derived["reads"] if r] for name, column in columns.items()}
-    return {name: columns[name] for name in graphlib.TopologicalSorter(reads).static_order()}
+def _columns_in_order(layers: Mapping[str, Layer]) -> dict[str, Layer]:
+    """The columns among `layers`, each after those that it reads."""
+    reads = {n: list(filter(None, layer.derived["reads"])) for n, layer in layers.items() if n}
+    return {name: layers[name] for name in graphlib.TopologicalSorter(reads).static_order()}
 
 
 def open_for_change(store: Store, folder: str) -> Table:
+    """The newest version of a split, after finishing a compaction that was stopped."""
     found = manifest.require(store, folder)
     if found.compacting:
         in_turn(store, folder, finish_compaction)
@@ -59,22 +64,23 @@ def open_for_change(store: Store, folder: str) -> Table:
     try:
         return Table(store, folder, found)
     except (OSError, DataError) as error:
-        if _is_anothers_doing(error, store, folder, found):
-            raise manifest.conflict(folder) from error
+        _raise_if_conflict(error, store, folder, found)
         raise
 
 
-def _is_anothers_doing(error: Exception, store: Store, folder: str, opened: Manifest) -> bool:
-    """Whether a file vanished or changed because of another writer."""
+def _raise_if_conflict(error: Exception, store: Store, folder: str, opened: Manifest) -> None:
+    """Report `error` as a conflict if a file vanished or changed because of another writer."""
     if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-        return False
+        return
     newest = manifest.load(store, folder)
     if newest is None or not opened.paths() <= newest.paths() or newest.oldest != opened.oldest:
-        return True
-    if isinstance(error, DataError):
-        return newest.base != opened.base
-    # If the split lacks nothing, the file was this writer's own, and another has tidied it away.
-    return opened.paths() <= store.sizes(folder).keys()
+        conflict = True
+    elif isinstance(error, DataError):
+        conflict = newest.base != opened.base
+    else:  # If the split lacks nothing, the file was this writer's own, and another deleted it.
+        conflict = opened.paths() <= store.sizes(folder).keys()
+    if conflict:
+        raise manifest.conflict(folder) from error
 
 
 def _refuse_repeats_within_shards(table: Table) -> None:
@@ -101,6 +107,7 @@ class Change:
         self.layers = dict(table.manifest.layers)
         self.version = f"v{table.manifest.version + 1}"
         self._tag = f"{self.version}-{uuid.uuid4().hex[:12]}"
+        self._ranges = RangeReader(store)
         self._changed: dict[str, set[int]] = {}
         self._resumable: set[str] = set()
         self._turns: list[Turn] = []
@@ -114,10 +121,8 @@ class Change:
         with contextlib.suppress(OSError):  # The space may be needed for the next try.
             own = {path for path in self.store.sizes(self.folder) if self._tag in path}
             self.store.remove(self.folder, sorted(own - self._resumable))
-        if isinstance(error, OSError | DataError) and _is_anothers_doing(
-            error, self.store, self.folder, self.table.manifest
-        ):
-            raise manifest.conflict(self.folder) from error
+        if isinstance(error, OSError | DataError):
+            _raise_if_conflict(error, self.store, self.folder, self.table.manifest)
 
     def _subfolder(self, layer: str) -> str:
         return f"columns/{layer}" if layer else "changes"
@@ -129,30 +134,20 @@ class Change:
             self._resumable.add(path)
         return path
 
-    def _current(self) -> Table:
-        base, *columns = self.layers.items()
-        state = msgspec.structs.replace(self.table.manifest, base=base[1], columns=dict(columns))
-        return Table(self.store, self.folder, state)
-
     def replace(
-        self,
-        layer: str,
-        made: Iterator[tuple[int, Shard, Sequence[Row]]],
-        count: int,
-        **described: Any,
+        self, layer: str, numbers: Collection[int], make: Callable[[int], Written], **described: Any
     ) -> None:
-        """Give a layer `count` shards: those in `made`, in ascending order, and its old others."""
+        """Give a layer the shard `make(number)` for each of `numbers`, and keep its other ones."""
         old, shards = self.table.manifest.layers.get(layer), list[Shard]()
-        changed = self._changed.setdefault(layer, set())
+        changed = self._changed[layer] = set(numbers)
+        count = max(len(self.layers[""].shards), max(changed, default=-1) + 1)
 
         def pieces() -> Iterator[tuple[Index, int, int]]:
-            waiting = next(made, None)
             for number in range(count):
-                if waiting and waiting[0] == number:
-                    shards.append(waiting[1])
-                    changed.add(number)
-                    yield Index.from_rows(waiting[2]), 0, len(waiting[2])
-                    waiting = next(made, None)
+                if number in changed:
+                    shard, rows = make(number)
+                    shards.append(shard)
+                    yield Index.from_rows(rows), 0, len(rows)
                 else:
                     assert old is not None
                     shards.append(old.shards[number])
@@ -166,64 +161,57 @@ class Change:
             self.store, self.folder, prefix, shards, pieces(), unique_keys=False, **described
         )
 
-    def _realigned(
-        self, name: str, numbers: Collection[int]
-    ) -> Iterator[tuple[int, Shard, list[Row]]]:
-        now, column = self._current(), self.layers[name]
-        for number in sorted(numbers):
-            known = number < len(column.shards)
-            old = {row.key: row for row in self.table.rows(name, number)} if known else {}
-            bases = now.rows("", number)
-            kept = [old[row.key] for row in bases if row.key in old and old[row.key].members]
-            if known and len(kept) == sum(bool(row.members) for row in old.values()):
-                shard = column.shards[number]
-            else:  # Samples were removed, or the shard is new.
-                file = self.table.files[name][number] if known else None
-                samples = read_stored(RangeReader(self.store), file, kept) if file else ()
-                path = self.path(name, number)
-                shard, kept = writer.write_shard(
-                    self.store, self.folder, path, samples, column.metadata_fields
-                )
-                old |= {row.key: row for row in kept}
-            rows = []
-            for base, *read in zip(
-                bases, *(now.rows(r, number) for r in column.derived["reads"]), strict=True
-            ):
-                row = old.get(base.key) or Row(base.key, [])
-                row.stale = any(r.stale for r in read) or row.inputs != digest(
-                    read, column.derived["fields"]
-                )
-                rows.append(row)
-            yield number, shard, rows
+    def rewrite(self, layer: str, number: int, samples: Iterable[Encoded]) -> Written:
+        """Write a new version of one shard of an existing layer."""
+        path, metadata = self.path(layer, number), self.layers[layer].metadata_fields
+        return writer.write_shard(self.store, self.folder, path, samples, metadata)
 
-    def _follow(self) -> None:
+    def stored(self, layer: str, number: int, rows: Sequence[Row]) -> Iterable[Encoded]:
+        """Some rows of a shard as they were before this change, undecoded."""
+        return read_stored(self._ranges, self.table.files[layer][number], rows) if rows else ()
+
+    def _realigned(self, name: str, now: Table, number: int) -> Written:
+        """A shard of a column, with one row for each row that the base has `now`."""
+        column, bases = self.layers[name], now.rows("", number)
+        known = number < len(column.shards)
+        old = {row.key: row for row in self.table.rows(name, number)} if known else {}
+        kept = [old[row.key] for row in bases if row.key in old and old[row.key].members]
+        if known and len(kept) == sum(bool(row.members) for row in old.values()):
+            shard = column.shards[number]
+        else:  # Samples were removed, or the shard is new.
+            shard, written = self.rewrite(name, number, self.stored(name, number, kept))
+            old |= {row.key: row for row in written}
+        rows = [old.get(base.key) or Row(base.key, []) for base in bases]
+        inputs = (now.rows(layer, number) for layer in column.derived["reads"])
+        for row, *read in zip(rows, *inputs, strict=True):
+            outdated = row.inputs != digest(read, column.derived["fields"])
+            row.stale = outdated or any(one.stale for one in read)
+        return shard, rows
+
+    def _realign_columns(self) -> None:
         """Bring every column that was not itself replaced in line with what it reads."""
-        base, *columns = self.layers.items()
         try:
-            self.layers = dict([base]) | in_order(dict(columns))
+            self.layers = {"": self.layers[""]} | _columns_in_order(self.layers)
         except graphlib.CycleError as error:
             raise ConfigError(
                 f"The columns {error.args[1]} would be derived from each other."
             ) from None
         for name, column in list(self.layers.items())[1:]:
-            numbers = {
-                n for read in ("", *column.derived["reads"]) for n in self._changed.get(read, ())
-            }
+            reads = "", *column.derived["reads"]
+            numbers = {number for read in reads for number in self._changed.get(read, ())}
             if numbers and name not in self._changed:
-                self.replace(name, self._realigned(name, numbers), len(base[1].shards))
+                base, columns = self.layers[""], _columns_in_order(self.layers)
+                state = msgspec.structs.replace(self.table.manifest, base=base, columns=columns)
+                now = Table(self.store, self.folder, state)
+                self.replace(name, numbers, functools.partial(self._realigned, name, now))
 
     def _applied_to(self, newest: Manifest | None) -> dict[str, Layer]:
         """The layers of `newest` with this change, if only unrelated columns changed meanwhile."""
         before = self.table.manifest
-        mine, theirs = _differences(before, self.layers), dict[str, Layer | None]()
-        if newest is not None:
-            theirs = _differences(before, newest.layers)
-        if (
-            newest is None
-            or (newest.oldest, newest.compacting) != (before.oldest, False)
-            or _depends_on(mine, theirs)
-            or _depends_on(theirs, mine)
-        ):
+        if newest is None or newest.compacting or newest.oldest != before.oldest:
+            raise manifest.conflict(self.folder)
+        mine, theirs = _differences(before, self.layers), _differences(before, newest.layers)
+        if _depends_on(mine, theirs) or _depends_on(theirs, mine):
             raise manifest.conflict(self.folder)
         return {name: layer for name, layer in (newest.layers | mine).items() if layer}
 
@@ -231,19 +219,20 @@ class Change:
         self._turns.append(turn)
         layers = self._applied_to(turn.newest)
         assert turn.newest is not None
-        changed = {"base": layers.pop(""), "columns": in_order(layers)}
-        after = manifest.successor(turn.newest, description, **changed)
+        columns = _columns_in_order(layers)
+        after = manifest.successor(turn.newest, description, base=layers[""], columns=columns)
         new = after.paths() - turn.newest.paths()
         unlisted = (urls.join(self.folder, path) for path in new - turn.files.keys())
-        # Another writer may have tidied files away. A listing also leaves out linked folders.
+        # Another writer may have deleted our files. A listing leaves out linked folders, so ask.
         if new & turn.doomed or not all(map(self.store.exists, unlisted)):
             raise manifest.conflict(self.folder)
         return turn.commit(after)
 
     def commit(self, description: str) -> str:
         """Publish, and return the fingerprint. A change to other columns meanwhile is kept."""
-        self._follow()
-        self._applied_to(manifest.load(self.store, self.folder))  # Fail without stopping others.
+        self._realign_columns()
+        # Look for a conflict before taking the turn, which would stop other writers.
+        self._applied_to(manifest.load(self.store, self.folder))
         commit = functools.partial(self._commit, description)
         return in_turn(self.store, self.folder, commit).fingerprint
 

@@ -27,7 +27,7 @@ def compact(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> in
         if (newest := turn.newest) is None:
             raise manifest.conflict(folder)
         if newest.version > newest.oldest:
-            # From here on no live version uses a plain name that is about to be overwritten.
+            # First give up the earlier versions, whose plain files are about to be overwritten.
             given_up = {"oldest": newest.version + 1, "compacting": True}
             turn.commit(manifest.successor(newest, "compact (begun)", **given_up))
         tidy(turn)

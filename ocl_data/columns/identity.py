@@ -171,7 +171,7 @@ def _contents(value: Any) -> list[Any]:
         return ["method", value.__func__, value.__self__]
     if isinstance(value, _CACHED_FUNCTION) and value.cache_info().currsize:
         raise UnknownIdentityError("it uses results that `functools` has cached")
-    if type(value).__module__.startswith("numba."):  # It keeps globals as they once were.
+    if type(value).__module__.startswith("numba."):  # It compiles in old values of globals.
         raise UnknownIdentityError("it uses code that Numba compiles")
     if isinstance(value, staticmethod | classmethod | _CACHED_FUNCTION):
         return ["wrapper", type(value), value.__wrapped__]
@@ -250,7 +250,7 @@ def _without_hook_ids(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _class(kind: type) -> list[Any]:
-    """Of the `__special__` attributes only methods count. Python keeps its notes in the others."""
+    """Of the `__special__` attributes only methods count. The others are Python's own data."""
     attributes = {
         name: value
         for name, value in vars(kind).items()
@@ -261,7 +261,7 @@ def _class(kind: type) -> list[Any]:
 
 
 def _code(code: types.CodeType) -> list[Any]:
-    """The code that runs, which the source file may no longer hold. Its place does not count."""
+    """The bytecode, as the source file may have been edited. File and line do not count."""
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR)
@@ -308,7 +308,7 @@ def _imports(function: types.FunctionType, uses: Uses) -> Iterator[types.ModuleT
 
 
 def _used_part(value: Any, names: set[str], outer: tuple[Any, ...]) -> Any:
-    """Of a user's module or a namespace, only what a function names. Any other value as it is."""
+    """The attributes that a function names, of a user's module or a namespace. Else `value`."""
     if type(value) in _NAMESPACES and not outer and names.isdisjoint(dir(type(value))):
         return _sorted({name: vars(value)[name] for name in names & vars(value).keys()})
     if not isinstance(value, types.ModuleType) or origin_of(value.__name__) is not Origin.USER:

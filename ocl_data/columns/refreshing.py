@@ -1,4 +1,4 @@
-"""Decides whether a transform may compute some rows of a column beside those that are stored."""
+"""Tells whether a refresh was given the same transform that the column was derived with."""
 
 import contextlib
 import inspect
@@ -9,10 +9,9 @@ from typing import Any
 import xxhash
 
 from ocl_data.columns.identity import SCHEME, UnknownIdentityError, identity_of
-from ocl_data.errors import ConfigError
 
-# A transform may change while it runs: it loads a model, fills a cache or counts its calls. For
-# each identity that one has reached by itself in this process, these are the ones that it had.
+# A transform may change while it runs: it loads a model, fills a cache or counts its calls. That
+# gives it a new identity. This maps each such identity to those that the transform had before.
 _EARLIER: defaultdict[str, set[str]] = defaultdict(set)
 
 
@@ -29,14 +28,14 @@ class Identity:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """What the transform does to itself in this block does not make it another one."""
+        """If the transform changes itself in this block, it still counts as the same transform."""
         try:
             yield
         finally:
             if self.digest and (after := Identity(self._transform).digest):
                 _EARLIER[after] |= {self.digest, *_EARLIER[self.digest]}
 
-    def doubt(self, old: Mapping[str, Any]) -> str:
+    def why_incomparable(self, old: Mapping[str, Any]) -> str:
         """Why it cannot be compared with what a column records. Empty if it can."""
         if self.digest is None:
             return f"the transform cannot be identified: {self.problem}"
@@ -47,7 +46,7 @@ class Identity:
         return ""
 
     def record(self) -> dict[str, Any]:
-        """What a column keeps. Another process starts with one of the earlier identities."""
+        """What a column stores. In a new process the transform has an earlier identity again."""
         earlier = sorted(_EARLIER[str(self.digest)] - {self.digest})
         return {"identity": self.digest} | ({"earlier_identities": earlier} if earlier else {})
 
@@ -56,20 +55,11 @@ class Identity:
         return not theirs.isdisjoint({self.digest, *_EARLIER[str(self.digest)]})
 
 
-def is_named_otherwise(old: Mapping[str, Any], given: Any, spelled: str | None, text: str) -> bool:
+def is_named_otherwise(old: Mapping[str, Any], given: Any, label: str | None, text: str) -> bool:
     """Where identities cannot be compared, whether the name or the YAML shows another transform."""
     was, recorded = old.get("transform"), old.get("identity") or ""
     if text and recorded.isalnum():  # ocl_data 0.1 recorded the digest of a chain's text.
         return recorded != xxhash.xxh3_64_hexdigest(text.encode())
-    if not was or was == spelled or not inspect.isfunction(given):
+    if not was or was == label or not inspect.isfunction(given):
         return False
     return bool(was.replace(":", ".").rpartition(".")[2] != given.__name__)
-
-
-def refusal(name: str, old: Mapping[str, Any]) -> ConfigError:
-    return ConfigError(
-        f"The column {name!r} was derived with {old['transform'] or 'a function'}, whose code, "
-        "settings or weights were other than those given now. Refresh it with the same, or derive "
-        "it whole by leaving out `refresh`. Every global and attribute that it uses counts, even "
-        "a start time or a counter, and so does all of an object that it keeps or hands on."
-    )

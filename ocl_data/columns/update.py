@@ -2,23 +2,23 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ocl_data.columns.change import Change, open_for_change
+from ocl_data.columns.change import Change, Written, open_for_change
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
-from ocl_data.shards import writer
 from ocl_data.shards.catalog import Table, field_of
 from ocl_data.shards.encoding import Encoded, encode_sample, key_text
 from ocl_data.shards.index import Row
-from ocl_data.shards.manifest import Shard
-from ocl_data.shards.stored import read_stored
 from ocl_data.storage import urls
-from ocl_data.storage.ranges import RangeReader
 from ocl_data.storage.store import Store
 from ocl_data.types import Url
 
 log = logging.getLogger(__name__)
+
+
+def _lost_fields(old: Row, new: Encoded) -> set[str]:
+    return {field_of(m.name) for m in old.members} - {field_of(blob.name) for blob in new.blobs}
 
 
 def _encode(table: Table, sample: Any) -> Encoded:
@@ -41,27 +41,9 @@ def _edited(
 ) -> Iterator[Encoded]:
     for sample in old:
         if (new := edits.get(sample.key, sample)) is not None:
-            blobs = {
-                field_of(blob.name): blob for blob in (sample.blobs if merge else []) + new.blobs
-            }
-            yield Encoded(
-                new.key, sorted(blobs.values()) if merge else new.blobs, new.origin or sample.origin
-            )
-
-
-def _lost_fields(old: Row, new: Encoded) -> set[str]:
-    return {field_of(m.name) for m in old.members} - {field_of(blob.name) for blob in new.blobs}
-
-
-def _warn_of_lost_fields(table: Table, lost: Mapping[str, set[str]]) -> None:
-    log.warning(
-        "%s: the update drops the fields %s from %d sample(s), such as %r, because a new sample "
-        "replaces the whole old one. Pass merge=True to keep the fields that it lacks. Until "
-        "`compact`, the old samples can be read with fingerprint=%r.",
-        urls.redact(table.folder),
-        sorted(set().union(*lost.values())),
-        *(len(lost), next(iter(lost)), table.manifest.fingerprint),
-    )
+            merged = {field_of(blob.name): blob for blob in sample.blobs + new.blobs}
+            blobs = sorted(merged.values()) if merge else new.blobs
+            yield Encoded(new.key, blobs, new.origin or sample.origin)
 
 
 def update(
@@ -112,30 +94,28 @@ def update(
     if not seen:
         return table.manifest.fingerprint
     size = max((shard.samples for shard in base.shards), default=0) or 1000
-    more = dict(
-        enumerate((added[n : n + size] for n in range(0, len(added), size)), len(base.shards))
-    )
-    change, ranges = Change(store, table), RangeReader(store)
+    new_shards = (added[start : start + size] for start in range(0, len(added), size))
+    more = dict(enumerate(new_shards, len(base.shards)))
 
-    def shards() -> Iterator[tuple[int, Shard, Sequence[Row]]]:
-        for number in (*sorted(edits), *more):
-            content: Iterable[Encoded] = more.get(number) or _edited(
-                read_stored(ranges, table.files[""][number], table.rows("", number)),
-                edits[number],
-                merge,
-            )
-            path = change.path("", number)
-            yield (
-                number,
-                *writer.write_shard(store, table.folder, path, content, base.metadata_fields),
-            )
+    def make(number: int) -> Written:
+        if number in more:
+            return change.rewrite("", number, more[number])
+        old = change.stored("", number, table.rows("", number))
+        return change.rewrite("", number, _edited(old, edits[number], merge))
 
-    with change:
-        change.replace("", shards(), len(base.shards) + len(more))
+    with Change(store, table) as change:
+        change.replace("", [*edits, *more], make)
         removed = len(seen) - len(given)
         fingerprint = change.commit(
             f"update: {len(given) - len(added)} replaced, {len(added)} added, {removed} removed"
         )
     if lost:
-        _warn_of_lost_fields(table, lost)
+        log.warning(
+            "%s: the update drops the fields %s from %d sample(s), such as %r, because a new "
+            "sample replaces the whole old one. Pass merge=True to keep the fields that it lacks. "
+            "Until `compact`, the old samples can be read with fingerprint=%r.",
+            urls.redact(table.folder),
+            sorted(set().union(*lost.values())),
+            *(len(lost), next(iter(lost)), table.manifest.fingerprint),
+        )
     return fingerprint

@@ -1,16 +1,15 @@
-"""Computes a column on the conversion runner: one task per shard, each with a receipt."""
+"""Writes or drops a column. Each shard is a task, whose receipt lets a stopped run go on."""
 
 import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import xxhash
 
-from ocl_data.columns.change import Change, digest, inputs_of, open_for_change
+from ocl_data.columns.change import Change, Written, digest, inputs_of, open_for_change
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
@@ -24,7 +23,7 @@ from ocl_data.shards.manifest import UNFINISHED, Shard
 from ocl_data.shards.selection import Selection
 from ocl_data.shards.stored import read_stored
 from ocl_data.shards.stream import StreamReader
-from ocl_data.shards.turn import Turn, doomed_files, in_turn
+from ocl_data.shards.turn import Turn, in_turn, pending_deletions
 from ocl_data.storage import urls
 from ocl_data.storage.cache import File
 from ocl_data.storage.ranges import RangeReader
@@ -39,10 +38,10 @@ class Derivation:
     compute: Callable[[Iterable[Sample], str], Iterable[Sample]]
     fields: Sequence[str] | None
     signature: str  # Work of a stopped run is used only if this is still the same.
-    frame_fields: Sequence[str] = ()
-    metadata_fields: Sequence[str] | None = None
-    record: Mapping[str, Any] = field(default_factory=dict)
-    limits: Limits = field(default_factory=Limits)
+    frame_fields: Sequence[str]
+    metadata_fields: tuple[str, ...] | None
+    record: Mapping[str, Any]  # What the manifest keeps of how the column was made.
+    limits: Limits
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class _ColumnShard:
     derivation: Derivation
     inputs: Sequence[tuple[File, list[Row]]]
     fresh: tuple[File, list[Row]] | None
-    taken: Mapping[str, str]  # Field names that other layers have.
+    taken: Mapping[str, str]  # For each field that exists already, where it is stored.
 
     def __call__(self) -> Iterator[Encoded]:
         ranges, fields = RangeReader(self.store), self.derivation.fields
@@ -66,20 +65,17 @@ class _ColumnShard:
             if rows[0].key not in kept
         ]
         layers = (
-            read_stored(ranges, file, [w[n] for w in wanted])
+            read_stored(ranges, file, [rows[n] for rows in wanted])
             for n, (file, _) in enumerate(self.inputs)
         )
         url = self.inputs[0][0].url
         reader = StreamReader(fields, self.store, self.derivation.limits)
-        decoded = (
-            reader.decode(
-                url,
-                parts[0].key,
-                {b.name: list(b.files().values()) for p in parts for b in p.blobs},
-            )
-            for parts in zip(*layers, strict=True)
-        )
-        computed = iter(self.derivation.compute(decoded, url))
+
+        def decoded(parts: Sequence[Encoded]) -> Sample:
+            files = {b.name: list(b.files().values()) for part in parts for b in part.blobs}
+            return reader.decode(url, parts[0].key, files)
+
+        computed = iter(self.derivation.compute(map(decoded, zip(*layers, strict=True)), url))
         for rows in samples:
             if rows[0].key in kept:
                 yield next(copied)
@@ -95,31 +91,23 @@ class _ColumnShard:
             yield made._replace(inputs=digest(rows, fields))
 
 
-def _require_column(table: Table, name: str) -> None:
+def open_column(store: Store, folder: str, name: str) -> Table:
+    """The newest version of a split that must have this column."""
+    table = open_for_change(store, folder)
     if name not in (known := table.manifest.columns):
         raise ConfigError(
-            f"{urls.redact(table.folder)} has no column {name!r}, only {list(known)}."
+            f"{urls.redact(folder)} has no column {name!r}, only {list(known)}."
             + suggest(name, known)
         )
-
-
-def recorded(store: Store, folder: str, name: str) -> dict[str, Any]:
-    """How a column was derived."""
-    table = open_for_change(store, folder)
-    _require_column(table, name)
-    column = table.manifest.columns[name]
-    return column.derived | {
-        "frame_fields": column.frame_fields,
-        "metadata_fields": column.metadata_fields,
-    }
+    return table
 
 
 def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[str]:
     others = {layer: index for layer, index in table.indexes.items() if layer != name}
-    selection = Selection([member for index in others.values() for member in index.names], fields)
+    members = [member for index in others.values() for member in index.names]
+    selection = Selection(members, fields)
     for unknown in selection.unmatched:
-        present = [field_of(member) for index in others.values() for member in index.names]
-        raise missing_field(unknown, present, urls.redact(table.folder))
+        raise missing_field(unknown, list(map(field_of, members)), urls.redact(table.folder))
     used = [
         layer
         for layer, index in others.items()
@@ -136,10 +124,10 @@ def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[
 def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str, Shard]:
     """The shards that a stopped run of this work finished, by receipt.
 
-    What else earlier runs left of the column is deleted first, to make room.
+    Any other files that earlier runs left of this column are deleted, to make room.
     """
-    folder, doomed = table.folder, doomed_files(store, table.folder)
-    files = {path: size for path, size in store.sizes(folder).items() if path not in doomed}
+    folder, deleting = table.folder, pending_deletions(store, table.folder)
+    files = {path: size for path, size in store.sizes(folder).items() if path not in deleting}
     receipts = [path for path in files if path.startswith(work) and path.endswith(".receipt")]
     done = {r: shard for r in receipts if (shard := finished_shard(store, folder, r, files))}
     places = f"columns/{name}/", f"{UNFINISHED}/{name}."
@@ -190,37 +178,30 @@ def derive_column(
     }
     if (image := derivation.record.get("aligned_with")) and image not in taken:
         raise missing_field(image, list(taken), urls.redact(table.folder))
-    metadata = None if derivation.metadata_fields is None else tuple(derivation.metadata_fields)
+    metadata = derivation.metadata_fields
 
-    def tasks(advance: Callable[[int], None]) -> Iterator[ShardTask]:
-        for number, receipt in receipts.items():
-            if receipt in done:
-                advance(done[receipt].samples)
-                continue
-            inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
-            fresh = None
-            if refresh:
-                fresh = (
-                    table.files[name][number],
-                    [r for r in table.rows(name, number) if not r.stale],
-                )
-            samples = _ColumnShard(store, derivation, inputs, fresh, taken)
-            path = change.path(name, number, resumable=True)
-            yield ShardTask(store, folder, path, receipt, metadata, samples)
+    def task(number: int) -> ShardTask:
+        inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
+        kept = [row for row in table.rows(name, number) if not row.stale] if refresh else []
+        fresh = (table.files[name][number], kept) if refresh else None
+        samples = _ColumnShard(store, derivation, inputs, fresh, taken)
+        path = change.path(name, number, resumable=True)
+        return ShardTask(store, folder, path, receipts[number], metadata, samples)
 
-    def finished() -> Iterator[tuple[int, Shard, Sequence[Row]]]:
-        for number, receipt in receipts.items():
-            yield number, *msgspec.structs.astuple(read_receipt(store, urls.join(folder, receipt)))  # type: ignore[misc]
+    def written(number: int) -> Written:
+        receipt = read_receipt(store, urls.join(folder, receipts[number]))
+        return receipt.shard, receipt.rows
 
     with change:
         done = _finished_work(store, table, name, work)
         with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
-            for shard in executor.run(tasks(advance)):
+            advance(sum(shard.samples for shard in done.values()))
+            for shard in executor.run(task(n) for n in numbers if receipts[n] not in done):
                 advance(shard.samples)
         change.replace(
             name,
-            finished(),
-            len(found.base.shards),
+            numbers,
+            written,
             frame_fields=list(derivation.frame_fields),
             metadata_fields=metadata and list(metadata),
             derived={
@@ -245,8 +226,7 @@ def derive_column(
 def drop_column(url: Url, name: str, *, storage_options: Mapping[str, Any] | None = None) -> str:
     """Remove a column from a split, and return the new fingerprint. `compact` frees its files."""
     store = Store(storage_options)
-    table = open_for_change(store, urls.normalise(url))
-    _require_column(table, name)
+    table = open_column(store, urls.normalise(url), name)
     for other, column in table.manifest.columns.items():
         if name in column.derived["reads"]:
             raise ConfigError(f"The column {other!r} is derived from {name!r}. Drop that first.")

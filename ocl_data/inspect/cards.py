@@ -29,6 +29,8 @@ class Hints:
 
 
 class Card(NamedTuple):
+    """One sample as it is shown: a picture for each field that has one, and text for the rest."""
+
     key: str
     panels: dict[str, Array]  # Each is uint8 T,HEIGHT,W,3.
     notes: dict[str, str]
@@ -109,17 +111,15 @@ def _overlay(
         return None
     if re.search("mask|segment", name) and (ids := _mask_ids(name, value, image)) is not None:
         aspects = ids.shape[2] / ids.shape[1], image.shape[-2] / image.shape[-3]
-        if len(ids) != len(under) or abs(aspects[0] / aspects[1] - 1) > 0.02:  # Another crop.
+        if len(ids) != len(under) or abs(aspects[0] / aspects[1] - 1) > 0.02:  # Cropped apart.
             under = _fitted(np.full((*ids.shape, 3), 64, np.uint8))
         return drawing.with_masks(under, ids)
     if "depth" in name:
-        depth = value.reshape(
-            -1, *(value.shape[-3:-1] if value.shape[-1] == 1 else value.shape[-2:])
-        )
-        return _fitted(drawing.depth_colours(depth.astype(float)))
+        plain = value[..., 0] if value.shape[-1] == 1 else value
+        return _fitted(drawing.depth_colours(plain.reshape(-1, *plain.shape[-2:]).astype(float)))
     if "flow" in name and value.ndim >= 3 and 2 in (value.shape[-1], value.shape[-3]):
         flow = (value if value.shape[-1] == 2 else np.moveaxis(value, -3, -1)).astype(float)
-        if flow.max() > 4096 or value.dtype.kind == "u":  # Quantised: 0 is not rest.
+        if flow.max() > 4096 or value.dtype.kind == "u":  # Quantised, so 0 is not standstill.
             low, high = sample.get("metadata", {}).get(f"{name}_range", (None, None))
             flow = (
                 flow - np.median(flow)
@@ -132,10 +132,8 @@ def _overlay(
 
 def _note(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        small = value.size <= 12 and value.dtype.kind != "f"
-        return (
-            str(value.tolist()) if small or not value.ndim else f"{value.dtype} {list(value.shape)}"
-        )
+        small = not value.ndim or (value.size <= 12 and value.dtype.kind != "f")
+        return str(value.tolist()) if small else f"{value.dtype} {list(value.shape)}"
     if isinstance(value, bytes):
         return f"{len(value):,} bytes"
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -158,17 +156,3 @@ def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
             panels[name] = drawn
     notes = sorted(entries.keys() - panels.keys(), key=lambda name: (name in arrays, name))
     return Card(key, panels, {name: _note(entries[name]) for name in notes})
-
-
-def samples_of(batch: Mapping[str, Any]) -> Iterator[Any]:
-    """A collated batch taken apart."""
-    return (_row(batch, number) for number in range(int(batch.get("batch_size", 1))))
-
-
-def _row(batch: Any, number: int) -> Any:
-    if isinstance(batch, Mapping):
-        return {name: _row(value, number) for name, value in batch.items() if name != "batch_size"}
-    if isinstance(batch, list) and batch and hasattr(batch[0], "shape"):  # A transposed list.
-        return [_row(column, number).tolist() for column in batch]
-    indexable = isinstance(batch, list) or bool(getattr(batch, "shape", ()))
-    return batch[number] if indexable and number < len(batch) else batch

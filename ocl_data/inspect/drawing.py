@@ -11,7 +11,7 @@ _PALETTE = np.array(
     [colorsys.hsv_to_rgb(n * 0.618 % 1, (0.9, 0.6)[n // 8 % 2], 1) for n in range(256)]
 )
 _PALETTE = (255 * _PALETTE).astype(np.uint8)
-_PALETTE[255] = 255  # Void.
+_PALETTE[255] = 255  # The id of pixels that are left unlabelled.
 
 
 def resized(frames: Array, height: int, width: int) -> Array:
@@ -31,15 +31,11 @@ def ids_of_planes(planes: Array) -> Array:
 def with_masks(frames: Array, ids: Array) -> Array:
     """Tints every id but 0, and draws its outline in full colour."""
     ids = resized(ids.astype(np.uint8), *frames.shape[1:3])
-    colours, edges = _PALETTE[ids], np.zeros(ids.shape, bool)
-    for axis in (1, 2):
-        for step in (-1, 1):
-            edges |= ids != ids.take(
-                np.clip(np.arange(ids.shape[axis]) + step, 0, ids.shape[axis] - 1), axis
-            )
+    neighbours = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+    edges = np.stack([cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, neighbours) for frame in ids])
     share = np.where(ids == 0, 0, np.where(edges, 1, 0.55))[..., None]
     dimmed = frames * np.where(ids == 0, 0.6, 1)[..., None]
-    return np.asarray(dimmed * (1 - share) + colours * share, np.uint8)
+    return np.asarray(dimmed * (1 - share) + _PALETTE[ids] * share, np.uint8)
 
 
 def corners(boxes: Array, box_format: str, height: int, width: int) -> Array:

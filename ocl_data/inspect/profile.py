@@ -4,19 +4,21 @@ import itertools
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import torch
 
 from ocl_data.convert.executors import available_cores
+from ocl_data.datasets.module import WebdatasetDataModule
+from ocl_data.inspect.info import find_splits
 from ocl_data.loading.collate import map_leaves
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.workers.memory import Receiver, Sender
 from ocl_data.storage.libc import keep_freed_memory
 
-_WARM_UP = 4  # Batches in which memory is touched for the first time.
+_WARM_UP = 4  # The first batches are slower, as they touch new memory, and are not counted.
 _ADVICE = {
     "read": "Try a local disk or `cache_dir`, shuffle='window' on a slow disk, or fewer `fields`.",
     "decode": "Store the images resized with `ocl-data derive SHARDS resized resized_224`.",
@@ -47,59 +49,50 @@ def _size(batch: Any) -> int:
     return int(batch.get("batch_size", 1)) if isinstance(batch, dict) else 1
 
 
-def _stages(
-    loader: Iterable[Any],
-    timings: Timings,
-    on_device: Callable[[Any], Any],
-    batches: int,
-    files: tuple[socket.socket, socket.socket],
-) -> int:
-    """Run in this process as one worker would, with the real way from a worker to the device."""
-    sender, receiver, samples = Sender(files[0]), Receiver(files[1]), 0
+def _time_stages(module: WebdatasetDataModule, name: str, batches: int) -> dict[str, float]:
+    """Milliseconds per sample. This process does the work of one worker, and receives it too."""
+    seconds, warm_up = defaultdict[str, float](float), dict[str, float]()
+    timings, sizes = Timings(seconds=seconds), []
+    loader = module._side_loader(name, None, 0, timings)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    early, warm_up = 0, dict[str, float]()
-    timings.lap(None)
-    for number, batch in enumerate(itertools.islice(loader, batches + _WARM_UP)):
-        samples += _size(batch)
-        sender.release(receiver.take_released())
-        message = sender.pack(batch)  # A worker collates straight into its slabs.
+    sending, receiving = socket.socketpair()
+    with sending, receiving:
+        sender, receiver = Sender(sending), Receiver(receiving)
         timings.lap(None)
-        batch = receiver.unpack(message)
-        batch = map_leaves(batch, lambda v: v.to(device) if isinstance(v, torch.Tensor) else v)
-        timings.lap("transfer")
-        if on_device(batch) is not batch:
-            if device == "cuda":
-                torch.cuda.synchronize()
-            timings.lap("device steps")
-        if number < _WARM_UP:  # Kept aside, in case the split has no more.
-            early, samples = early + samples, 0
-            warm_up.update(timings.seconds or {})
-    for stage in warm_up if samples and timings.seconds else ():
-        timings.seconds[stage] -= warm_up[stage]  # type: ignore[index]
-    return samples or early
+        for batch in itertools.islice(loader, batches + _WARM_UP):
+            sizes.append(_size(batch))
+            sender.release(receiver.take_released())
+            message = sender.pack(batch)
+            timings.lap(None)  # Not timed, as a real worker collates straight into shared memory.
+            batch = receiver.unpack(message)
+            batch = map_leaves(batch, lambda v: v.to(device) if isinstance(v, torch.Tensor) else v)
+            timings.lap("transfer")
+            if module.apply_device_transforms(batch, training=name == "train") is not batch:
+                if device == "cuda":
+                    torch.cuda.synchronize()
+                timings.lap("device steps")
+            if len(sizes) <= _WARM_UP:
+                warm_up = dict(seconds)
+    if not (samples := sum(sizes[_WARM_UP:])):  # The split is short, so its first batches count.
+        samples, warm_up = sum(sizes), {}
+    return {stage: 1000 * (s - warm_up.get(stage, 0)) / samples for stage, s in seconds.items()}
 
 
-def profile(
-    make: Callable[[int, Timings | None], Iterable[Any]],
-    on_device: Callable[[Any], Any],
-    workers: int,
-    batches: int,
-) -> Profile:
-    """`make(workers, timings)` gives a loader. It runs with the workers, then timed without."""
+def config_profile(overrides: Sequence[str], only: str | None, batches: int) -> Profile:
+    """Measure the speed with the config's workers, then time each stage without workers."""
+    module, names = find_splits(overrides, only)
+    name, workers = names[0], module.num_workers
+    module._open(name)  # Before the clock starts.
     start = time.perf_counter()
-    samples = sum(map(_size, itertools.islice(make(workers, None), batches)))
+    samples = sum(map(_size, itertools.islice(module._side_loader(name, None, workers), batches)))
     per_second = samples / (time.perf_counter() - start)
     threads = torch.get_num_threads(), cv2.getNumThreads()
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     keep_freed_memory()
-    seconds = defaultdict[str, float](float)
     try:
-        timings = Timings(seconds=seconds)
-        count, files = max(batches // max(workers, 1), 1), socket.socketpair()
-        with files[0], files[1]:
-            samples = _stages(make(0, timings), timings, on_device, count, files)
+        milliseconds = _time_stages(module, name, max(batches // max(workers, 1), 1))
     finally:
         torch.set_num_threads(threads[0])
         cv2.setNumThreads(threads[1])
-    return Profile(per_second, workers, {stage: 1000 * s / samples for stage, s in seconds.items()})
+    return Profile(per_second, workers, milliseconds)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def moves(found: Manifest) -> dict[str, str]:
-    """The plain name of each live file that lies under another."""
+    """For each file in use that has a versioned name, its plain one, like shard-000000.tar."""
     names = {shard.path: name for shard, name in zip(found.base.shards, found.names, strict=True)}
     for name, column in found.columns.items():
         for number, shard in enumerate(column.shards):
@@ -38,7 +38,7 @@ def _renamed(found: Manifest, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def fold(turn: Turn) -> None:
-    """Copy live files to their plain names, and commit those. No earlier version may be live."""
+    """Copy the files in use to their plain names, and commit. Needs a split of one version."""
     found = turn.newest
     assert found is not None and found.oldest == found.version
     if not ((names := moves(found)) or found.compacting):
@@ -78,7 +78,7 @@ def unused(found: Manifest, files: Collection[str]) -> list[str]:
 
 
 def tidy(turn: Turn) -> None:
-    """Fold, and delete what is then unused. Files that others wrote during this turn stay."""
+    """`fold`, then delete the unused files, except those that others wrote during this turn."""
     fold(turn)
     assert turn.newest is not None
     turn.discard(unused(turn.newest, turn.files))

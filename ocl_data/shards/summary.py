@@ -1,4 +1,4 @@
-"""What shards hold, told from their manifests and indexes alone."""
+"""What shards hold, read from their manifests and indexes alone."""
 
 from typing import Any
 
@@ -28,21 +28,16 @@ def summarise(catalog: Catalog) -> dict[str, Any]:
                     "transform": layer.derived.get("transform"),
                     "reads": layer.derived["fields"],
                 }
-    files = catalog.files
+    folders = (
+        urls.parent(t.files[""][0].url) if "indexed" in t.manifest.source else t.folder
+        for t in catalog.tables
+    )
     return {
-        "location": urls.redact(_folder(catalog)),
+        "location": urls.redact(", ".join(dict.fromkeys(folders))),
         "samples": len(catalog),
         "shards": len(catalog.shards),
-        "bytes": sum(file.size for file in files),
+        "bytes": sum(file.size for file in catalog.files),
         "fingerprint": catalog.fingerprint,
         "fields": fields,
         "columns": columns,
     }
-
-
-def _folder(catalog: Catalog) -> str:
-    places = (
-        urls.parent(t.files[""][0].url) if "indexed" in t.manifest.source else t.folder
-        for t in catalog.tables
-    )
-    return ", ".join(dict.fromkeys(places))

@@ -1,6 +1,7 @@
-"""How writers take turns at a split. Every write or delete of a shared name goes through here.
+"""How writers take turns at a split. Only the writer whose turn it is may delete files, or write
+one with a shared name: a name that others write too, such as the manifest or shard-000000.tar.
 
-A writer may be killed, or stand still for any time and then go on, and the storage may have no
+A writer may be killed, or pause for any time and then go on, and the storage may have no
 locks. So a later writer does not wait for an earlier one for long. It takes the turn from it, in a
 way that leaves the earlier one unable to do harm:
 
@@ -127,7 +128,7 @@ class Turn:
             self._let_others_finish()
             stack.enter_context(self._claimed())
             self._stop_others()
-            # In this order: a list of deletions goes only after its files have.
+            # List the files only now: a `deleting` list is removed after the files that it names.
             self.files = self.store.sizes(self.folder)
             try:
                 self.newest = manifest.load(self.store, self.folder)
@@ -143,7 +144,7 @@ class Turn:
         self._stack.__exit__(*error)  # type: ignore[arg-type]
 
     def _lock(self, stack: ExitStack) -> None:
-        """The lock only spares writers from stopping each other. Nothing relies on it."""
+        """With the lock, writers wait instead of stopping each other. They are safe without it."""
         os.makedirs(self.folder, exist_ok=True)
         if not stack.enter_context(local.locked(self.folder, wait=self._wait and timeout())):
             raise ConflictError(
@@ -188,13 +189,13 @@ class Turn:
             self.claim.check()  # Or the files might be those of a later writer.
             lists = [p for p in others if urls.name(p) == _DELETING and not is_abandoned(p)]
             staged = [p for p in others if p not in lists and urls.name(p) != _CLAIM]
-            if all(time.monotonic() - start >= self._flight_time(p, others[p]) for p in staged):
+            if all(time.monotonic() - start >= self._move_time(p, others[p]) for p in staged):
                 break
             time.sleep(0.1)
         self.store.remove(self.folder, staged)
-        self.doomed = _listed(self.store, self.folder, lists)
+        self.doomed = _read_deletion_lists(self.store, self.folder, lists)
 
-    def _flight_time(self, path: str, size: int) -> float:
+    def _move_time(self, path: str, size: int) -> float:
         """Seconds for which a server may be busy with a move that began before the claim went.
 
         A live writer removes its staged file when the move has ended, which ends the wait.
@@ -204,10 +205,10 @@ class Turn:
         return (min(timeout(), 1) if is_abandoned(path) else timeout()) + size / _SLOWEST_COPY
 
     def commit(self, after: Manifest) -> Manifest:
-        """Make `after` the newest version, by replacing the manifest. An error means it is not."""
+        """Replace the manifest with `after`. If this raises, the split has not changed."""
         before, data = self.newest, manifest.dump(after)
         after = manifest.parse(data, self.folder)
-        # Readers could take these for later versions, above all once `before` is in the history.
+        # Delete left-over version files with higher numbers, which readers could take for newer.
         last = min(after.version, (before or after).version)
         self.remove(p for p in self.files if manifest.version_of(p) > last)
         if before and after.time:
@@ -219,7 +220,7 @@ class Turn:
             self.may_have_committed = earlier
             raise
         except OSError:
-            if not self._has_landed(after):
+            if not self._was_committed(after):
                 self.may_have_committed = earlier
                 raise
         self.newest = after
@@ -234,15 +235,15 @@ class Turn:
             self.claim.write(path, data)
             self.files[path] = len(data)
 
-    def _has_landed(self, after: Manifest) -> bool:
-        """A move can succeed and its answer be lost, and the next writer may have gone on since."""
+    def _was_committed(self, after: Manifest) -> bool:
+        """Whether a commit that raised was made all the same. Later writers may have added more."""
         newest = manifest.load(self.store, self.folder)
         if newest is None or newest == after or self.claim.is_held():
             return newest == after
         versions = manifest.history(self.store, self.folder, newest)
         if self.newest in versions:
             versions = versions[versions.index(self.newest) + 1 :]
-        # Not the whole manifest: a fold gives a conversion other paths and another number.
+        # Compare only these, since compacting gives a conversion other paths and another number.
         mine = after.fingerprint, after.change, after.time
         return any((v.fingerprint, v.change, v.time) == mine for v in versions)
 
@@ -266,7 +267,7 @@ class Turn:
         unused = set(paths)
         if self.newest is not None:
             unused = manifest.unnamed(self.store, self.folder, self.newest, unused)
-        # Records of progress go last, so that they show a run that was stopped while it tidied.
+        # Delete records of progress last, so that the next run sees if this one was stopped here.
         self.remove(sorted(unused, key=lambda path: (path.startswith(manifest.UNFINISHED), path)))
 
 
@@ -275,15 +276,15 @@ def is_abandoned(path: str) -> bool:
     return path.startswith(f"{TURNS}/") and processes.has_ended(path.removeprefix(f"{TURNS}/"))
 
 
-def _listed(store: Store, folder: str, lists: Iterable[str]) -> set[str]:
+def _read_deletion_lists(store: Store, folder: str, lists: Iterable[str]) -> set[str]:
     texts = (store.read_optional(urls.join(folder, path)) or b"[]" for path in lists)
     return {path for text in texts for path in json.loads(text)}
 
 
-def doomed_files(store: Store, folder: str) -> set[str]:
+def pending_deletions(store: Store, folder: str) -> set[str]:
     """The paths that some writer has set out to delete."""
     found = (f"{TURNS}/{path}" for path in store.sizes(urls.join(folder, TURNS)))
-    return _listed(store, folder, (path for path in found if urls.name(path) == _DELETING))
+    return _read_deletion_lists(store, folder, (p for p in found if urls.name(p) == _DELETING))
 
 
 def in_turn(store: Store, folder: str, action: Callable[[Turn], T]) -> T:

@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from PIL import Image
 
 from ocl_data import open_shards, show, write_shards
 from ocl_data.inspect.cards import card
-from ocl_data.inspect.info import config_cards
+from ocl_data.inspect.preview import config_cards
 from tests.support.data import absent, cli, convert
 
 
@@ -142,3 +143,11 @@ def test_the_page_in_chromium(page, tmp_path):
         [browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=90
     ).stdout
     assert dom.count("<img") == 1 and dom.count("&lt;img src=x") == 2 and "<b>" not in dom
+
+
+def test_a_sample_that_the_first_release_pickled_still_displays_itself():
+    sample = pickle.loads(
+        b"ccopy_reg\n_reconstructor\np0\n(cocl_data.preview.shown\nShown\np1\n"
+        b"c__builtin__\ndict\np2\n(dp3\nVa\np4\nI1\nstp5\nRp6\n."
+    )
+    assert sample == {"a": 1} and sample._repr_html_() == show({"a": 1})._repr_html_()
