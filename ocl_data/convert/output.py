@@ -14,8 +14,7 @@ from typing import Any
 
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, ConflictError, DataError
-from ocl_data.shards import compaction as compact
-from ocl_data.shards import manifest, ownership, writer
+from ocl_data.shards import compaction, manifest, ownership, writer
 from ocl_data.shards.catalog import Table
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index
@@ -94,9 +93,9 @@ class Output:
         if left_over and self.old.is_as_written:  # The last run was stopped after its commit.
             with self._turn:
                 self._require_unchanged()
-                compact.fold(self._turn)
+                compaction.fold(self._turn)
                 self._remove_other_shards(self._turn.newest or self.old)
-                compact.tidy(self._turn)
+                compaction.tidy(self._turn)
             return self._turn.newest
         return self.old
 
@@ -195,14 +194,14 @@ class Output:
         with contextlib.suppress(OSError, DataError, ConflictError):  # `writing` tries again.
             files = ownership.sizes(self.store, self.folder, made).items()
             self._turn.files |= {p: n for p, n in files if p == STARTED or self._is_own(p)}
-            compact.tidy(self._turn)
+            compaction.tidy(self._turn)
         return self._turn.newest or made
 
     def _retry_moving_shards(self) -> None:
         """Move a published split's shards to their plain names, after the first try was stopped."""
         try:
             if manifest.require(self.store, self.folder).compacting:
-                in_turn(self.store, self.folder, compact.finish_compaction)
+                in_turn(self.store, self.folder, compaction.finish_compaction)
         except (OSError, ConflictError) as error:
             log.warning(
                 "%s is written, but not all its shards have their plain names, which other "

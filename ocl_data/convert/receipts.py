@@ -63,8 +63,7 @@ class ShardTask:
             self.publisher, self.folder, self.path, self.samples(), self.metadata_fields
         )
         data = msgspec.msgpack.encode(Receipt(shard, rows))
-        with (self.claim or self.publisher).publishing(
-            urls.join(self.folder, self.receipt)
-        ) as path:
+        url = urls.join(self.folder, self.receipt)
+        with (self.claim or self.publisher).publishing(url) as path:
             path.write_bytes(checksum(data).to_bytes(8, "little") + data)
         return shard

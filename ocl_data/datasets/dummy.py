@@ -8,7 +8,7 @@ import numpy as np
 
 from ocl_data.datasets.base import DataModule
 from ocl_data.errors import ConfigError
-from ocl_data.loading.chain import Steps, named_steps, stream_steps
+from ocl_data.loading.chain import Steps, by_kind, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, to_tensors
 from ocl_data.loading.monitor import Monitor
 from ocl_data.transforms.context import Context, within
@@ -28,9 +28,8 @@ def _draw(kind: str, shape: Sequence[int]) -> Array:
     if kind == "mask":
         return np.moveaxis(np.eye(shape[0])[np.random.randint(0, shape[0], shape[1:])], -1, 0)
     low, high = [0, *map(int, kind.split("_")[1:])][-2:]
-    return np.random.randint(low, high, shape).astype(
-        np.uint8 if 0 <= low <= high <= 256 else np.int64
-    )
+    dtype = np.uint8 if 0 <= low <= high <= 256 else np.int64
+    return np.random.randint(low, high, shape).astype(dtype)
 
 
 class _Batches:
@@ -93,21 +92,16 @@ class DummyDataModule(DataModule):
         self.eval_transforms = [step.transform for step in self._steps[False]]
 
     def _loader(self, size: int, training: bool) -> _Batches:
+        kinds = [(name, self.data_types[name], shape) for name, shape in self.data_shapes.items()]
         samples = [
-            {"__key__": str(number)}
-            | {
-                name: _draw(self.data_types[name], shape)
-                for name, shape in self.data_shapes.items()
-            }
+            {"__key__": str(number)} | {name: _draw(kind, shape) for name, kind, shape in kinds}
             for number in range(size)
         ]
-        steps, monitor = self._steps[training], Monitor()
-        pipe = stream_steps(
-            [s for s in steps if not s.transform.is_batch_transform], Pipe(samples), monitor
-        )
+        (sample_steps, batch_steps), monitor = by_kind(self._steps[training]), Monitor()
+        pipe = stream_steps(sample_steps, Pipe(samples), monitor)
         pipe = pipe.batch(self.batch_size if training else self.eval_batch_size)
         pipe = pipe.map(collate_with_autopadding)
-        pipe = stream_steps([s for s in steps if s.transform.is_batch_transform], pipe, monitor)
+        pipe = stream_steps(batch_steps, pipe, monitor)
         context = Context(int(np.random.randint(1 << 31)), 0, training, shuffle=False)
         return _Batches(list(within(context, lambda: pipe.map(to_tensors))))
 

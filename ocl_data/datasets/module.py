@@ -326,12 +326,9 @@ class WebdatasetDataModule(DataModule):
     def _loader(self, name: str) -> Loader:
         first, training, trainer = name not in self._loaders, name == "train", self.trainer
         pipeline, seed = self._open(name), self.seed
-        on_gpu = (
-            trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available()
-        )
-        pin = torch.cuda.is_available() and (
-            on_gpu if self._pin_memory is None else self._pin_memory
-        )
+        on_gpu = trainer is None or trainer.strategy.root_device.type == "cuda"
+        wanted = on_gpu if self._pin_memory is None else self._pin_memory
+        pin = wanted and torch.cuda.is_available()
         loader = self._loaders[name] = make_loader(
             LoaderOptions(
                 pipeline,
@@ -359,9 +356,7 @@ class WebdatasetDataModule(DataModule):
     def _check_spec(self, name: str, batch: Any) -> None:
         """On a copy, since device steps may work in place."""
         device = self.trainer.strategy.root_device if self.trainer else None
-        copy = map_leaves(
-            batch, lambda v: v.to(device, copy=True) if isinstance(v, torch.Tensor) else v
-        )
+        copy = map_leaves(batch, lambda v: v.to(device, copy=True) if torch.is_tensor(v) else v)
         spec.check(self._on_device(copy, name == "train"), self._specs[name == "train"], name)
 
     def train_dataloader(self) -> Loader:

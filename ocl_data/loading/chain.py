@@ -69,6 +69,12 @@ def named_steps(steps: Steps) -> list[Step]:
     return [Step(name, step) for name, step in pairs if step is not None]
 
 
+def by_kind(steps: Sequence[Step]) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+    """The sample steps, and the batch steps."""
+    on_batches = tuple(step for step in steps if step.transform.is_batch_transform)
+    return tuple(step for step in steps if not step.transform.is_batch_transform), on_batches
+
+
 def effects(steps: Iterable[Step]) -> list[Effect]:
     """What the steps do, in order."""
     return [

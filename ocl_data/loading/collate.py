@@ -68,9 +68,8 @@ class Collator:
 
     def offer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | None:
         """The next sample's row of the one field that has this layout, for a step to fill."""
-        fitting = [
-            n for n, (_, t) in self._early.items() if (t.shape[1:], t.dtype) == (shape, dtype)
-        ]
+        layouts = {name: (rows.shape[1:], rows.dtype) for name, (_, rows) in self._early.items()}
+        fitting = [name for name, layout in layouts.items() if layout == (shape, dtype)]
         if len(fitting) != 1 or fitting[0] in self._lent:
             return None
         self._lent.add(fitting[0])
@@ -83,9 +82,8 @@ class Collator:
             for name, value in sample.items():
                 array = None if name in self._late else _as_array(value)
                 if array is not None and array.nbytes >= _EARLY_BYTES:
-                    whole = self._allocate(
-                        (self._capacity, *array.shape), _torch_dtype(array.dtype)
-                    )
+                    shape = (self._capacity, *array.shape)
+                    whole = self._allocate(shape, _torch_dtype(array.dtype))
                     self._early[name] = whole, whole.numpy()
         if self._early:
             sample = dict(sample)

@@ -8,14 +8,17 @@ from ocl_data.loading.chain import Step, effects
 from ocl_data.types import names
 
 
+def _new_names(effect: Effect) -> list[tuple[str, str]]:
+    return [*effect.renames.items(), *effect.copies.items()]
+
+
 def fields_to_read(steps: Sequence[Step]) -> list[str]:
     """The stored fields that steps ask for. What a rename overwrites need not be read."""
     wanted, overwritten = list[str](), set[str]()
     for step in steps:
         for effect in effects([step]):
-            wanted += (
-                f for f in (*names(step.transform.fields), *effect.reads) if f not in overwritten
-            )
+            read = (*names(step.transform.fields), *effect.reads)
+            wanted += (field for field in read if field not in overwritten)
             overwritten |= set(effect.renames.values()) - set(effect.renames)
     return list(dict.fromkeys(wanted))
 
@@ -27,7 +30,7 @@ def required_fields(steps: Sequence[Step]) -> list[str]:
         required += (field for field in effect.reads if effect.requires and field not in made)
         if effect.writes is None:
             break
-        made |= {*effect.writes, *effect.renames.values(), *effect.copies.values()}
+        made |= {*effect.writes, *(new for _, new in _new_names(effect))}
     return required
 
 
@@ -37,13 +40,10 @@ def stored_name(field: str, earlier: Sequence[Effect], framewise: bool = False) 
     With `framewise`, changes that treat each frame alone do not count.
     """
     for effect in reversed(earlier):
-        if effect.writes is None or (
-            field in effect.writes and not (framewise and effect.framewise)
-        ):
+        allowed = framewise and effect.framewise
+        if effect.writes is None or (field in effect.writes and not allowed):
             return None
-        sources = [
-            old for old, new in (*effect.renames.items(), *effect.copies.items()) if new == field
-        ]
+        sources = [old for old, new in _new_names(effect) if new == field]
         if not sources and field in effect.renames:
             return None
         field = sources[-1] if sources else field
@@ -67,7 +67,5 @@ def check_alignment(column: str, image: str, tied: set[str], steps: Sequence[Ste
                     "`PickOrientation`, or do without the column. If the step leaves pixels in "
                     "place, give its function the attribute keeps_geometry = True."
                 )
-            new_names = {
-                new for old, new in (*effect.renames.items(), *effect.copies.items()) if old in tied
-            }
+            new_names = {new for old, new in _new_names(effect) if old in tied}
             tied = tied - {*effect.renames, *effect.renames.values()} | new_names

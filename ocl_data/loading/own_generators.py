@@ -56,9 +56,7 @@ def set_state(generator: Any, state: Any) -> None:
 def set_seed(generator: Any, seed: int) -> None:
     if type(generator) is np.random.PCG64:  # NumPy's default. Its own seeding is far slower.
         state = {"state": seed << 64 | derive_seed(seed, 0), "inc": derive_seed(seed, 1) | 1}
-        set_state(
-            generator, {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
-        )
+        generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     elif isinstance(generator, random.Random):
         generator.seed(seed)
     elif isinstance(generator, torch.Generator):
@@ -68,9 +66,8 @@ def set_seed(generator: Any, seed: int) -> None:
     elif type(generator._bit_generator) is np.random.MT19937:
         generator.seed(divmod(seed, 1 << 32))
     else:
-        generator.set_state(
-            np.random.RandomState(type(generator._bit_generator)(seed)).get_state(legacy=False)
-        )
+        seeded = np.random.RandomState(type(generator._bit_generator)(seed))
+        generator.set_state(get_state(seeded))
 
 
 class Found(NamedTuple):

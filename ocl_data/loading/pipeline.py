@@ -9,7 +9,7 @@ from typing import Any
 
 from ocl_data.effect import still_holds
 from ocl_data.errors import ConfigError, DataError
-from ocl_data.loading.chain import Step, effects, may_draw, named_steps
+from ocl_data.loading.chain import Step, by_kind, effects, may_draw, named_steps
 from ocl_data.loading.fields import check_alignment, fields_to_read, required_fields
 from ocl_data.loading.mix import Mix, MixPart
 from ocl_data.loading.monitor import BadSamples, Monitor
@@ -120,8 +120,7 @@ class Pipeline:
 
 
 def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -> Pipeline:
-    batch_steps = tuple(step for step in steps if step.transform.is_batch_transform)
-    sample_steps = tuple(step for step in steps if not step.transform.is_batch_transform)
+    sample_steps, batch_steps = by_kind(steps)
     monitor, streamed_mix = Monitor(BadSamples(options.reading.skip_bad)), None
     if isinstance(data, Mix):
         own = {name: _steps_of_part(name, part) for name, part in data.parts.items()}

@@ -62,11 +62,9 @@ def plan_chain(
         # Stored fields can be looked up only for a list of rows that is the same in every epoch.
         listed = chain.items.fixed and not chain.items.endless
         stored = _Stored(source, chain, step, monitor) if source is not None and listed else None
-        planned = None
-        if has_method(step.transform, "plan", 2) and still_holds(step.transform, "plan"):
-            planned = type(step.transform).plan(
-                step.transform, chain.items, stored or StoredFields()
-            )
+        planned, transform = None, step.transform
+        if has_method(transform, "plan", 2) and still_holds(transform, "plan"):
+            planned = type(transform).plan(transform, chain.items, stored or StoredFields())
         if isinstance(planned, Items):
             chain = replace(chain, items=planned)
         elif isinstance(planned, Frames) and stored and (cut := stored.cut_into(planned)):

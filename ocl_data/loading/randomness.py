@@ -67,9 +67,8 @@ class Generators:
         for generator, path, group in own_generators.find(holder):
             if id(generator) not in self._own:
                 first = self._group_names.setdefault(group, name + path)
-                self._own[id(generator)] = _Own(
-                    generator, first, own_generators.get_state(generator)
-                )
+                state = own_generators.get_state(generator)
+                self._own[id(generator)] = _Own(generator, first, state)
             held.append(self._own[id(generator)])
         self._holders[id(holder)] = holder, held
         return holder, held

@@ -90,9 +90,8 @@ def check(batch: Sample, declared: Mapping[str, Spec], split: str) -> None:
                 + suggest(name, found)
             )
         dtype, shape = found[name]
-        fits = len(shape) == len(wanted.shape) and all(
-            size in (None, actual) for size, actual in zip(wanted.shape, shape, strict=True)
-        )
+        sizes = zip(wanted.shape, shape, strict=False)
+        fits = len(shape) == len(wanted.shape) and all(a in (None, b) for a, b in sizes)
         if not fits or dtype not in wanted.dtype.split("|"):
             raise ConfigError(
                 f"The field {name!r} of {split} batches is {found[name]}, but the spec says "

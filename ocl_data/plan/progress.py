@@ -45,9 +45,8 @@ class Progress:
 
     def set_epoch(self, epoch: int) -> None:
         """After a state from an epoch's last step, a loop that enters that epoch finds it empty."""
-        self.empty_pass = (
-            bool(self.saved and self._in_last_step) and epoch + 1 == self.position.epoch
-        )
+        in_last_step = bool(self.saved and self._in_last_step)
+        self.empty_pass = in_last_step and epoch + 1 == self.position.epoch
         if not (self.empty_pass or (self.saved and epoch == self.position.epoch)):
             self.delivered(Position(epoch))
 

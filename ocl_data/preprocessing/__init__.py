@@ -1,115 +1,63 @@
 """Callables on one value or on one sample, for `SimpleTransform` and `Map` to run."""
 
-from ocl_data.preprocessing.audio import DecodeAudio, LogMel, Resample, SpeedPerturb
-from ocl_data.preprocessing.boxes import (
-    AddBBoxFromInstanceMasks,
-    AddEmptyBboxes,
-    CanonicalizeBboxes,
-    RescaleBboxes,
-)
-from ocl_data.preprocessing.features import DinoFeatures
-from ocl_data.preprocessing.fields import (
-    AddFields,
-    CheckFormat,
-    DropEntries,
-    HasAtMostObjects,
-    IsElementOfList,
-    KeyInRange,
-    MaskInstances,
-    RandomSample,
-    RenameFields,
-    SampleFramesUsingIndices,
-)
-from ocl_data.preprocessing.images import (
-    AddImageSize,
-    Denormalize,
-    NormalizeImage,
-    OrigCenterCrop,
-    PrepareImage,
-)
-from ocl_data.preprocessing.joint import (
-    JointAugment,
-    JointRandomResizedCropwithParameters,
-    MultiCrop,
-)
-from ocl_data.preprocessing.labels import (
-    ConvertCocoStuff164kMasks,
-    ConvertToCocoSuperclasses,
-    MergeCocoThingsAndStuff,
-    PrepareInstanceMasks,
-    VOCInstanceMasksToDenseMasks,
-)
-from ocl_data.preprocessing.masks import (
-    AddEmptyMasks,
-    AddSegmentationMaskFromInstanceMask,
-    CompressedMaskToTensor,
-    CompressMask,
-    DenseMaskToTensor,
-    InstanceMasksToDenseMasks,
-    IntegerToOneHotMask,
-    MaskToTensor,
-    MultiMaskToTensor,
-    PrepareMask,
-    ResizeNearestExact,
-)
-from ocl_data.preprocessing.text import Tokenize, TokenizeText
-from ocl_data.preprocessing.video import (
-    Dequantize,
-    FlowToTensor,
-    NormalizeVideo,
-    ToSingleFrameVideo,
-    VideoToTensor,
-)
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AddBBoxFromInstanceMasks",
-    "AddEmptyBboxes",
-    "AddEmptyMasks",
-    "AddFields",
-    "AddImageSize",
-    "AddSegmentationMaskFromInstanceMask",
-    "CanonicalizeBboxes",
-    "CheckFormat",
-    "CompressMask",
-    "CompressedMaskToTensor",
-    "ConvertCocoStuff164kMasks",
-    "ConvertToCocoSuperclasses",
-    "DecodeAudio",
-    "Denormalize",
-    "DenseMaskToTensor",
-    "Dequantize",
-    "DinoFeatures",
-    "DropEntries",
-    "FlowToTensor",
-    "HasAtMostObjects",
-    "InstanceMasksToDenseMasks",
-    "IntegerToOneHotMask",
-    "IsElementOfList",
-    "JointAugment",
-    "JointRandomResizedCropwithParameters",
-    "KeyInRange",
-    "LogMel",
-    "MaskInstances",
-    "MaskToTensor",
-    "MergeCocoThingsAndStuff",
-    "MultiCrop",
-    "MultiMaskToTensor",
-    "NormalizeImage",
-    "NormalizeVideo",
-    "OrigCenterCrop",
-    "PrepareImage",
-    "PrepareInstanceMasks",
-    "PrepareMask",
-    "RandomSample",
-    "RenameFields",
-    "Resample",
-    "RescaleBboxes",
-    "ResizeNearestExact",
-    "SampleFramesUsingIndices",
-    "SpeedPerturb",
-    "ToSingleFrameVideo",
-    "Tokenize",
-    "TokenizeText",
-    "VOCInstanceMasksToDenseMasks",
-    "VideoToTensor",
-]
+from ocl_data.preprocessing.audio import DecodeAudio as DecodeAudio
+from ocl_data.preprocessing.audio import LogMel as LogMel
+from ocl_data.preprocessing.audio import Resample as Resample
+from ocl_data.preprocessing.audio import SpeedPerturb as SpeedPerturb
+from ocl_data.preprocessing.boxes import AddBBoxFromInstanceMasks as AddBBoxFromInstanceMasks
+from ocl_data.preprocessing.boxes import AddEmptyBboxes as AddEmptyBboxes
+from ocl_data.preprocessing.boxes import CanonicalizeBboxes as CanonicalizeBboxes
+from ocl_data.preprocessing.boxes import RescaleBboxes as RescaleBboxes
+from ocl_data.preprocessing.features import DinoFeatures as DinoFeatures
+from ocl_data.preprocessing.fields import AddFields as AddFields
+from ocl_data.preprocessing.fields import CheckFormat as CheckFormat
+from ocl_data.preprocessing.fields import DropEntries as DropEntries
+from ocl_data.preprocessing.fields import HasAtMostObjects as HasAtMostObjects
+from ocl_data.preprocessing.fields import IsElementOfList as IsElementOfList
+from ocl_data.preprocessing.fields import KeyInRange as KeyInRange
+from ocl_data.preprocessing.fields import MaskInstances as MaskInstances
+from ocl_data.preprocessing.fields import RandomSample as RandomSample
+from ocl_data.preprocessing.fields import RenameFields as RenameFields
+from ocl_data.preprocessing.fields import SampleFramesUsingIndices as SampleFramesUsingIndices
+from ocl_data.preprocessing.images import AddImageSize as AddImageSize
+from ocl_data.preprocessing.images import Denormalize as Denormalize
+from ocl_data.preprocessing.images import NormalizeImage as NormalizeImage
+from ocl_data.preprocessing.images import OrigCenterCrop as OrigCenterCrop
+from ocl_data.preprocessing.images import PrepareImage as PrepareImage
+from ocl_data.preprocessing.joint import JointAugment as JointAugment
+from ocl_data.preprocessing.joint import (
+    JointRandomResizedCropwithParameters as JointRandomResizedCropwithParameters,
+)
+from ocl_data.preprocessing.joint import MultiCrop as MultiCrop
+from ocl_data.preprocessing.labels import ConvertCocoStuff164kMasks as ConvertCocoStuff164kMasks
+from ocl_data.preprocessing.labels import ConvertToCocoSuperclasses as ConvertToCocoSuperclasses
+from ocl_data.preprocessing.labels import MergeCocoThingsAndStuff as MergeCocoThingsAndStuff
+from ocl_data.preprocessing.labels import PrepareInstanceMasks as PrepareInstanceMasks
+from ocl_data.preprocessing.labels import (
+    VOCInstanceMasksToDenseMasks as VOCInstanceMasksToDenseMasks,
+)
+from ocl_data.preprocessing.masks import AddEmptyMasks as AddEmptyMasks
+from ocl_data.preprocessing.masks import (
+    AddSegmentationMaskFromInstanceMask as AddSegmentationMaskFromInstanceMask,
+)
+from ocl_data.preprocessing.masks import CompressedMaskToTensor as CompressedMaskToTensor
+from ocl_data.preprocessing.masks import CompressMask as CompressMask
+from ocl_data.preprocessing.masks import DenseMaskToTensor as DenseMaskToTensor
+from ocl_data.preprocessing.masks import InstanceMasksToDenseMasks as InstanceMasksToDenseMasks
+from ocl_data.preprocessing.masks import IntegerToOneHotMask as IntegerToOneHotMask
+from ocl_data.preprocessing.masks import MaskToTensor as MaskToTensor
+from ocl_data.preprocessing.masks import MultiMaskToTensor as MultiMaskToTensor
+from ocl_data.preprocessing.masks import PrepareMask as PrepareMask
+from ocl_data.preprocessing.masks import ResizeNearestExact as ResizeNearestExact
+from ocl_data.preprocessing.text import Tokenize as Tokenize
+from ocl_data.preprocessing.text import TokenizeText as TokenizeText
+from ocl_data.preprocessing.video import Dequantize as Dequantize
+from ocl_data.preprocessing.video import FlowToTensor as FlowToTensor
+from ocl_data.preprocessing.video import NormalizeVideo as NormalizeVideo
+from ocl_data.preprocessing.video import ToSingleFrameVideo as ToSingleFrameVideo
+from ocl_data.preprocessing.video import VideoToTensor as VideoToTensor
+
+if not TYPE_CHECKING:  # Type checkers go by `as`.
+    __all__ = [name for name, value in globals().items() if isinstance(value, type)]

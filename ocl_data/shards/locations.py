@@ -84,11 +84,9 @@ class Finder:
         if not self._use_manifests:
             return None
         if folder not in self.manifests:
-            self.manifests[folder] = manifest.load(self._store, folder, hidden_is_absent=optional)
-            marker = urls.join(folder, manifest.STARTED)
-            if not self.manifests[folder] and self._store.read_optional(
-                marker, hidden_is_absent=True
-            ):
+            found = manifest.load(self._store, folder, hidden_is_absent=optional)
+            self.manifests[folder], marker = found, urls.join(folder, manifest.STARTED)
+            if not found and self._store.read_optional(marker, hidden_is_absent=True):
                 raise _no_shards(folder, "is not finished. Run its conversion again.")
         if (found := self.manifests[folder]) is None:
             return None

@@ -125,9 +125,8 @@ class Fetch:
         for table in np.unique(places[:, 0]).tolist():
             numbers = np.flatnonzero(places[:, 0] == table)
             indexes = reader.catalog.tables[table].indexes
-            for number, key in zip(
-                numbers.tolist(), indexes[""].texts("keys", places[numbers, 2]), strict=True
-            ):
+            keys = indexes[""].texts("keys", places[numbers, 2])
+            for number, key in zip(numbers.tolist(), keys, strict=True):
                 self.keys[number] = key
             for layer in reader.layers[table]:
                 self._locate(layer, numbers, places[numbers, 2])
@@ -150,9 +149,8 @@ class Fetch:
         members = index.arrays["members"][positions].tolist()
         spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
         metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields
-        inline = (
-            index.parts("inline", positions) if metadata or frame_fields else [b""] * len(owners)
-        )
+        uses_inline = metadata or frame_fields
+        inline = index.parts("inline", positions) if uses_inline else [b""] * len(owners)
         for number, member, span, kept in zip(owners, members, spans, inline, strict=True):
             offset, size, digest, named, layout = member
             codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]

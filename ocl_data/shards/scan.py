@@ -68,10 +68,9 @@ def _index(
 
     # A writer that lost its turn may be about to delete an index of the usual name, so avoid it.
     doomed = turn and any(path.startswith("index-") for path in turn.doomed)
-    prefix, publisher = f"changes/{uuid.uuid4().hex[:12]}-" if doomed else "", turn and turn.claim
-    return writer.write_layer(
-        publisher or store, folder, prefix, shards, pieces(), unique_keys=False
-    )
+    prefix = f"changes/{uuid.uuid4().hex[:12]}-" if doomed else ""
+    publisher: writer.Publisher = turn.claim if turn else store
+    return writer.write_layer(publisher, folder, prefix, shards, pieces(), unique_keys=False)
 
 
 def _source(files: Sequence[str]) -> dict[str, Any]:
@@ -93,9 +92,8 @@ def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[
     with local.locked(folder):  # One rank scans and the others wait.
         with contextlib.suppress(DataError, FileNotFoundError):
             found = manifest.load(store, str(folder))
-            if found and writer.file_checksum(folder / found.base.index.path) == (
-                found.base.index.checksum
-            ):
+            index = found.base.index if found else None
+            if found and index and writer.file_checksum(folder / index.path) == index.checksum:
                 return str(folder), found
         log.info("Indexing %d shards, once, into %s", len(files), folder)
         made = Manifest(_index(store, files, limits, str(folder)), _source(files))

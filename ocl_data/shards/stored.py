@@ -67,6 +67,5 @@ def trace(catalog: Catalog, key: str, ranges: RangeReader) -> Iterator[Traced]:
         }
         stale = [name for name in rows if rows[name].stale]
         command = table.manifest.source.get("command", "")
-        yield Traced(
-            rows[""].key, table.files[""][shard].url, rows[""].origin, command, files, stale
-        )
+        base, url = rows[""], table.files[""][shard].url
+        yield Traced(base.key, url, base.origin, command, files, stale)

@@ -1,53 +1,37 @@
 """Steps of a chain, and `Pipe`."""
 
-from ocl_data.effect import Effect
-from ocl_data.plan.buckets import Buckets
-from ocl_data.plan.items import Items
-from ocl_data.transforms.balance import Balance
-from ocl_data.transforms.base import Batcher, Frames, StoredFields, Transform
-from ocl_data.transforms.bucketing import Bucket
-from ocl_data.transforms.combining import ConcatSequences, Mixup
-from ocl_data.transforms.consecutive import SampleConsecutive, SplitConsecutive
-from ocl_data.transforms.filter import Filter
-from ocl_data.transforms.functions import DuplicateFields, Map, SimpleTransform, Stream
-from ocl_data.transforms.orientation import PickOrientation
-from ocl_data.transforms.pipe import Pipe
-from ocl_data.transforms.repeat import Repeat
-from ocl_data.transforms.sample_slices import SampleSlices
-from ocl_data.transforms.shuffling import Shuffle, Unbatch
-from ocl_data.transforms.take import Skip, Take
-from ocl_data.transforms.video import DecodeRandomStridedWindow, DecodeRandomWindow, VideoDecoder
-from ocl_data.transforms.windows import SpatialSlidingWindow
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Balance",
-    "Batcher",
-    "Bucket",
-    "Buckets",
-    "ConcatSequences",
-    "DecodeRandomStridedWindow",
-    "DecodeRandomWindow",
-    "DuplicateFields",
-    "Effect",
-    "Filter",
-    "Frames",
-    "Items",
-    "Map",
-    "Mixup",
-    "PickOrientation",
-    "Pipe",
-    "Repeat",
-    "SampleConsecutive",
-    "SampleSlices",
-    "Shuffle",
-    "SimpleTransform",
-    "Skip",
-    "SpatialSlidingWindow",
-    "SplitConsecutive",
-    "StoredFields",
-    "Stream",
-    "Take",
-    "Transform",
-    "Unbatch",
-    "VideoDecoder",
-]
+from ocl_data.effect import Effect as Effect
+from ocl_data.plan.buckets import Buckets as Buckets
+from ocl_data.plan.items import Items as Items
+from ocl_data.transforms.balance import Balance as Balance
+from ocl_data.transforms.base import Batcher as Batcher
+from ocl_data.transforms.base import Frames as Frames
+from ocl_data.transforms.base import StoredFields as StoredFields
+from ocl_data.transforms.base import Transform as Transform
+from ocl_data.transforms.bucketing import Bucket as Bucket
+from ocl_data.transforms.combining import ConcatSequences as ConcatSequences
+from ocl_data.transforms.combining import Mixup as Mixup
+from ocl_data.transforms.consecutive import SampleConsecutive as SampleConsecutive
+from ocl_data.transforms.consecutive import SplitConsecutive as SplitConsecutive
+from ocl_data.transforms.filter import Filter as Filter
+from ocl_data.transforms.functions import DuplicateFields as DuplicateFields
+from ocl_data.transforms.functions import Map as Map
+from ocl_data.transforms.functions import SimpleTransform as SimpleTransform
+from ocl_data.transforms.functions import Stream as Stream
+from ocl_data.transforms.orientation import PickOrientation as PickOrientation
+from ocl_data.transforms.pipe import Pipe as Pipe
+from ocl_data.transforms.repeat import Repeat as Repeat
+from ocl_data.transforms.sample_slices import SampleSlices as SampleSlices
+from ocl_data.transforms.shuffling import Shuffle as Shuffle
+from ocl_data.transforms.shuffling import Unbatch as Unbatch
+from ocl_data.transforms.take import Skip as Skip
+from ocl_data.transforms.take import Take as Take
+from ocl_data.transforms.video import DecodeRandomStridedWindow as DecodeRandomStridedWindow
+from ocl_data.transforms.video import DecodeRandomWindow as DecodeRandomWindow
+from ocl_data.transforms.video import VideoDecoder as VideoDecoder
+from ocl_data.transforms.windows import SpatialSlidingWindow as SpatialSlidingWindow
+
+if not TYPE_CHECKING:  # Type checkers go by `as`.
+    __all__ = [name for name, value in globals().items() if isinstance(value, type)]

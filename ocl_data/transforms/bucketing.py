@@ -42,9 +42,8 @@ class Bucket(Batcher):
         n_buckets: int = 32,
         buffer_size: int = 1000,
     ) -> None:
-        require_positive(
-            budget=budget, batch_size=batch_size, n_buckets=n_buckets, buffer_size=buffer_size
-        )
+        require_positive(budget=budget, batch_size=batch_size)
+        require_positive(n_buckets=n_buckets, buffer_size=buffer_size)
         if by not in ("length", "aspect") or (by == "aspect" and budget):
             raise ConfigError("Bucket takes by='length', or by='aspect' without a budget.")
         self.fields = (field,)

@@ -109,7 +109,6 @@ class ConcatSequences(_Combining):
                 tensors = isinstance(values[0], torch.Tensor)
                 joined[field] = torch.cat(values) if tensors else np.concatenate(values)
             else:
-                joined[field] = (
-                    np.array(values) if isinstance(values[0], int | float | np.number) else values
-                )
+                numbers = isinstance(values[0], int | float | np.number)
+                joined[field] = np.array(values) if numbers else values
         return joined

@@ -79,9 +79,8 @@ class Asking:
         except (TypeError, ValueError):
             parameters = []
         bound = getattr(function, "keywords", {})  # Of a functools.partial.
-        self._names = [
-            n for n in ("rng", "epoch", "training") if n in parameters and n not in bound
-        ]
+        free = set(parameters) - set(bound)
+        self._names = [name for name in ("rng", "epoch", "training") if name in free]
 
     @property
     def wants_rng(self) -> bool:

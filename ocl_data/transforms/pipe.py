@@ -141,12 +141,10 @@ class Pipe:
         guard = endless.Guard(what)
         inputs = self._wrapped(guard.inputs)
         made = link = step(inputs)
+        if isinstance(made, Iterator):
+            return guard.outputs(made)
         if not isinstance(made, Pipe):
-            return (
-                guard.outputs(made)
-                if isinstance(made, Iterator)
-                else Pipe(made)._wrapped(guard.outputs)
-            )
+            return Pipe(made)._wrapped(guard.outputs)
         while link is not inputs and isinstance(link, Pipe) and link._parent is not None:
             link = link._parent
         if link is not inputs:
@@ -169,8 +167,7 @@ class Pipe:
     def then(self, fn: Callable[..., Iterable[Any]]) -> "Pipe":
         """Pass the whole stream through a generator function or a transform."""
         asking = Asking(fn)
-        what = "The generator"
-        return self._then(lambda: self._through(asking, what))
+        return self._then(lambda: self._through(asking, "The generator"))
 
     def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> "Pipe":
         """Replace each item by `fn(item)`. With `input_col`, do so for that one entry of it."""

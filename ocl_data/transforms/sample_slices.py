@@ -42,9 +42,8 @@ class SampleSlices(Slicer):
         shuffle_buffer_size: int = 1000,
     ) -> None:
         super().__init__(fields, dim, shuffle_buffer_size)
-        require_positive(
-            n_slices_per_input=None if n_slices_per_input == -1 else n_slices_per_input
-        )
+        if n_slices_per_input != -1:
+            require_positive(n_slices_per_input=n_slices_per_input)
         self.n_slices_per_input, self.seed, self.per_epoch = n_slices_per_input, seed, per_epoch
 
     def count(self, length: int) -> int:

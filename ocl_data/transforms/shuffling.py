@@ -35,9 +35,7 @@ class Unbatch(Deterministic, Transform):
     def _expand(self, sample: Sample) -> Pipe:
         field = self.fields[0]
         rest = {name: value for name, value in sample.items() if name != field}
-        entries = [
-            require_sample(entry, f"The list {field!r}") for entry in get_field(sample, field)
-        ]
+        entries = [require_sample(one, f"The list {field!r}") for one in get_field(sample, field)]
         made = [rest | {"__key__": f"{sample['__key__']}_{n}"} | e for n, e in enumerate(entries)]
         return Pipe(made).shuffle(len(made) + 1)
 

@@ -5,6 +5,7 @@ import enum
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError
@@ -44,6 +45,7 @@ class Result(NamedTuple):
     rest: Sequence[Sample] = ()  # A streamed worker's last samples, too few for a batch.
 
 
+@dataclass(eq=False)
 class Epoch(ABC):
     """One rank's epochs of a pipeline. The loader calls `batches`, and each worker the object.
 
@@ -53,44 +55,39 @@ class Epoch(ABC):
         skipped: The number of bad samples in the latest pass.
     """
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        share: RankShare,
-        collation: Collation,
-        size: int | None,
-        timings: Timings,
-    ) -> None:
-        self.pipeline, self.share, self.collation = pipeline, share, collation
-        self.size, self._timings, self.skipped, self._seen = size, timings, 0, 0
-        if pipeline.endless and not pipeline.options.training:
-            name = pipeline.options.name
+    pipeline: Pipeline
+    share: RankShare
+    collation: Collation
+    size: int | None
+    timings: Timings
+    skipped = _seen = 0
+
+    def __post_init__(self) -> None:
+        if self.pipeline.endless and not self.pipeline.options.training:
+            name = self.pipeline.options.name
             raise ConfigError(f"The {name} split repeats for ever. Give `Repeat` its `times`.")
         self.plan, self.length = self._planned()
 
     def batches(self, task: Task, producer: BatchProducer) -> Batches:
+        """The rank's batches, in the main process."""
         self.skipped = self._seen = 0
-        return self._batches(task, producer)
+        return self._received(task, producer, [])
 
     @abstractmethod
     def _planned(self) -> tuple[Plan, int | None]:
         """The plan of the items, and the length. It refuses what cannot be run."""
 
     @abstractmethod
-    def _batches(self, task: Task, producer: BatchProducer) -> Batches:
-        """The rank's batches, in the main process."""
-
-    @abstractmethod
     def _work(
         self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
     ) -> Iterator[Result]:
-        """One worker's share of them."""
+        """One worker's share of the batches."""
 
     def __call__(
         self, task: Task, worker: int, workers: int, allocate: Allocate, activity: Activity
     ) -> Batches:
         pipeline, options = self.pipeline, self.pipeline.options
-        monitor = Monitor(BadSamples(options.reading.skip_bad), Origins(activity), self._timings)
+        monitor = Monitor(BadSamples(options.reading.skip_bad), Origins(activity), self.timings)
         monitor.origins.note("planning", f"an epoch of the {options.name} split")
         draws = may_draw(pipeline.all_steps) or any(one.source.draws for one in pipeline.inputs)
         try:

@@ -10,11 +10,10 @@ from ocl_data import batch_rows
 from ocl_data.errors import DataError
 from ocl_data.loading.chain import Step, apply_steps, effects, may_draw
 from ocl_data.loading.collate import Allocate
-from ocl_data.loading.epochs.base import Batches, Epoch, Missing, Result, Task
+from ocl_data.loading.epochs.base import Epoch, Missing, Result, Task
 from ocl_data.loading.fetching import Fetched, ahead
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import reseed
-from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.buckets import BucketPlan
 from ocl_data.plan.dealing import Plan
 from ocl_data.types import Sample
@@ -33,9 +32,6 @@ class PlannedEpoch(Epoch):
         plan.check(share._replace(batch=batch or share.batch), pipeline.options.name)
         return plan, plan.steps(share)
 
-    def _batches(self, task: Task, producer: BatchProducer) -> Batches:
-        return self._received(task, producer, [])
-
     def _work(
         self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
     ) -> Iterator[Result]:
@@ -44,9 +40,8 @@ class PlannedEpoch(Epoch):
         seeded, late = may_draw(steps), set[str]()
         per_item = [*(step for one in pipeline.inputs for step in one.chain.per_item), *steps]
         # Steps may write straight into the batch, unless something might keep such an array.
-        lends = not any(one.source.shares_arrays for one in pipeline.inputs) and not any(
-            effect.keeps_results for effect in effects(per_item)
-        )
+        shared = any(one.source.shares_arrays for one in pipeline.inputs)
+        lends = not (shared or any(effect.keeps_results for effect in effects(per_item)))
 
         def make(step: int, fetched: Fetched) -> Result:
             monitor.timings.lap("read")

@@ -22,6 +22,9 @@ from ocl_data.transforms.context import Context
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Array, Sample
 
+_Portion = tuple[int, int, int]  # From a to b of c.
+_Read = Callable[["Reader", bool], Iterable[Sample]]  # The flag asks for the stored order.
+
 
 class Reader(NamedTuple):
     """One of the `world * workers` processes that divide a stream."""
@@ -32,7 +35,7 @@ class Reader(NamedTuple):
     workers: int = 1
     block: int = 32  # The items that it fetches at a time.
     round: int = 0  # How often it has run out and begun again.
-    portion: tuple[int, int, int] | None = None  # From a to b of c, in place of an even share.
+    portion: _Portion | None = None  # In place of an even share.
 
     @property
     def number(self) -> int:
@@ -41,9 +44,6 @@ class Reader(NamedTuple):
     @property
     def total(self) -> int:
         return self.world * self.workers
-
-
-_Read = Callable[[Reader, bool], Iterable[Sample]]  # The flag asks for the stored order.
 
 
 @dataclass
@@ -78,12 +78,9 @@ class Streams:
         firsts = range(start, stop, block)[reader.worker :: reader.workers]
         for offset in itertools.count(0, items.size) if items.endless and firsts else [0]:
             for first in firsts:
-                within = (np.arange(first, min(first + block, stop)) - start + passed) % (
-                    stop - start
-                )
-                yield mark_round(
-                    items.take(order(offset + start + within), self.seed), reader.round
-                )
+                within = np.arange(first, min(first + block, stop)) - start + passed
+                positions = order(offset + start + within % (stop - start))
+                yield mark_round(items.take(positions, self.seed), reader.round)
             if items.endless:
                 endless.round_ended()
 
@@ -103,9 +100,7 @@ class Streams:
 
         return read
 
-    def _of_part(
-        self, part: int, reader: Reader, portion: tuple[int, int, int]
-    ) -> Iterator[Sample]:
+    def _of_part(self, part: int, reader: Reader, portion: _Portion) -> Iterator[Sample]:
         """A mix's part without end: when its portion runs out, a reader reads others' shares."""
         one, empty = self.pipeline.inputs[part], 0
         read = self._of_input(one, one.chain.items)
@@ -124,10 +119,8 @@ class Streams:
         def read(reader: Reader, in_order: bool) -> Iterator[Sample]:
             parts = mix.schedule[0]
             start, stop = rank_bounds(mix.size, reader.total)[reader.number : reader.number + 2]
-            before, after = (
-                np.bincount(parts[:end], minlength=len(mix.counts)).tolist()
-                for end in (start, stop)
-            )
+            before = np.bincount(parts[:start], minlength=len(mix.counts)).tolist()
+            after = np.bincount(parts[:stop], minlength=len(mix.counts)).tolist()
             portions = enumerate(zip(before, after, mix.counts, strict=True))
             streams = [endless.finite(self._of_part(n, reader, portion)) for n, portion in portions]
             own = Pipe(parts[start:stop].tolist()).shuffle(1 if in_order else mix.size)
@@ -158,11 +151,8 @@ class Streams:
             whole = Pipe(lambda: read(Reader(round=reader.round + next_round()), True))
             counted = stream_steps(steps[:shared], whole, self.monitor)
             context = Context.of(self.seed._replace(shuffle=False), "shared", round)
-            own = (
-                Pipe(isolated(context, lambda: counted))
-                .enumerate()
-                .shard(reader.total, reader.number)
-            )
+            numbered = Pipe(isolated(context, lambda: counted)).enumerate()
+            own = numbered.shard(reader.total, reader.number)
             for number, sample in own.shuffle(self.pipeline.options.buffer_size):
                 reseed(self.seed.key("dealt", number, round))
                 yield sample

@@ -51,18 +51,13 @@ class StreamedEpoch(Epoch):
         reader = Reader(rank, share.world, worker, workers, share.batch, task.round)
         samples = Streams(pipeline, seed, monitor).samples(reader)
         collators: Iterable[Collator] = self._filled(samples, share.batch, allocate, rest)
-        if pipeline.batcher:
-            form = pipeline.batcher.transform.batches  # type: ignore[attr-defined]
-            groups = run_on_stream(
-                pipeline.batcher, lambda s: form(s, share.batch), samples, monitor
-            )
+        if batcher := pipeline.batcher:
+            form = batcher.transform.batches  # type: ignore[attr-defined]
+            groups = run_on_stream(batcher, lambda s: form(s, share.batch), samples, monitor)
             done = (list(stream_steps(pipeline.steps_in_batch, Pipe(g), monitor)) for g in groups)
-            collators = (
-                c for group in done for c in self._filled(group, len(group), allocate, rest)
-            )
-        for batch in self._finished(
-            collators, task, seed.key(share.rank, worker, task.round), monitor
-        ):
+            collators = self._of_groups(done, allocate)
+        key = seed.key(share.rank, worker, task.round)
+        for batch in self._finished(collators, task, key, monitor):
             yield Result(batch, monitor.bad.take())
         yield Result(Missing.BATCH, monitor.bad.take(), rest)
 
@@ -79,6 +74,9 @@ class StreamedEpoch(Epoch):
                 collator = self.collation.collator(size, allocate, late)
         rest += collator.samples
 
+    def _of_groups(self, groups: Iterable[list[Sample]], allocate: Allocate) -> Iterator[Collator]:
+        return (one for group in groups for one in self._filled(group, len(group), allocate, []))
+
     def _finished(
         self, collators: Iterable[Collator], task: Task, key: int, monitor: Monitor
     ) -> Iterator[Any]:
@@ -89,27 +87,26 @@ class StreamedEpoch(Epoch):
                 reseed(task.seed.key("batch", number, key))
                 yield self._collated(collator, monitor)
 
-        batches = stream_steps(self.pipeline.batch_steps, Pipe(collated), monitor)
-        return iter(
-            batches.map(self.collation.to_tensors) if self.pipeline.batch_steps else batches
-        )
+        steps = self.pipeline.batch_steps
+        batches = stream_steps(steps, Pipe(collated), monitor)
+        return iter(batches.map(self.collation.to_tensors) if steps else batches)
 
     def _own_share(self, task: Task, producer: BatchProducer) -> Batches:
         """Once through this rank's share. What its workers leave over is batched together."""
         rest, monitor = list[Sample](), Monitor()
         yield from self._received(task, producer, rest)
         groups = batched(rest, task.share.batch, drop_last=task.seed.training)
-        collators = (c for group in groups for c in self._filled(group, len(group), private, []))
         key = task.seed.key("rest", task.share.rank, task.round)
         batches = isolated(
             Context.of(task.seed, key),
-            lambda: self._finished(collators, task, key, monitor),
+            lambda: self._finished(self._of_groups(groups, private), task, key, monitor),
             Generators(may_draw(self.pipeline.batch_steps) or self.collation.function is not None),
         )
         yield from producer.watched(batches, monitor.origins.activity)
 
-    def _batches(self, task: Task, producer: BatchProducer) -> Batches:
+    def batches(self, task: Task, producer: BatchProducer) -> Batches:
         """A resumed epoch is replayed up to its position."""
+        self.skipped = self._seen = 0
         run = self._in_step if task.seed.training else self._at_least_one
         with contextlib.closing(run(task, producer)) as batches:
             yield from itertools.islice(batches, task.start, None)

@@ -28,10 +28,8 @@ class TarSource(StreamSource):
         self, seed: EpochSeed, reader: int, readers: int, monitor: Monitor
     ) -> Iterator[tuple[int, int, str, Members]]:
         """If there are more readers than tars, several take turns with the samples of one."""
-        count = len(self._urls)
-        order = (
-            permute(np.arange(count), count, seed.key("shards")) if seed.shuffle else range(count)
-        )
+        count, stored = len(self._urls), np.arange(len(self._urls))
+        order = permute(stored, count, seed.key("shards")) if seed.shuffle else stored
         turn, sharers = reader // count, len(range(reader % count, readers, count))
         for shard in map(int, order[reader % count :: readers]):
             samples = enumerate(self._reader.undecoded(self._urls[shard]))

@@ -65,9 +65,8 @@ class _Slab:
 
     def map(self, size: int, *, writing: bool) -> Array:
         if size > self.mapped:
-            map_pages(
-                self.memory[self.mapped - self.mapped % mmap.PAGESIZE : size], writing=writing
-            )
+            page = self.mapped - self.mapped % mmap.PAGESIZE
+            map_pages(self.memory[page:size], writing=writing)
             self.mapped = size
         return self.memory[:size]
 
@@ -110,11 +109,8 @@ class Slabs:
             return torch.empty(shape, dtype=dtype)
         slab = self._slabs[number]
         slab.users += 1
-        return (
-            _lend(slab.map(size, writing=True), self._released.append, number)
-            .view(dtype)
-            .view(shape)
-        )
+        lent = _lend(slab.map(size, writing=True), self._released.append, number)
+        return lent.view(dtype).view(shape)
 
 
 class Sender(Slabs):
@@ -236,10 +232,8 @@ class Receiver:
     def _rebuild(self, place: Any, dtype: torch.dtype, layout: Any) -> torch.Tensor:
         if isinstance(place, tuple):
             number, size = place
-            lent = _lend(
-                self._slabs[number].map(size, writing=False), self._released.append, number
-            )
-            return lent.view(dtype).as_strided(*layout)
+            memory = self._slabs[number].map(size, writing=False)
+            return _lend(memory, self._released.append, number).view(dtype).as_strided(*layout)
         if not place:
             return torch.empty(*layout, dtype=dtype)
         return torch.from_numpy(np.frombuffer(place, np.uint8)).view(dtype).view(*layout)

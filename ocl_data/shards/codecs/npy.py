@@ -90,9 +90,8 @@ class Npy(Codec):
             header, frames = compress(header), list(map(compress, frames))
         # Single frames are decoded by the layout, which cannot describe a structured dtype.
         sizes = list(map(len, frames)) if array.dtype.names is None else []
-        return Blob(
-            self.name, b"".join([header, *frames]), layout, back_to_back(sizes, len(header))
-        )
+        data = b"".join([header, *frames])
+        return Blob(self.name, data, layout, back_to_back(sizes, len(header)))
 
     def store(self, data: bytes, framed: bool) -> Blob:
         if framed:
