@@ -93,6 +93,11 @@ def require_count(**values: int | None) -> None:
             raise ConfigError(f"`{name}` must be a whole number from 0 up, but it is {value!r}.")
 
 
+def require_known(what: object, given: Iterable[str], known: Collection[str]) -> None:
+    for name in (name for name in given if name not in known):
+        raise ConfigError(f"{what} takes {list(known)}, not {name!r}.{suggest(name, known)}")
+
+
 def require_choice(name: str, value: object, choices: Collection[str | None]) -> None:
     if value not in choices:
         hint = suggest(str(value), filter(None, choices))

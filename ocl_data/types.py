@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Bytes = bytes | bytearray | memoryview
 Sample = dict[str, Any]
 Url = str | os.PathLike[str]
 Location = Url | Sequence[Url]

@@ -52,7 +52,6 @@ def _run(
     dry_run: bool,
     **given: Any,
 ) -> None:
-
     where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial")}
     executor = Executor(available_cores() if workers is None else workers, scheduler)
     for conversion in prepare(name, given, download=not no_download, **where):
@@ -87,11 +86,9 @@ def _source_option(source: type, field: dataclasses.Field[Any]) -> click.Option:
 
 class _Sources(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-
         return list(registry.all_sources())
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-
         sources = registry.find(cmd_name)
         splits = ", ".join(dict.fromkeys(split for s in sources for split in s.splits if split))
         own = {f.name: _source_option(s, f) for s in sources for f in dataclasses.fields(s)}

@@ -18,8 +18,7 @@ from ocl_data.errors import ConfigError
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.summary import summarise
 from ocl_data.shards.view import open_catalog
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 _TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
 _SPLIT = click.option("--split", help="For a config: train, val, test, or a set such as val/coco.")

@@ -17,8 +17,7 @@ from ocl_data.shards.scan import index_in_place
 from ocl_data.shards.stored import trace
 from ocl_data.shards.verify import verify as check
 from ocl_data.shards.view import open_catalog
-from ocl_data.storage import urls
-from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
 
 _SHARDS = click.argument("shards", nargs=-1, required=True)
@@ -37,9 +36,8 @@ def get(shards: str, key: str, out: Path | None) -> None:
     found = list(trace(open_catalog(shards, Store(), Limits()), key, RangeReader(Store())))
     for number, sample in enumerate(found):
         click.echo(f"Sample {sample.key} is in {urls.redact(sample.shard)}")
-        click.echo(
-            f"From: {sample.origin or 'not recorded'}" + (sample.source and f" ({sample.source})")
-        )
+        source = sample.source and f" ({sample.source})"
+        click.echo(f"From: {sample.origin or 'not recorded'}{source}")
         for name, data in sample.files.items():
             path = Path(out or "", str(number) if len(found) > 1 else "", name)
             if out is not None:

@@ -24,8 +24,7 @@ from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.selection import Selection
 from ocl_data.shards.stored import read_stored
 from ocl_data.shards.turn import Turn, in_turn
-from ocl_data.storage import urls
-from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
 
 Written = tuple[Shard, Sequence[Row]]

@@ -6,8 +6,7 @@ from typing import Any
 from ocl_data.shards import manifest, ownership
 from ocl_data.shards.compaction import moves, tidy, unused
 from ocl_data.shards.turn import Turn, is_abandoned
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 from ocl_data.types import Url
 
 

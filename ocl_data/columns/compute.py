@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ocl_data.errors import ConfigError, require_positive
-from ocl_data.loading.chain import apply_steps, may_draw, named_steps
+from ocl_data.loading.chain import apply_steps, by_kind, may_draw, named_steps
 from ocl_data.loading.collate import collate, map_leaves
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
@@ -34,9 +34,8 @@ class Compute:
             raise ConfigError(f"Cannot use the device {device!r} ({cause}). Try 'cpu'.") from None
         chain = [given] if isinstance(given, Transform) else given
         self.batch_size, self.device, self.is_chain = batch_size, device, not callable(chain)
-        self.steps = named_steps(
-            chain if self.is_chain else {name: Map(given, [], bool(batch_size))}
-        )
+        chain = chain if self.is_chain else {name: Map(given, [], bool(batch_size))}
+        self.steps = named_steps(chain)
         for step in self.steps:
             if not step.transform.one_to_one:
                 raise ConfigError(
@@ -45,20 +44,16 @@ class Compute:
 
     def _added(self, before: Sample, after: Sample) -> Sample:
         """The new fields, and inputs that a function replaced, which the writer then refuses."""
-        return {
-            k: v
-            for k, v in after.items()
-            if k not in before or not (self.is_chain or v is before[k])
-        }
+        same = {k for k in after.keys() & before.keys() if self.is_chain or after[k] is before[k]}
+        return {name: value for name, value in after.items() if name not in same}
 
     def _group(self, samples: list[Sample], monitor: Monitor) -> list[Sample]:
-        sample_steps = [step for step in self.steps if not step.transform.is_batch_transform]
-        made = []
+        (sample_steps, steps), made = by_kind(self.steps), []
         for sample in samples:
             reseed(derive_seed(sample["__key__"]))
             made.append(apply_steps(sample_steps, sample, monitor))
         results = list(map(self._added, samples, made))
-        if not (steps := [step for step in self.steps if step.transform.is_batch_transform]):
+        if not steps:
             return results
         batch = collate(made, pad=False)
         batch = map_leaves(batch, lambda v: v.to(self.device) if isinstance(v, torch.Tensor) else v)

@@ -16,10 +16,9 @@ from ocl_data.columns.writing import Derivation, derive_column, open_column
 from ocl_data.config.compose import instantiate, shipped
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
-from ocl_data.errors import ConfigError, suggest
+from ocl_data.errors import ConfigError, require_known, suggest
 from ocl_data.shards.limits import Limits
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 from ocl_data.types import Url, names
 
 if TYPE_CHECKING:
@@ -43,13 +42,9 @@ def _load_chain(name: str) -> tuple[dict[str, Any], str]:
         raise ConfigError(f"{path} is not valid YAML. Correct it: {error}") from None
     if not isinstance(config, DictConfig):
         raise ConfigError(f"{path} must map names to steps, at its top or under `transforms`.")
-    built: dict[str, Any] = instantiate(
-        config if "transforms" in config else OmegaConf.create({"transforms": config})
-    )
-    for key in set(built) - {"transforms", *_SETTINGS}:
-        raise ConfigError(
-            f"{path} takes transforms and {_SETTINGS}, not {key!r}.{suggest(key, _SETTINGS)}"
-        )
+    whole = config if "transforms" in config else OmegaConf.create({"transforms": config})
+    built: dict[str, Any] = instantiate(whole)
+    require_known(path, built, ("transforms", *_SETTINGS))
     return built, text
 
 
@@ -132,9 +127,8 @@ def derive(
             "batch_size": batch_size or old.get("batch_size"),
         }
     compute = Compute(name, given, settings.get("batch_size"), device)
-    read = (
-        names(settings.get("fields") or (() if refresh else fields_to_read(compute.steps))) or None
-    )
+    declared = () if refresh else fields_to_read(compute.steps)
+    read = names(settings.get("fields") or declared) or None
     identity = Identity((compute.is_chain, *(step.transform for step in compute.steps)))
     record = identity.record()
     if refresh:

@@ -152,9 +152,8 @@ def _library_name(value: Any) -> list[Any] | None:
     settings = {}
     if isinstance(value, types.FunctionType):  # A program may have set its module's constants.
         used = Uses(value.__code__).read & value.__globals__.keys()
-        settings = {
-            n: v for n in used if _as_bytes(v := value.__globals__[n]) is not None and n[0] != "_"
-        }
+        public = {name: value.__globals__[name] for name in used if name[0] != "_"}
+        settings = {name: v for name, v in public.items() if _as_bytes(v) is not None}
     modules = [module, *(base.__module__ for base in getattr(value, "__mro__", ())[1:])]
     files = [source_file(sys.modules[m]) for m in modules if origin_of(m) is Origin.INSTALLED]
     return ["name", module, name, files, _sorted(settings)]

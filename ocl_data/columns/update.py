@@ -10,8 +10,7 @@ from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.shards.catalog import Table, field_of
 from ocl_data.shards.encoding import Encoded, encode_sample, key_text
 from ocl_data.shards.index import Row
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 from ocl_data.types import Url
 
 log = logging.getLogger(__name__)

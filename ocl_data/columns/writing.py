@@ -24,9 +24,7 @@ from ocl_data.shards.selection import Selection
 from ocl_data.shards.stored import read_stored
 from ocl_data.shards.stream import StreamReader
 from ocl_data.shards.turn import Turn, in_turn, pending_deletions
-from ocl_data.storage import urls
-from ocl_data.storage.cache import File
-from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Sample, Url
 
@@ -80,9 +78,8 @@ class _ColumnShard:
             if rows[0].key in kept:
                 yield next(copied)
                 continue
-            made = encode_sample(
-                {**next(computed), "__key__": rows[0].key}, self.derivation.frame_fields
-            )
+            sample = {**next(computed), "__key__": rows[0].key}
+            made = encode_sample(sample, self.derivation.frame_fields)
             for name in {field_of(blob.name) for blob in made.blobs} & set(self.taken):
                 raise ConfigError(
                     f"The new field {name!r} is already in {self.taken[name]}. Give it another "

@@ -173,8 +173,7 @@ def migrations(path: Path) -> list[Migration]:
     if not files:
         raise NotFoundError(f"There is no YAML file at {path}. Name a file or a folder of configs.")
     # A user's own clevr6 keeps its predicate, so references to it stay right.
-    own_clevr6 = any(
-        (above / "dataset/clevr6.yaml").exists() for f in files for above in f.resolve().parents
-    )
+    folders = (above for file in files for above in file.resolve().parents)
+    own_clevr6 = any((folder / "dataset/clevr6.yaml").exists() for folder in folders)
     made = [_migrate_file(file, own_clevr6) for file in files]
     return [migration for migration in made if migration.after != migration.before]

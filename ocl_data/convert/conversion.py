@@ -20,8 +20,7 @@ from ocl_data.convert.source import Source, choose
 from ocl_data.errors import ConfigError, NotFoundError
 from ocl_data.shards.locations import Finder
 from ocl_data.shards.manifest import Manifest
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,7 @@ from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index
 from ocl_data.shards.manifest import STARTED, UNFINISHED, Manifest, Shard, shard_name
 from ocl_data.shards.turn import Turn, in_turn, is_abandoned
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)
 _WORK = re.compile(r"(\.unfinished|changes)/[0-9a-f]{32}/.*")  # Work files of any conversion.
@@ -87,9 +86,8 @@ class Output:
         """The published split, if it is whole and was made from the same input."""
         if not (self.old and self._is_up_to_date()):
             return None
-        left_over = self.old.compacting or any(
-            path == STARTED or self._is_own(path) or is_abandoned(path) for path in self._files
-        )
+        work = (path == STARTED or self._is_own(path) or is_abandoned(path) for path in self._files)
+        left_over = self.old.compacting or any(work)
         if left_over and self.old.is_as_written:  # The last run was stopped after its commit.
             with self._turn:
                 self._require_unchanged()

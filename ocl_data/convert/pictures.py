@@ -36,9 +36,8 @@ def image_entry(field: str, name: str, data: bytes, where: str) -> tuple[str, by
             if image.mode.startswith(("I", "F")):  # 16-bit, 32-bit or float pixels.
                 return f"{field}.npy.gz", npy.encode_npy(np.array(image)[..., None], zipped=True)
             plain = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
-            return f"{field}.png", images.encode_image(
-                image if plain else image.convert("RGB"), "png"
-            )
+            kept = image if plain else image.convert("RGB")
+            return f"{field}.png", images.encode_image(kept, "png")
 
 
 def check_size(data: bytes, height: int, width: int, where: str) -> None:

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from ocl_data.convert.files import Files, unpack, wrong_format
 from ocl_data.errors import DataError, NotFoundError, StorageError
-from ocl_data.storage import download, urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, download, urls
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Row, checksum
 from ocl_data.shards.manifest import Shard
 from ocl_data.shards.turn import Claim
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 
 class Receipt(msgspec.Struct):

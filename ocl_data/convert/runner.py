@@ -18,8 +18,7 @@ from ocl_data.progress import progress_bar
 from ocl_data.shards.encoding import Encoded, encode_sample
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.writer import warn_of_unknown_fields
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 from ocl_data.types import Sample, Url, names
 
 _MAX_HELD = 256 << 20  # Bytes of records that are collected for one worker's shard.

@@ -10,8 +10,8 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from ocl_data.errors import DataError
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store, as_file
+from ocl_data.storage import Store, urls
+from ocl_data.storage.store import as_file
 from ocl_data.types import Array
 
 _HEADER, _FOOTER = 12, 4
@@ -44,9 +44,8 @@ def _length(header: bytes, where: str, number: int, offset: int) -> int:
 def _payload(data: bytes, length: int, where: str, number: int, offset: int) -> memoryview:
     payload = memoryview(data)[:length]
     if len(data) < length + _FOOTER:
-        raise damaged(
-            where, number, f"the file ends inside it, at byte {offset + _HEADER + len(data)}"
-        )
+        end = offset + _HEADER + len(data)
+        raise damaged(where, number, f"the file ends inside it, at byte {end}")
     if masked_crc(payload) != data[length : length + _FOOTER]:
         raise damaged(where, number, f"its data from byte {offset} is corrupt")
     return payload

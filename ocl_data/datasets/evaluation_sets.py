@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ocl_data.errors import ConfigError, require_count, require_positive, suggest
+from ocl_data.errors import ConfigError, require_count, require_known, require_positive, suggest
 from ocl_data.loading.chain import Step, Steps, named_steps
 
 
@@ -49,8 +49,7 @@ def named_sets(split: str, given: Mapping[str, Any]) -> dict[str, DataSet]:
                 f"as in {split}_shards={{mine: {{shards: ...}}}}."
             )
         entry = entry if isinstance(entry, Mapping) else {"shards": entry}
-        for setting in (setting for setting in entry if setting not in known):
-            raise ConfigError(f"{where} takes {known}, not {setting!r}.{suggest(setting, known)}")
+        require_known(where, entry, known)
         if entry.get("shards") is None:
             raise ConfigError(f"{where} needs `shards`.")
         require_positive(batch_size=entry.get("batch_size"))

@@ -39,8 +39,7 @@ from ocl_data.loading.workers.producer import WorkerOptions
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import NoShardsError
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Url, names
 

@@ -146,9 +146,8 @@ def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
     key = str(entries.pop("__key__", ""))
     arrays = {name: value for name, value in entries.items() if isinstance(value, np.ndarray)}
     ordered = sorted(arrays, key=lambda name: name not in ("image", "video"))
-    images = {
-        name: found for name in ordered if (found := _pixels(name, arrays[name], hints)) is not None
-    }
+    pixels = {name: _pixels(name, arrays[name], hints) for name in ordered}
+    images = {name: found for name, found in pixels.items() if found is not None}
     panels = {name: _fitted(image.reshape(-1, *image.shape[-3:])) for name, image in images.items()}
     base = next(iter(images.values()), np.full((HEIGHT, HEIGHT, 3), 64, np.uint8))
     for name in (name for name in ordered if name not in images):

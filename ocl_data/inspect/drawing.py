@@ -57,9 +57,8 @@ def with_boxes(frames: Array, boxes: Array) -> Array:
     for frame, found in zip(drawn, boxes * (frames.shape[2:0:-1] * 2), strict=True):
         for number, (left, top, right, bottom) in enumerate(found.round().astype(int).tolist()):
             if right > max(left, 0) and bottom > top:
-                cv2.rectangle(
-                    frame, (left, top), (right, bottom), _PALETTE[number % 254 + 1].tolist(), 2
-                )
+                colour = _PALETTE[number % 254 + 1].tolist()
+                cv2.rectangle(frame, (left, top), (right, bottom), colour, 2)
     return drawn
 
 

@@ -69,9 +69,8 @@ def _card_picture(shown: Card) -> Image.Image:
     """Of a video, the first, middle and last frames stand side by side."""
     font, placed, x, y = ImageFont.load_default(13), [], 0, _LINE
     for name, frames in shown.panels.items():
-        stills = np.hstack(
-            list(frames[np.unique(np.linspace(0, len(frames) - 1, _STILLS, dtype=int))])
-        )
+        spread = np.unique(np.linspace(0, len(frames) - 1, _STILLS, dtype=int))
+        stills = np.hstack(list(frames[spread]))
         if x and x + stills.shape[1] > _MAX_WIDTH:
             x, y = 0, y + HEIGHT + _LINE + 2
         placed.append((name, stills, x, y))
@@ -93,9 +92,8 @@ def _card_picture(shown: Card) -> Image.Image:
 
 def grid(cards: Sequence[Card]) -> Image.Image:
     pictures = list(map(_card_picture, cards))
-    width, height = (
-        max(sizes) + 2 * _GAP for sizes in zip(*(p.size for p in pictures), strict=True)
-    )
+    width = max(picture.width for picture in pictures) + 2 * _GAP
+    height = max(picture.height for picture in pictures) + 2 * _GAP
     columns = min(max(_MAX_WIDTH // width, 1), len(pictures))
     sheet = Image.new("RGB", (columns * width, -(-len(pictures) // columns) * height), "white")
     for number, picture in enumerate(pictures):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ocl_data.errors import ConfigError, require_count, require_positive, suggest
+from ocl_data.errors import ConfigError, require_count, require_known, require_positive
 from ocl_data.loading.chain import Steps
 from ocl_data.types import names
 
@@ -39,7 +39,6 @@ class Mix:
         require_count(size=size)
         self.size = size
         self.parts: dict[str, MixPart] = {}
-        known = list(MixPart.__dataclass_fields__)
         for name, part in parts.items():
             if part is None:
                 continue
@@ -47,11 +46,7 @@ class Mix:
                 raise ConfigError(f"The part {name!r} of the mix must be a dict with `shards`.")
             if isinstance(part["shards"], Mix):
                 raise ConfigError(f"The part {name!r} is itself a mix. List its parts in this one.")
-            for entry in set(part) - set(known):
-                raise ConfigError(
-                    f"The part {name!r} of the mix takes {known}, not {entry!r}."
-                    + suggest(entry, known)
-                )
+            require_known(f"The part {name!r} of the mix", part, MixPart.__dataclass_fields__)
             self.parts[name] = MixPart(**{**part, "fields": names(part.get("fields") or ())})
             require_positive(**{f"parts.{name}.weight": self.parts[name].weight or 0})
         require_positive(size=size or 0, parts=len(self.parts))

@@ -55,7 +55,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def set_seed(generator: Any, seed: int) -> None:
     if type(generator) is np.random.PCG64:  # NumPy's default. Its own seeding is far slower.
-        state = {"state": seed << 64 | derive_seed(seed, 0), "inc": derive_seed(seed, 1) | 1}
+        state: Any = {"state": seed << 64 | derive_seed(seed, 0), "inc": derive_seed(seed, 1) | 1}
         generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     elif isinstance(generator, random.Random):
         generator.seed(seed)

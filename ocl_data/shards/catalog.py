@@ -12,10 +12,8 @@ from ocl_data.shards.codecs import codec_of, parse_layout
 from ocl_data.shards.index import Index, Row
 from ocl_data.shards.manifest import Manifest, Stored
 from ocl_data.shards.writer import file_checksum
-from ocl_data.storage import local, urls
-from ocl_data.storage.cache import File
+from ocl_data.storage import File, Store, local, urls
 from ocl_data.storage.retry import retrying
-from ocl_data.storage.store import Store
 from ocl_data.types import Array
 
 

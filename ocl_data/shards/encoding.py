@@ -9,7 +9,7 @@ from ocl_data.errors import DataError
 from ocl_data.shards.codecs import FRAME, Blob, codec_for, codec_of
 from ocl_data.shards.codecs.base import unwrapped
 from ocl_data.shards.codecs.image import FRAME_FILE
-from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Bytes
 
 
 class TextFile(bytes):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ocl_data.errors import ConfigError, DataError, suggest
+from ocl_data.errors import DataError, require_known
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Limits:
     @classmethod
     def of(cls, limits: Mapping[str, Any] | None, allow_pickle: bool = False) -> "Limits":
         known = [field.name for field in fields(cls) if field.name != "allow_pickle"]
-        for name in set(limits or ()) - set(known):
-            raise ConfigError(f"`limits` takes {known}, not {name!r}.{suggest(name, known)}")
+        require_known("`limits`", limits or (), known)
         chosen = {name: int(value) for name, value in (limits or {}).items()}
         return cls(allow_pickle=allow_pickle, **chosen)
 

@@ -14,8 +14,7 @@ from ocl_data.shards import manifest, scan, tars
 from ocl_data.shards.catalog import Catalog, Table, fingerprint_of
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Manifest
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 from ocl_data.types import Location
 
 _WILDCARD = re.compile(r"[*?\[]")

@@ -11,8 +11,7 @@ import msgspec
 import xxhash
 
 from ocl_data.errors import ConflictError, DataError, NotFoundError
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 NAME = "ocl-manifest.json"
 UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.

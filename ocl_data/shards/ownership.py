@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ocl_data.shards import manifest
 from ocl_data.shards.manifest import Manifest
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 _SHARD, _INDEX = r"shard-\d{6,}\.tar", r"index-[0-9a-f]{16}\.npz"
 _COLUMN, _WORK = r"\w[\w-]*", "[0-9a-f]{32}"
@@ -56,9 +55,8 @@ def linked_files(store: Store, folder: str, newest: Manifest | None) -> dict[str
     root = Path(folder).resolve()
     if not any(map(os.path.islink, [root / "changes", root / "columns", *root.glob("columns/*")])):
         return {}
-    layers = (
-        layer for old in manifest.history(store, folder, newest) for layer in old.layers.values()
-    )
+    versions = manifest.history(store, folder, newest)
+    layers = (layer for old in versions for layer in old.layers.values())
     found = {}
     for file in {file for layer in layers for file in (layer.index, *layer.shards)}:
         path = root / file.path

@@ -14,10 +14,9 @@ from ocl_data.shards.codecs.base import Codec, as_slice
 from ocl_data.shards.index import Index, checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.selection import Selection, stored_twice
-from ocl_data.storage import urls
-from ocl_data.storage.cache import File
-from ocl_data.storage.ranges import Bytes, Range, RangeReader
-from ocl_data.types import Array, Sample
+from ocl_data.storage import File, RangeReader, urls
+from ocl_data.storage.ranges import Range
+from ocl_data.types import Array, Bytes, Sample
 
 log = logging.getLogger(__name__)
 

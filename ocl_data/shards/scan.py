@@ -18,8 +18,7 @@ from ocl_data.shards.index import Index, Member, Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.turn import Turn
-from ocl_data.storage import local, urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, local, urls
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.base import Blob, back_to_back
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Member, Row, checksum
-from ocl_data.storage.cache import File
-from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage import File, RangeReader
 
 _READ_AHEAD = 16
 

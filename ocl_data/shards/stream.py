@@ -12,9 +12,8 @@ from ocl_data.shards import tars
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.selection import Selection, stored_twice
-from ocl_data.storage import urls
-from ocl_data.storage.cache import Cache, File
-from ocl_data.storage.store import Store
+from ocl_data.storage import File, Store, urls
+from ocl_data.storage.cache import Cache
 from ocl_data.types import Sample
 
 Members = dict[str, list[bytes]]  # One file per name, or one per frame.

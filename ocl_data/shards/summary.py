@@ -14,9 +14,8 @@ def summarise(catalog: Catalog) -> dict[str, Any]:
     for table in catalog.tables:
         for name, layer in table.manifest.layers.items():
             for field, entry in layer.fields.items():
-                known = fields.setdefault(
-                    field, {**entry, "samples": 0, "bytes": 0, "column": name or None}
-                )
+                empty = {**entry, "samples": 0, "bytes": 0, "column": name or None}
+                known = fields.setdefault(field, empty)
                 known["samples"] += entry["samples"]
                 known["bytes"] += entry["bytes"]
                 if known.get("shape") and entry.get("shape"):

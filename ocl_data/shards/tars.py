@@ -19,8 +19,7 @@ from ocl_data.errors import DataError, OclDataError
 from ocl_data.shards.codecs import FRAME
 from ocl_data.shards.codecs.image import FRAME_FILE
 from ocl_data.shards.limits import LimitError, Limits
-from ocl_data.storage import urls
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)
 _UNPACK: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}

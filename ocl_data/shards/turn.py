@@ -29,9 +29,8 @@ from typing import TypeVar
 from ocl_data.errors import ConflictError, DataError
 from ocl_data.shards import manifest, ownership
 from ocl_data.shards.manifest import Manifest
-from ocl_data.storage import local, processes, urls
+from ocl_data.storage import Store, local, processes, urls
 from ocl_data.storage.retry import timeout
-from ocl_data.storage.store import Store
 
 T = TypeVar("T")
 TURNS = f"{manifest.UNFINISHED}/turns"

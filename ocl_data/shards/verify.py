@@ -13,9 +13,7 @@ from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.index import checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
-from ocl_data.storage import urls
-from ocl_data.storage.cache import File
-from ocl_data.storage.store import Store
+from ocl_data.storage import File, Store, urls
 from ocl_data.types import Location
 
 

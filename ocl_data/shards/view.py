@@ -13,8 +13,7 @@ from ocl_data.shards.catalog import Catalog, field_of
 from ocl_data.shards.encoding import key_text
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.reader import Reader
-from ocl_data.storage import urls
-from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Array, Location, Sample, Url, names
 

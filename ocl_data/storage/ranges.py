@@ -12,12 +12,12 @@ from ocl_data.storage import urls
 from ocl_data.storage.cache import Cache, File
 from ocl_data.storage.retry import retrying
 from ocl_data.storage.store import Store
+from ocl_data.types import Bytes
 
 if TYPE_CHECKING:
     from ocl_data.storage.remote import Remote
 
 Range = tuple[File, int, int]  # File, offset, size.
-Bytes = bytes | bytearray | memoryview
 _OPEN_FILES = 48
 _MAX_MERGED = 8 << 20
 _TAR_GAP = 1024  # The header and padding between two neighbours in a tar.

@@ -14,10 +14,8 @@ from ocl_data.shards.catalog import Catalog
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.stream import StreamReader
 from ocl_data.shards.view import Shards, checked_reader
-from ocl_data.storage import urls
+from ocl_data.storage import RangeReader, Store, urls
 from ocl_data.storage.lines import read_lines
-from ocl_data.storage.ranges import RangeReader
-from ocl_data.storage.store import Store
 from ocl_data.transforms import context, endless, streams
 from ocl_data.transforms.context import Asking, Context
 from ocl_data.types import Location, Url, names

@@ -67,9 +67,8 @@ class Repack(OwnSource):
                 if seen[key] > 1:
                     log.warning("%s repeats a key, and becomes %s~%d.", origin, key, seen[key])
                     key = f"{key}~{seen[key]}"
-                yield Encoded(
-                    key, [scan.blob_of(name, groups[name]) for name in sorted(kept)], origin
-                )
+                blobs = [scan.blob_of(name, groups[name]) for name in sorted(kept)]
+                yield Encoded(key, blobs, origin)
         for name in sorted(unmatched):
             log.warning(
                 "--fields names %r, which no sample has. The tars hold %s.%s",

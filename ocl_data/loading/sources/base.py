@@ -10,7 +10,7 @@ from ocl_data.plan.items import Items, Rows
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.catalog import Shapes
 from ocl_data.shards.limits import Limits
-from ocl_data.storage.store import Store
+from ocl_data.storage import Store
 from ocl_data.types import Array, Sample
 
 Load = Callable[[int, Monitor], Sample]  # Gives the n-th of the samples that were fetched.

@@ -18,8 +18,7 @@ from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.reader import Fetch, Reader
 from ocl_data.shards.summary import summarise
 from ocl_data.shards.view import Shards
-from ocl_data.storage import urls
-from ocl_data.storage.ranges import RangeReader
+from ocl_data.storage import RangeReader, urls
 from ocl_data.types import Array, Sample
 
 

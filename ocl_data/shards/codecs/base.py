@@ -11,8 +11,7 @@ import numpy as np
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs.compression import compress, inflate
 from ocl_data.shards.limits import NO_LIMITS, Limits
-from ocl_data.storage.ranges import Bytes
-from ocl_data.types import Array
+from ocl_data.types import Array, Bytes
 
 FRAME = ".*."  # In the index, `video.*.jpg` stands for video.000000.jpg, video.000001.jpg, ...
 BY_EXTENSION: dict[str, type["Codec"]] = {}

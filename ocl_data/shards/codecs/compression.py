@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from isal import igzip
 
 from ocl_data.shards.limits import Limits
-from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Bytes
 
 
 def compress(data: Bytes) -> bytes:

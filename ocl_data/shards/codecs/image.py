@@ -15,8 +15,7 @@ from ocl_data.errors import DataError
 from ocl_data.shards.codecs import base
 from ocl_data.shards.codecs.npy import as_array
 from ocl_data.shards.limits import Limits
-from ocl_data.storage.ranges import Bytes
-from ocl_data.types import Array
+from ocl_data.types import Array, Bytes
 
 FRAME_FILE = re.compile(r"(.+)\.(\d{6})\.(jpe?g|png)", re.IGNORECASE)  # Field, number, extension.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP")

@@ -6,7 +6,7 @@ import numpy as np
 
 from ocl_data.shards.codecs.base import Codec
 from ocl_data.shards.limits import Limits
-from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Bytes
 
 
 class Integer(Codec):

@@ -11,7 +11,7 @@ import numpy as np
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs.base import Codec
 from ocl_data.shards.limits import Limits
-from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Bytes
 
 _STRINGS = re.compile(rb'"(?:[^"\\]|\\.)*"?', re.DOTALL)
 _SCALARS = {str, int, float, bool, type(None)}

@@ -20,8 +20,7 @@ from ocl_data.shards.codecs.base import Blob, Codec, back_to_back, format_layout
 from ocl_data.shards.codecs.compression import compress, inflate, inflated_blocks
 from ocl_data.shards.codecs.pickle import pickle_refused
 from ocl_data.shards.limits import NO_LIMITS, Limits
-from ocl_data.storage.ranges import Bytes
-from ocl_data.types import Array
+from ocl_data.types import Array, Bytes
 
 VIDEO_RANK = 4  # In other programs' tars, an array with at least this many axes counts as a video.
 MAX_HEADER = 10_012  # NumPy's limit for a header, plus the bytes before it.

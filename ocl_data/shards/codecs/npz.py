@@ -15,8 +15,7 @@ from ocl_data.shards.codecs.compression import inflate
 from ocl_data.shards.codecs.json import check_keys
 from ocl_data.shards.codecs.pickle import pickle_refused
 from ocl_data.shards.limits import NO_LIMITS, Limits
-from ocl_data.storage.ranges import Bytes
-from ocl_data.types import Array
+from ocl_data.types import Array, Bytes
 
 _ENTRY = npy.Npy("entry.npy", "entry", zipped=False)
 

@@ -11,7 +11,7 @@ from ocl_data.errors import DataError
 from ocl_data.shards.codecs.base import Codec
 from ocl_data.shards.codecs.compression import inflate
 from ocl_data.shards.limits import NO_LIMITS, Limits
-from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Bytes
 
 
 def pickle_refused() -> DataError:

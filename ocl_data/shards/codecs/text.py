@@ -4,7 +4,7 @@ from typing import Any
 
 from ocl_data.shards.codecs.base import Codec
 from ocl_data.shards.limits import Limits
-from ocl_data.storage.ranges import Bytes
+from ocl_data.types import Bytes
 
 
 class Text(Codec):
