@@ -13,7 +13,7 @@ _MOVED = {
     "loading.lightning": {"TrainerProgress": "datasets.trainers.fit_progress:TrainerProgress"},
     "loading.plan": {"Leg": "plan.dealing:EpochSegment"},
     "loading.progress": {"Layout": "plan.state:Layout", "Position": "plan.state:Position"},
-    "loading.supply": {"Running": "loading.workers.producer:WorkerOptions"},
+    "loading.supply": {"Running": "loading.workers.pool:WorkerOptions"},
     "preview": {"pages": "inspect.pages"},
     "preview.shown": {"Shown": "shards.view:Shown", "show": "inspect.pages:show"},
     "shards.compact": {"compact": "columns.compact:compact"},

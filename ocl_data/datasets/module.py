@@ -35,7 +35,7 @@ from ocl_data.loading.loader import Loader, LoaderOptions
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.loading.sources.base import ReadOptions
-from ocl_data.loading.workers.producer import WorkerOptions
+from ocl_data.loading.workers.pool import WorkerOptions
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import NoShardsError

@@ -15,7 +15,8 @@ from ocl_data.loading.epochs.streamed import StreamedEpoch
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.workers.pinning import pinned
-from ocl_data.loading.workers.producer import BatchProducer, WorkerOptions
+from ocl_data.loading.workers.pool import WorkerOptions
+from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import RankShare
 from ocl_data.plan.progress import Progress
 from ocl_data.plan.seeds import EpochSeed, derive_seed

@@ -13,6 +13,7 @@ import socket
 import threading
 import traceback
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -30,6 +31,18 @@ from ocl_data.processes import become_worker, flush_prints, signals_held, use_on
 # where to note what it is doing.
 Work = Callable[[Any, int, int, Allocate, Activity], Generator[Any, None, None]]
 _SEND_FAILED = 74  # An exit code.
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """How a loader uses the machine. None of it changes the batches of a planned epoch."""
+
+    num_workers: int = 0
+    prefetch_factor: int = 2
+    persistent_workers: bool = False
+    start_method: str | None = None
+    pin_memory: bool = False
+    timeout: float | None = None  # Seconds without a batch until it fails. None only reports.
 
 
 class WorkerTraceback(Exception):
@@ -120,19 +133,17 @@ def _portable(error: Exception) -> Exception:
 
 
 class _Worker:
-    def __init__(
-        self, context: Any, work: Work | None, number: int, count: int, timeout: float | None
-    ) -> None:
+    def __init__(self, context: Any, work: Work | None, number: int, options: WorkerOptions):
         (self.channel, theirs), (files, their_files) = socket.socketpair(), socket.socketpair()
         with theirs, their_files, contextlib.closing(ActivityFile()) as notes:
             self.activity = notes.open()
             self.activity.note("starting", "(importing your script and its modules)" * (not work))
-            arguments = theirs, their_files, notes, work, number, count
+            arguments = theirs, their_files, notes, work, number, options.num_workers
             self.process = context.Process(target=_serve, args=arguments, daemon=True)
             self.process.start()
         self.channel.setblocking(False)
         self.name = f"Loader worker {number} (process {self.process.pid})"
-        self.slabs, self.timeout = Receiver(files), timeout
+        self.slabs, self.timeout = Receiver(files), options.timeout
         self.owed = 0
 
     def _idle(self) -> Idle:
@@ -200,27 +211,20 @@ def _stop(workers: list[_Worker]) -> None:
 
 
 class Pool:
-    def __init__(
-        self,
-        work: Work,
-        count: int,
-        start_method: str | None,
-        ahead: int,
-        timeout: float | None = None,
-    ) -> None:
-        context = multiprocessing.get_context(start_method)
+    def __init__(self, work: Work, options: WorkerOptions) -> None:
+        context = multiprocessing.get_context(options.start_method)
         method, pickled = context.get_start_method(), io.BytesIO()
         if method != "fork":
             _WorkPickler(pickled).dump(work)
         self._workers: list[_Worker] = []
-        self._ahead = ahead
+        self._ahead = options.prefetch_factor
         # At exit this runs before multiprocessing sends SIGTERM, which workers outlive, and waits.
         self.close = multiprocessing.util.Finalize(self, _stop, [self._workers], exitpriority=0)
         try:
             with signals_held(method):
-                for number in range(count):
+                for number in range(options.num_workers):
                     inherited = work if method == "fork" else None
-                    self._workers.append(_Worker(context, inherited, number, count, timeout))
+                    self._workers.append(_Worker(context, inherited, number, options))
             for worker in self._workers if method != "fork" else ():
                 worker.tell(pickled.getvalue())  # As an argument, it would block `start` unwatched.
         except BaseException:

@@ -2,27 +2,14 @@
 
 import contextlib
 from collections.abc import Generator
-from dataclasses import dataclass
 from typing import Any
 
 from ocl_data.loading.workers import watch
 from ocl_data.loading.workers.activity import Activity
 from ocl_data.loading.workers.memory import Slabs
-from ocl_data.loading.workers.pool import Pool, Work
+from ocl_data.loading.workers.pool import Pool, Work, WorkerOptions
 
 Results = Generator[Any, None, None]
-
-
-@dataclass(frozen=True)
-class WorkerOptions:
-    """How a loader uses the machine. None of it changes the batches of a planned epoch."""
-
-    num_workers: int = 0
-    prefetch_factor: int = 2
-    persistent_workers: bool = False
-    start_method: str | None = None
-    pin_memory: bool = False
-    timeout: float | None = None  # Seconds without a batch until it fails. None only reports.
 
 
 class BatchProducer:
@@ -49,8 +36,7 @@ class BatchProducer:
             activity = Activity()
             yield from self.watched(self._work(task, 0, 1, Slabs().allocate, activity), activity)
             return
-        settings = options.start_method, options.prefetch_factor, options.timeout
-        pool = self._idle.pop() if self._idle else Pool(self._work, options.num_workers, *settings)
+        pool = self._idle.pop() if self._idle else Pool(self._work, options)
         reusable = options.persistent_workers
         try:
             yield from pool.run(task)
