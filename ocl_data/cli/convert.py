@@ -41,22 +41,15 @@ def size_text(size: float) -> str:
 
 
 def _run(
-    name: str,
-    /,
-    *,
-    workers: int | None,
-    scheduler: str | None,
-    no_download: bool,
-    samples_per_shard: int | None,
-    overwrite: bool,
-    dry_run: bool,
-    **given: Any,
+    name: str, /, *, workers: int | None, scheduler: str | None, dry_run: bool, **given: Any
 ) -> None:
     where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial")}
+    how = {key: given.pop(key) for key in ("samples_per_shard", "overwrite")}
+    where["download"] = not given.pop("no_download")
     executor = Executor(available_cores() if workers is None else workers, scheduler)
-    for conversion in prepare(name, given, download=not no_download, **where):
+    for conversion in prepare(name, given, **where):
         if not dry_run:
-            for folder, made in conversion.run(executor, samples_per_shard, overwrite):
+            for folder, made in conversion.run(executor, **how):
                 size = size_text(sum(shard.size for shard in made.base.shards))
                 shards = len(made.base.shards)
                 click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))

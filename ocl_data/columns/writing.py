@@ -57,11 +57,8 @@ class _ColumnShard:
         kept = {row.key for row in self.fresh[1]} if self.fresh else set()
         copied = read_stored(ranges, *self.fresh) if self.fresh else iter(())
         samples = list(zip(*(rows for _, rows in self.inputs), strict=True))
-        wanted = [
-            [Row(rows[0].key, members) for members in inputs_of(rows, fields)]
-            for rows in samples
-            if rows[0].key not in kept
-        ]
+        stale = (rows for rows in samples if rows[0].key not in kept)
+        wanted = [[Row(rows[0].key, read) for read in inputs_of(rows, fields)] for rows in stale]
         layers = (
             read_stored(ranges, file, [rows[n] for rows in wanted])
             for n, (file, _) in enumerate(self.inputs)
@@ -105,11 +102,8 @@ def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[
     selection = Selection(members, fields)
     for unknown in selection.unmatched:
         raise missing_field(unknown, list(map(field_of, members)), urls.redact(table.folder))
-    used = [
-        layer
-        for layer, index in others.items()
-        if layer and fields and set(index.names) & set(selection.codecs)
-    ]
+    wanted = set(selection.codecs if fields else ())
+    used = [layer for layer, index in others.items() if layer and wanted & set(index.names)]
     for layer in used:
         if table.indexes[layer].arrays["stale"].any():
             raise DataError(
@@ -175,7 +169,8 @@ def derive_column(
     }
     if (image := derivation.record.get("aligned_with")) and image not in taken:
         raise missing_field(image, list(taken), urls.redact(table.folder))
-    metadata = derivation.metadata_fields
+    metadata, frames = derivation.metadata_fields, list(derivation.frame_fields)
+    kinds: dict[str, Any] = {"frame_fields": frames, "metadata_fields": metadata and list(metadata)}
 
     def task(number: int) -> ShardTask:
         inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
@@ -195,28 +190,15 @@ def derive_column(
             advance(sum(shard.samples for shard in done.values()))
             for shard in executor.run(task(n) for n in numbers if receipts[n] not in done):
                 advance(shard.samples)
-        change.replace(
-            name,
-            numbers,
-            written,
-            frame_fields=list(derivation.frame_fields),
-            metadata_fields=metadata and list(metadata),
-            derived={
-                **derivation.record,
-                "fields": derivation.fields and list(derivation.fields),
-                "reads": reads,
-            },
-        )
+        fields = derivation.fields and list(derivation.fields)
+        derived = {**derivation.record, "fields": fields, "reads": reads}
+        change.replace(name, numbers, written, derived=derived, **kinds)
         fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
     with contextlib.suppress(OSError):  # Else `compact` deletes them.
         store.remove(folder, list(receipts.values()))
     if not refresh:
-        writer.warn_of_unknown_fields(
-            change.layers[name],
-            f"{urls.redact(folder)}, column {name!r}",
-            frame_fields=derivation.frame_fields,
-            metadata_fields=metadata,
-        )
+        where = f"{urls.redact(folder)}, column {name!r}"
+        writer.warn_of_unknown_fields(change.layers[name], where, **kinds)
     return fingerprint
 
 

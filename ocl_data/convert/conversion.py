@@ -63,10 +63,10 @@ class Conversion:
             if samples_per_shard is not None:
                 job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
             described = self._describe(job)
+            folders = {split: self.folder(split) for split in job.splits if split in self.splits}
+            store = self.raw.store
             outputs = {
-                split: Output(self.raw.store, self.folder(split), described, overwrite)
-                for split in job.splits
-                if split in self.splits
+                split: Output(store, f, described, overwrite) for split, f in folders.items()
             }
             title = f"{self.source.name} {', '.join(outputs)}"
             for split, made in run_job(job, outputs, executor, title).items():

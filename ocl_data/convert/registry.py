@@ -80,11 +80,8 @@ def _clash_message(name: str, claimants: list[type[Source]]) -> str:
 
 def all_sources() -> dict[str, type[Source]]:
     """Each source by its name. A name that several packages register is left out."""
-    return {
-        name: found[0]
-        for name, found in sorted(_candidates().items())
-        if len(set(found)) == 1 and found[0].name.lower() == name
-    }
+    unique = ((n, found[0]) for n, found in sorted(_candidates().items()) if len(set(found)) == 1)
+    return {name: source for name, source in unique if source.name.lower() == name}
 
 
 def _named(name: str) -> type[Source]:

@@ -13,6 +13,7 @@ from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample, names
 
 T = TypeVar("T")
+Chain = tuple["Step", ...]
 Steps = Mapping[str, Transform | None] | Sequence[Transform] | None
 
 
@@ -69,7 +70,7 @@ def named_steps(steps: Steps) -> list[Step]:
     return [Step(name, step) for name, step in pairs if step is not None]
 
 
-def by_kind(steps: Sequence[Step]) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+def by_kind(steps: Sequence[Step]) -> tuple[Chain, Chain]:
     """The sample steps, and the batch steps."""
     on_batches = tuple(step for step in steps if step.transform.is_batch_transform)
     return tuple(step for step in steps if not step.transform.is_batch_transform), on_batches

@@ -108,12 +108,8 @@ class Collator:
 
     def _mapping(self, values: Sequence[Any], path: str, done: Sample) -> Sample:
         names = dict.fromkeys(n for value in (values if self._pad else values[:1]) for n in value)
-        return {
-            name: done[name]
-            if name in done
-            else self._collate([v.get(name, _ABSENT) for v in values], f"{path}{name}")
-            for name in names
-        }
+        columns = ((name, [value.get(name, _ABSENT) for value in values]) for name in names)
+        return {n: done[n] if n in done else self._collate(v, f"{path}{n}") for n, v in columns}
 
     def _collate(self, values: list[Any], path: str) -> Any:
         if any(value is _ABSENT for value in values):

@@ -9,13 +9,13 @@ from typing import Any
 
 from ocl_data.effect import still_holds
 from ocl_data.errors import ConfigError, DataError
-from ocl_data.loading.chain import Step, by_kind, effects, may_draw, named_steps
+from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
 from ocl_data.loading.fields import check_alignment, fields_to_read, required_fields
 from ocl_data.loading.mix import Mix, MixPart
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.planning import PlannedChain, plan_chain
 from ocl_data.loading.sources import open_source
-from ocl_data.loading.sources.base import IndexedSource, ReadOptions, StreamSource
+from ocl_data.loading.sources.base import AnySource, ReadOptions
 from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Items, Rows, Weighted
 from ocl_data.plan.order import Window
@@ -52,7 +52,7 @@ class PipelineOptions:
 class Input:
     """A source with its own steps: the only one of a split, or one part of a mix."""
 
-    source: IndexedSource | StreamSource
+    source: AnySource
     chain: PlannedChain
 
     @cached_property
@@ -70,13 +70,13 @@ class Pipeline:
     streamed_mix: Weighted | None  # The shares of the inputs, if some input needs a stream.
     items: Items
     window: Window | None
-    item_steps: tuple[Step, ...]  # One-to-one steps behind a mix.
-    stream_steps: tuple[Step, ...]
+    item_steps: Chain  # One-to-one steps behind a mix.
+    stream_steps: Chain
     batcher: Step | None
     buckets: Buckets | None  # The batcher's plan.
-    steps_in_batch: tuple[Step, ...]  # Sample steps behind the batcher.
-    batch_steps: tuple[Step, ...]
-    all_steps: tuple[Step, ...]
+    steps_in_batch: Chain  # Sample steps behind the batcher.
+    batch_steps: Chain
+    all_steps: Chain
     streamed_because: str | None
 
     @property
@@ -123,7 +123,7 @@ def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -
     sample_steps, batch_steps = by_kind(steps)
     monitor, streamed_mix = Monitor(BadSamples(options.reading.skip_bad)), None
     if isinstance(data, Mix):
-        own = {name: _steps_of_part(name, part) for name, part in data.parts.items()}
+        own = {name: tuple(_steps_of_part(name, part)) for name, part in data.parts.items()}
         later = (*sample_steps, *batch_steps)
         inputs = tuple(
             _open(data.parts[name], number, own[name], later, options, monitor)
@@ -159,12 +159,7 @@ def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -
 
 
 def _open(
-    part: MixPart,
-    number: int,
-    own: Sequence[Step],
-    later: Sequence[Step],
-    options: PipelineOptions,
-    monitor: Monitor,
+    part: MixPart, number: int, own: Chain, later: Chain, options: PipelineOptions, monitor: Monitor
 ) -> Input:
     """Open a source for the fields that all steps read, and plan its `own` steps."""
     steps = [*own, *later, *options.device_steps]
@@ -175,7 +170,7 @@ def _open(
     for column, image, tied in source.aligned_fields():
         check_alignment(column, image, tied, steps)
     if not source.indexed:
-        return Input(source, PlannedChain(Rows(0, number), rest=tuple(own)))
+        return Input(source, PlannedChain(Rows(0, number), rest=own))
     chain = plan_chain(source.items(number), own, source, monitor)
     source.close()
     return Input(source, chain)
@@ -220,9 +215,7 @@ def _mixed(mix: Mix, inputs: Sequence[Input], options: PipelineOptions) -> tuple
     return fingerprint, items
 
 
-def _around_batcher(
-    steps: tuple[Step, ...],
-) -> tuple[tuple[Step, ...], Step | None, tuple[Step, ...]]:
+def _around_batcher(steps: Chain) -> tuple[Chain, Step | None, Chain]:
     """The steps before the first one that forms batches, that one, and those after it."""
     for number, step in enumerate(steps):
         if isinstance(step.transform, Batcher) and still_holds(step.transform, "batches"):
@@ -232,9 +225,7 @@ def _around_batcher(
     return steps, None, ()
 
 
-def _window(
-    source: IndexedSource | StreamSource, chain: PlannedChain, options: PipelineOptions
-) -> Window | None:
+def _window(source: AnySource, chain: PlannedChain, options: PipelineOptions) -> Window | None:
     if not (options.window and options.shuffle and source.indexed):
         return None
     if not chain.items.fixed or chain.items.endless or chain.buckets:

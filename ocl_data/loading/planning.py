@@ -9,7 +9,7 @@ import numpy as np
 
 from ocl_data.effect import has_method, still_holds
 from ocl_data.errors import ConfigError, OclDataError
-from ocl_data.loading.chain import Step, effects
+from ocl_data.loading.chain import Chain, Step, effects
 from ocl_data.loading.fields import stored_name
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import isolated
@@ -35,7 +35,7 @@ class FrameChoice:
     frames: Frames
     stored_fields: list[str]
     lengths: Array  # Of the video in each row.
-    before: tuple[Step, ...]  # Steps that come before it, and are run on the chosen frames.
+    before: Chain  # Steps that come before it, and are run on the chosen frames.
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class PlannedChain:
 
     items: Items
     choice: FrameChoice | None = None
-    steps: tuple[Step, ...] = ()
-    rest: tuple[Step, ...] = ()  # From the first step on that needs a stream or forms batches.
+    steps: Chain = ()
+    rest: Chain = ()  # From the first step on that needs a stream or forms batches.
     buckets: Buckets | None = None  # If that step forms batches, and could plan them.
 
     @property
-    def per_item(self) -> tuple[Step, ...]:
+    def per_item(self) -> Chain:
         return (*self.choice.before, self.choice.step, *self.steps) if self.choice else self.steps
 
 

@@ -43,13 +43,11 @@ def merge(specs: Iterable[Mapping[str, Spec]]) -> dict[str, Spec]:
     for spec in specs:
         for name, entry in spec.items():
             found.setdefault(name, []).append(entry)
-    return {
-        name: Spec(
-            "|".join(sorted({kind for entry in entries for kind in entry.dtype.split("|")})),
-            tuple(common_shape([entry.shape for entry in entries]) or ()),
-        )
-        for name, entries in found.items()
-    }
+    merged = {}
+    for name, entries in found.items():
+        dtype = "|".join(sorted({kind for entry in entries for kind in entry.dtype.split("|")}))
+        merged[name] = Spec(dtype, tuple(common_shape([entry.shape for entry in entries]) or ()))
+    return merged
 
 
 def with_free_axes(

@@ -41,11 +41,8 @@ class Plan:
 
     def _units(self, batch: int) -> tuple[int, int]:
         """How many units the epoch has, and how many a rank takes at each step."""
-        return (
-            (self.items.size, batch)
-            if self.bucketed_batches is None
-            else (self.bucketed_batches, 1)
-        )
+        bucketed = self.bucketed_batches
+        return (self.items.size, batch) if bucketed is None else (bucketed, 1)
 
     def check(self, share: RankShare, name: str) -> None:
         size, batch = self._units(share.batch)

@@ -41,11 +41,8 @@ class DecodeAudio(Deterministic):
 
     def __call__(self, sample: Sample) -> Sample:
         soundfile = import_extra("soundfile", "audio")
-        files = [
-            k
-            for k, v in sample.items()
-            if self.key in (k, k.rpartition(".")[0]) and isinstance(v, bytes)
-        ]
+        named = (name for name in sample if self.key in (name, name.rpartition(".")[0]))
+        files = [name for name in named if isinstance(sample[name], bytes)]
         if len(files) != 1:
             raise ConfigError(
                 f"Expected one sound file called {self.key!r} among {sorted(sample)}."

@@ -76,14 +76,11 @@ class Index:
         members = [member for row in rows for member in row.members]
         names: dict[str, int] = {}
         layouts: dict[str, int] = {}
-        table = [
-            (
-                *(member.offset, member.size, member.checksum),
-                names.setdefault(member.name, len(names)),
-                layouts.setdefault(member.layout, len(layouts)),
-            )
-            for member in members
-        ]
+        table = []
+        for member in members:
+            name = names.setdefault(member.name, len(names))
+            layout = layouts.setdefault(member.layout, len(layouts))
+            table.append((member.offset, member.size, member.checksum, name, layout))
         keys = [text_bytes(row.key) for row in rows]
         return cls(
             {

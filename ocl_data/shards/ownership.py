@@ -1,5 +1,6 @@
 """Which files in a split's folder are the split's own. No other file is ever deleted."""
 
+import itertools
 import os
 import re
 from collections.abc import Collection
@@ -30,12 +31,8 @@ PLAIN_SHARD = re.compile(_SHARD)
 
 def nested_splits(files: Collection[str]) -> tuple[str, ...]:
     """The subfolders, each with its slash, that hold another split, finished or not."""
-    return tuple(
-        path.removesuffix(sign)
-        for sign in _SIGNS_OF_A_SPLIT
-        for path in files
-        if path.endswith(f"/{sign}")
-    )
+    pairs = itertools.product(_SIGNS_OF_A_SPLIT, files)
+    return tuple(path.removesuffix(sign) for sign, path in pairs if path.endswith(f"/{sign}"))
 
 
 def own_files(files: Collection[str]) -> list[str]:

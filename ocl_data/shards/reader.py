@@ -95,24 +95,17 @@ class Reader:
         return {field: missing_field(field, present, str(where)) for field in absent}
 
     def fetch(
-        self,
-        rows: Array,
-        frames: Sequence[range | None] | None = None,
-        frame_fields: Collection[str] = (),
+        self, rows: Array, frames: Sequence[range] = (), frame_fields: Collection[str] = ()
     ) -> "Fetch":
         """Start reading rows. Of the `frame_fields`, read only each row's `frames`."""
-        return Fetch(self, rows, frames or [None] * len(rows), frame_fields)
+        return Fetch(self, rows, frames, frame_fields)
 
 
 class Fetch:
     """Samples that are being read. Each is decoded separately, so an error affects only it."""
 
     def __init__(
-        self,
-        reader: Reader,
-        rows: Array,
-        frames: Sequence[range | None],
-        frame_fields: Collection[str],
+        self, reader: Reader, rows: Array, frames: Sequence[range], frame_fields: Collection[str]
     ) -> None:
         self._reader, self._frames, self._frame_fields = reader, frames, frame_fields
         self._places = reader.catalog.addresses(np.asarray(rows, np.int64))

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import may_draw
-from ocl_data.loading.collate import Allocate, Collation, Collator
+from ocl_data.loading.collate import Collation, Collator
 from ocl_data.loading.monitor import BadSamples, Monitor, Origins, Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import Generators, isolated, seed_own
-from ocl_data.loading.workers.activity import Activity
+from ocl_data.loading.workers.pool import Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan, RankShare
 from ocl_data.plan.seeds import EpochSeed
@@ -78,22 +78,19 @@ class Epoch(ABC):
         """The plan of the items, and the length. It refuses what cannot be run."""
 
     @abstractmethod
-    def _work(
-        self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
-    ) -> Iterator[Result]:
+    def _work(self, task: Task, worker: Worker, monitor: Monitor) -> Iterator[Result]:
         """One worker's share of the batches."""
 
-    def __call__(
-        self, task: Task, worker: int, workers: int, allocate: Allocate, activity: Activity
-    ) -> Batches:
+    def __call__(self, task: Task, worker: Worker) -> Batches:
         pipeline, options = self.pipeline, self.pipeline.options
-        monitor = Monitor(BadSamples(options.reading.skip_bad), Origins(activity), self.timings)
+        bad = BadSamples(options.reading.skip_bad)
+        monitor = Monitor(bad, Origins(worker.activity), self.timings)
         monitor.origins.note("planning", f"an epoch of the {options.name} split")
         draws = may_draw(pipeline.all_steps) or any(one.source.draws for one in pipeline.inputs)
         try:
             yield from isolated(
-                Context.of(task.seed, task.share.rank, worker, task.round),
-                lambda: self._work(task, worker, workers, allocate, monitor),
+                Context.of(task.seed, task.share.rank, worker.number, task.round),
+                lambda: self._work(task, worker, monitor),
                 Generators(draws or self.collation.function is not None),
             )
         finally:

@@ -2,18 +2,18 @@
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from ocl_data import batch_rows
 from ocl_data.errors import DataError
-from ocl_data.loading.chain import Step, apply_steps, effects, may_draw
-from ocl_data.loading.collate import Allocate
+from ocl_data.loading.chain import apply_steps, effects, may_draw
 from ocl_data.loading.epochs.base import Epoch, Missing, Result, Task
 from ocl_data.loading.fetching import Fetched, ahead
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import reseed
+from ocl_data.loading.workers.pool import Worker
 from ocl_data.plan.buckets import BucketPlan
 from ocl_data.plan.dealing import Plan
 from ocl_data.types import Sample
@@ -32,9 +32,7 @@ class PlannedEpoch(Epoch):
         plan.check(share._replace(batch=batch or share.batch), pipeline.options.name)
         return plan, plan.steps(share)
 
-    def _work(
-        self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
-    ) -> Iterator[Result]:
+    def _work(self, task: Task, worker: Worker, monitor: Monitor) -> Iterator[Result]:
         pipeline, collation, (seed, share, *_) = self.pipeline, self.collation, task
         steps = (*pipeline.item_steps, *pipeline.steps_in_batch)
         seeded, late = may_draw(steps), set[str]()
@@ -45,7 +43,7 @@ class PlannedEpoch(Epoch):
 
         def make(step: int, fetched: Fetched) -> Result:
             monitor.timings.lap("read")
-            collator = collation.collator(len(fetched), allocate, late)
+            collator = collation.collator(len(fetched), worker.allocate, late)
             token = batch_rows.offered.set(collator.offer if lends else None)
             try:
                 for sample in fetched.samples(steps, monitor, seeded):
@@ -56,7 +54,7 @@ class PlannedEpoch(Epoch):
             if not collator.samples:
                 if not seed.training:
                     return Result(Missing.BATCH, monitor.bad.take())
-                collator.add(self._replacement(task, step, steps, monitor))
+                collator.add(self._replacement(task, step, monitor))
             if pipeline.batch_steps or collation.function:
                 reseed(seed.key("batch", task.first_step + step, share.rank))
             batch = self._collated(collator, monitor)
@@ -64,16 +62,15 @@ class PlannedEpoch(Epoch):
                 batch = collation.to_tensors(apply_steps(pipeline.batch_steps, batch, monitor))
             return Result(batch, monitor.bad.take())
 
-        items_at, total = self.plan.batches(seed, share), self.plan.steps(share)
-        own = range(task.start + worker, sys.maxsize if total is None else total, workers)
+        items_at, end = self.plan.batches(seed, share), self.plan.steps(share)
+        own = range(task.start + worker.number, sys.maxsize if end is None else end, worker.total)
         fetches = ((step, Fetched(pipeline.inputs, items_at(step), seed, monitor)) for step in own)
         return itertools.starmap(make, ahead(fetches, _BATCHES_AHEAD))
 
-    def _replacement(
-        self, task: Task, step: int, steps: Sequence[Step], monitor: Monitor
-    ) -> Sample:
+    def _replacement(self, task: Task, step: int, monitor: Monitor) -> Sample:
         """Another sample for a training batch that lost all its own, to keep ranks in step."""
         pipeline, seed = self.pipeline, task.seed
+        steps = (*pipeline.item_steps, *pipeline.steps_in_batch)
         for attempt in range(_REPLACEMENT_TRIES):
             position = seed.key("stand-in", step, task.share.rank, attempt) % pipeline.items.size
             items = pipeline.items.take(np.array([position]), seed)

@@ -14,6 +14,7 @@ from ocl_data.loading.epochs.base import Batches, Epoch, Missing, Result, Task
 from ocl_data.loading.epochs.readers import Reader, Streams
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
+from ocl_data.loading.workers.pool import Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan
 from ocl_data.transforms.context import Context
@@ -43,20 +44,18 @@ class StreamedEpoch(Epoch):
             )
         return plan, None
 
-    def _work(
-        self, task: Task, worker: int, workers: int, allocate: Allocate, monitor: Monitor
-    ) -> Iterator[Result]:
+    def _work(self, task: Task, worker: Worker, monitor: Monitor) -> Iterator[Result]:
         pipeline, (seed, share, *_), rest = self.pipeline, task, list[Sample]()
         rank = (share.rank + task.round) % share.world  # One that has run out reads another's.
-        reader = Reader(rank, share.world, worker, workers, share.batch, task.round)
+        reader = Reader(rank, share.world, worker.number, worker.total, share.batch, task.round)
         samples = Streams(pipeline, seed, monitor).samples(reader)
-        collators: Iterable[Collator] = self._filled(samples, share.batch, allocate, rest)
+        collators: Iterable[Collator] = self._filled(samples, share.batch, worker.allocate, rest)
         if batcher := pipeline.batcher:
             form = batcher.transform.batches  # type: ignore[attr-defined]
             groups = run_on_stream(batcher, lambda s: form(s, share.batch), samples, monitor)
             done = (list(stream_steps(pipeline.steps_in_batch, Pipe(g), monitor)) for g in groups)
-            collators = self._of_groups(done, allocate)
-        key = seed.key(share.rank, worker, task.round)
+            collators = self._of_groups(done, worker.allocate)
+        key = seed.key(share.rank, worker.number, task.round)
         for batch in self._finished(collators, task, key, monitor):
             yield Result(batch, monitor.bad.take())
         yield Result(Missing.BATCH, monitor.bad.take(), rest)

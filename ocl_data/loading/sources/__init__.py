@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ocl_data.errors import ConfigError
-from ocl_data.loading.sources.base import IndexedSource, ReadOptions, StreamSource
+from ocl_data.loading.sources.base import AnySource, ReadOptions
 
 _KINDS = ("shards", "sequence")  # The first of these modules that knows the data opens it.
 Reading = ReadOptions  # Its name in pickles of the first release.
@@ -13,11 +13,11 @@ Reading = ReadOptions  # Its name in pickles of the first release.
 
 def open_source(
     data: Any, fields: Collection[str] | None, options: ReadOptions, fingerprint: str | None
-) -> IndexedSource | StreamSource:
+) -> AnySource:
     """With `fields`, only those need be read. With a `fingerprint`, the data must have it."""
     for kind in _KINDS:
         opened = importlib.import_module(f"{__name__}.{kind}").opened
-        source: IndexedSource | StreamSource | None = opened(data, fields, options, fingerprint)
+        source: AnySource | None = opened(data, fields, options, fingerprint)
         if source is not None:
             if fingerprint not in (None, source.fingerprint):
                 raise ConfigError(

@@ -96,3 +96,6 @@ class StreamSource(Source, ABC):
 
         It calls `reseed` before each sample, with another seed in each `round` of an epoch.
         """
+
+
+AnySource = IndexedSource | StreamSource

@@ -14,7 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -27,10 +27,16 @@ from ocl_data.loading.workers.channel import Idle, receive, send
 from ocl_data.loading.workers.memory import Receiver, Sender
 from ocl_data.processes import become_worker, flush_prints, signals_held, use_one_thread
 
-# Called with the arguments of a run, the worker's number, their count, where batches go, and
-# where to note what it is doing.
-Work = Callable[[Any, int, int, Allocate, Activity], Generator[Any, None, None]]
+Results = Generator[Any, None, None]
+Work = Callable[[Any, "Worker"], Results]  # Its first argument is that of `Pool.run`.
 _SEND_FAILED = 74  # An exit code.
+
+
+class Worker(NamedTuple):
+    number: int
+    total: int
+    allocate: Allocate  # Gives memory that the main process can map.
+    activity: Activity
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,7 @@ def _serve(
     files: socket.socket,
     notes: ActivityFile,
     work: Work | None,
-    number: int,
-    count: int,
+    place: tuple[int, int],
 ) -> None:
     gc.freeze()  # Collecting inherited objects would copy their pages and run their finalisers.
     channel.settimeout(None)
@@ -102,7 +107,7 @@ def _serve(
                     work, pickled = pickle.loads(pickled), b""
                     use_one_thread()  # A module that this imported may have asked for more.
                 if start is not None:
-                    results = work(start, number, count, slabs.allocate, activity)
+                    results = work(start, Worker(*place, slabs.allocate, activity))
                 message = _packed(slabs, next(results), activity)
             except StopIteration:
                 message = slabs.pack(("end", None))
@@ -132,13 +137,13 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-class _Worker:
+class _Process:
     def __init__(self, context: Any, work: Work | None, number: int, options: WorkerOptions):
         (self.channel, theirs), (files, their_files) = socket.socketpair(), socket.socketpair()
         with theirs, their_files, contextlib.closing(ActivityFile()) as notes:
             self.activity = notes.open()
             self.activity.note("starting", "(importing your script and its modules)" * (not work))
-            arguments = theirs, their_files, notes, work, number, options.num_workers
+            arguments = theirs, their_files, notes, work, (number, options.num_workers)
             self.process = context.Process(target=_serve, args=arguments, daemon=True)
             self.process.start()
         self.channel.setblocking(False)
@@ -198,7 +203,7 @@ class _Worker:
         )
 
 
-def _stop(workers: list[_Worker]) -> None:
+def _stop(workers: list[_Process]) -> None:
     for worker in workers:
         worker.process.kill()  # Workers only read, so there is nothing for them to finish.
     while workers:
@@ -216,7 +221,7 @@ class Pool:
         method, pickled = context.get_start_method(), io.BytesIO()
         if method != "fork":
             _WorkPickler(pickled).dump(work)
-        self._workers: list[_Worker] = []
+        self._workers: list[_Process] = []
         self._ahead = options.prefetch_factor
         # At exit this runs before multiprocessing sends SIGTERM, which workers outlive, and waits.
         self.close = multiprocessing.util.Finalize(self, _stop, [self._workers], exitpriority=0)
@@ -224,14 +229,14 @@ class Pool:
             with signals_held(method):
                 for number in range(options.num_workers):
                     inherited = work if method == "fork" else None
-                    self._workers.append(_Worker(context, inherited, number, options))
+                    self._workers.append(_Process(context, inherited, number, options))
             for worker in self._workers if method != "fork" else ():
                 worker.tell(pickled.getvalue())  # As an argument, it would block `start` unwatched.
         except BaseException:
             self.close()
             raise
 
-    def run(self, arguments: Any) -> Generator[Any, None, None]:
+    def run(self, arguments: Any) -> Results:
         """The workers' results in turn, which makes their order independent of timing."""
         for worker in self._workers:
             while worker.owed:  # Left over from a run that was abandoned.

@@ -1,15 +1,12 @@
 """Runs a rank's work in this process or in workers, which it keeps if they are persistent."""
 
 import contextlib
-from collections.abc import Generator
 from typing import Any
 
 from ocl_data.loading.workers import watch
 from ocl_data.loading.workers.activity import Activity
 from ocl_data.loading.workers.memory import Slabs
-from ocl_data.loading.workers.pool import Pool, Work, WorkerOptions
-
-Results = Generator[Any, None, None]
+from ocl_data.loading.workers.pool import Pool, Results, Work, Worker, WorkerOptions
 
 
 class BatchProducer:
@@ -33,8 +30,8 @@ class BatchProducer:
     def results(self, task: object) -> Results:
         options = self._options
         if not options.num_workers:
-            activity = Activity()
-            yield from self.watched(self._work(task, 0, 1, Slabs().allocate, activity), activity)
+            worker = Worker(0, 1, Slabs().allocate, Activity())
+            yield from self.watched(self._work(task, worker), worker.activity)
             return
         pool = self._idle.pop() if self._idle else Pool(self._work, options)
         reusable = options.persistent_workers
