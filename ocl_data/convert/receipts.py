@@ -58,9 +58,8 @@ class ShardTask:
     claim: Claim | None = None
 
     def __call__(self) -> Shard:
-        shard, rows = writer.write_shard(
-            self.publisher, self.folder, self.path, self.samples(), self.metadata_fields
-        )
+        place = self.publisher, self.folder, self.path
+        shard, rows = writer.write_shard(*place, self.samples(), self.metadata_fields)
         data = msgspec.msgpack.encode(Receipt(shard, rows))
         url = urls.join(self.folder, self.receipt)
         with (self.claim or self.publisher).publishing(url) as path:

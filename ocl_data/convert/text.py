@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
@@ -30,11 +31,8 @@ def read_list(data: bytes, where: str) -> list[str]:
     found = [name for line in lines if (name := line.strip().strip("\"'"))]
     if not found:
         raise DataError(f"{where} lists nothing. Restore it, or choose other --splits.")
-    seen: set[str] = set()
-    for name in found:
-        if name in seen:
-            raise DataError(f"{where} lists {name!r} twice. Remove one.")
-        seen.add(name)
+    for name in (name for name, count in Counter(found).items() if count > 1):
+        raise DataError(f"{where} lists {name!r} twice. Remove one.")
     return found
 
 

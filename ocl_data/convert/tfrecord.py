@@ -92,9 +92,8 @@ class RecordFile:
         number, offset = len(self._offsets) - 1, self._offsets[-1]
         header = self._store.read_range(self.url, offset, offset + _HEADER)
         if not header:
-            raise damaged(
-                self.url, number, f"the file ends at byte {offset}, short of {self.count} records"
-            )
+            problem = f"the file ends at byte {offset}, short of {self.count} records"
+            raise damaged(self.url, number, problem)
         length = _length(header, self.url, number, offset)
         self._offsets[number + 1 : number + 2] = [offset + _HEADER + length + _FOOTER]
 
@@ -105,9 +104,8 @@ class RecordFile:
         last = number == self.count - 1
         data = self._store.read_range(self.url, offset + _HEADER, stop + last)
         if len(data) > stop - offset - _HEADER:
-            raise damaged(
-                self.url, self.count, f"data goes on at byte {stop}, past {self.count} records"
-            )
+            problem = f"data goes on at byte {stop}, past {self.count} records"
+            raise damaged(self.url, self.count, problem)
         return _payload(data, stop - offset - _HEADER - _FOOTER, self.url, number, offset)
 
 

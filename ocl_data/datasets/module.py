@@ -32,7 +32,6 @@ from ocl_data.loading import ranks, spec
 from ocl_data.loading.chain import Step, Steps, named_steps
 from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
 from ocl_data.loading.loader import Loader, LoaderOptions
-from ocl_data.loading.monitor import Timings
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.loading.sources.base import ReadOptions
 from ocl_data.loading.workers.pool import WorkerOptions
@@ -184,9 +183,8 @@ class WebdatasetDataModule(DataModule):
         self._max_error_share = max_error_share
         store = Store(storage_options, cache_dir, cache_size)
         self._reading = ReadOptions(store, Limits.of(limits, allow_pickle), on_error == "skip")
-        self._running = WorkerOptions(
-            0, prefetch_factor, persistent_workers, multiprocessing_context, timeout=timeout or None
-        )
+        workers = WorkerOptions(0, prefetch_factor, persistent_workers, multiprocessing_context)
+        self._running = dataclasses.replace(workers, timeout=timeout or None)
         self._pin_memory = pin_memory
         self._place = None if rank is None or world_size is None else (rank, world_size)
         self._given_seed = seed
@@ -308,9 +306,8 @@ class WebdatasetDataModule(DataModule):
     def setup(self, stage: str | None = None) -> None:
         self._agree()
         if self._device_steps:  # Lightning would say that the model's hook is not run; it is.
-            warnings.filterwarnings(
-                "ignore", "You have overridden `on_after_batch_transfer` in both"
-            )
+            message = "You have overridden `on_after_batch_transfer` in both"
+            warnings.filterwarnings("ignore", message)
         if stage == "fit" and self.trainer is not None:
             fit_loop.check_supported(self.trainer)
             self._progress.fit_begins(self.trainer)
@@ -328,19 +325,17 @@ class WebdatasetDataModule(DataModule):
         on_gpu = trainer is None or trainer.strategy.root_device.type == "cuda"
         wanted = on_gpu if self._pin_memory is None else self._pin_memory
         pin = wanted and torch.cuda.is_available()
-        loader = self._loaders[name] = make_loader(
-            LoaderOptions(
-                pipeline,
-                self._batch_size(name),
-                dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin),
-                self._progress if training else TrainerProgress(seed),
-                self.collate_fn,
-                self.train_size if training else None,
-                self._place,
-                functools.partial(self._check_spec, name) if self._specs[training] else None,
-            ),
-            trainer,
+        options = LoaderOptions(
+            pipeline,
+            self._batch_size(name),
+            dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin),
+            self._progress if training else TrainerProgress(seed),
+            self.collate_fn,
+            self.train_size if training else None,
+            self._place,
+            functools.partial(self._check_spec, name) if self._specs[training] else None,
         )
+        loader = self._loaders[name] = make_loader(options, trainer)
         for logger in trainer.loggers if first and trainer else ():
             logger.log_hyperparams({f"{name}_fingerprint": pipeline.fingerprint})
         if first and trainer and not training and loader._epoch.share.rank == 0:
@@ -404,18 +399,14 @@ class WebdatasetDataModule(DataModule):
         return self._open(split).fingerprint
 
     def _side_loader(
-        self,
-        name: str,
-        batch_size: int | None = None,
-        workers: int = 0,
-        timings: Timings | None = None,
+        self, name: str, batch_size: int | None = None, workers: int = 0, **more: Any
     ) -> Loader:
         """A loader for looking at a split, which leaves the training position alone."""
         size, progress = batch_size or self._batch_size(name), TrainerProgress(self.seed)
         progress.ranks_agree = True  # No other rank takes part.
         running = dataclasses.replace(self._running, num_workers=workers)
         options = LoaderOptions(self._open(name), size, running, progress, self.collate_fn)
-        return make_loader(dataclasses.replace(options, place=(0, 1), timings=timings or Timings()))
+        return make_loader(dataclasses.replace(options, place=(0, 1), **more))
 
     def element_spec(self, split: str = "train") -> dict[str, spec.Spec]:
         """The `dtype` and `shape` of each field that the model gets, after all chains.

@@ -83,9 +83,8 @@ def _mask_ids(name: str, mask: Array, image: Array) -> Array | None:
     mask = mask[..., 0] if mask.shape[-1] == 1 else mask
     mask = mask if image.ndim == 4 else mask[None]
     if mask.ndim == 4:
-        has_background = (
-            name == "mask" and mask.shape[1] > 1 and (mask > 0).any(axis=1).mean() > 0.8
-        )
+        has_planes = name == "mask" and mask.shape[1] > 1
+        has_background = has_planes and (mask > 0).any(axis=1).mean() > 0.8
         return drawing.ids_of_planes(mask[:_MAX_FRAMES, int(has_background) :])
     return mask[:_MAX_FRAMES] if mask.ndim == 3 else None
 

@@ -16,6 +16,7 @@ from ocl_data.inspect.info import find_splits
 from ocl_data.loading.collate import map_leaves
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.workers.memory import Receiver, Sender
+from ocl_data.processes import use_one_thread
 from ocl_data.storage.libc import keep_freed_memory
 
 _WARM_UP = 4  # The first batches are slower, as they touch new memory, and are not counted.
@@ -53,7 +54,7 @@ def _time_stages(module: WebdatasetDataModule, name: str, batches: int) -> dict[
     """Milliseconds per sample. This process does the work of one worker, and receives it too."""
     seconds, warm_up = defaultdict[str, float](float), dict[str, float]()
     timings, sizes = Timings(seconds=seconds), []
-    loader = module._side_loader(name, None, 0, timings)
+    loader = module._side_loader(name, timings=timings)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     sending, receiving = socket.socketpair()
     with sending, receiving:
@@ -87,8 +88,7 @@ def config_profile(overrides: Sequence[str], only: str | None, batches: int) -> 
     samples = sum(map(_size, itertools.islice(module._side_loader(name, None, workers), batches)))
     per_second = samples / (time.perf_counter() - start)
     threads = torch.get_num_threads(), cv2.getNumThreads()
-    torch.set_num_threads(1)
-    cv2.setNumThreads(0)
+    use_one_thread()
     keep_freed_memory()
     try:
         milliseconds = _time_stages(module, name, max(batches // max(workers, 1), 1))

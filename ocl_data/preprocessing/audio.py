@@ -48,9 +48,8 @@ class DecodeAudio(Deterministic):
                 f"Expected one sound file called {self.key!r} among {sorted(sample)}."
             )
         try:
-            channels, rate = soundfile.read(
-                io.BytesIO(sample[files[0]]), dtype="float32", always_2d=True
-            )
+            file = io.BytesIO(sample[files[0]])
+            channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
         except soundfile.SoundFileError as error:
             raise DataError(f"Cannot decode the sound {files[0]!r}: {error}") from error
         audio = Resample(rate, self.sample_rate or rate)(channels.mean(axis=1))

@@ -28,9 +28,8 @@ class NormalizeImage:
         std: float | Sequence[float] | None = None,
     ) -> None:
         self.mean, self.std = mean, std
-        means, deviations = np.broadcast_arrays(
-            np.ravel(0.0 if mean is None else mean), np.ravel(1.0 if std is None else std)
-        )
+        given = np.ravel(0.0 if mean is None else mean), np.ravel(1.0 if std is None else std)
+        means, deviations = np.broadcast_arrays(*given)
         require_positive(std=float(deviations.min()))
         self._scales: list[float] = (1 / (255 * deviations)).tolist()
         self._shifts: list[float] = (-means / deviations).tolist()

@@ -142,9 +142,8 @@ class ResizeNearestExact(Deterministic):
         height, width = mask.shape[-2:]
         size = geometry.resized((height, width), self.size, self.max_size)
         if mask.dtype == torch.float64:  # torch then computes the positions in double precision.
-            resized = torch.nn.functional.interpolate(
-                mask.reshape(1, -1, height, width), size, mode="nearest-exact"
-            )
+            planes = mask.reshape(1, -1, height, width)
+            resized = torch.nn.functional.interpolate(planes, size, mode="nearest-exact")
             return resized.reshape(*mask.shape[:-2], *size)
         rows = geometry.nearest_exact(height, size[0])
         columns = geometry.nearest_exact(width, size[1])

@@ -107,9 +107,8 @@ class Folder(OwnSource):
         samples: dict[str, dict[str, str]] = defaultdict(dict)
         for path in paths:
             if (place := _key_and_field(path, layout)) is None:
-                log.warning(
-                    "%s does not fit the %s layout and is left out.", files.where(path), layout
-                )
+                where = files.where(path)
+                log.warning("%s does not fit the %s layout and is left out.", where, layout)
             elif (other := samples[place[0]].setdefault(place[1], path)) != path:
                 raise DataError(
                     f"{files.where(path)} and {other} are the same field of one sample. Rename one."

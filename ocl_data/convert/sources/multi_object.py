@@ -80,12 +80,8 @@ class _MultiObject(Source):
         return Counted(records(), sum(split in wanted for split in splits))
 
     def _decode(self, features: Mapping[str, Feature]) -> Sample:
-        sample = {
-            name: features[name].pixels().reshape(shape) for name, shape in self.pixels.items()
-        }
-        sample |= {
-            name: features[name].floats().reshape(shape) for name, shape in self.floats.items()
-        }
+        sample = {n: features[n].pixels().reshape(shape) for n, shape in self.pixels.items()}
+        sample |= {n: features[n].floats().reshape(shape) for n, shape in self.floats.items()}
         return sample | {name: sample[name].transpose(axes) for name, axes in self.axes.items()}
 
 

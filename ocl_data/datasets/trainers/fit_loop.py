@@ -128,7 +128,7 @@ class FitEpoch:
         self.start = Count(current_epoch(trainer), 0, self._batches.total.processed)
         self._only_its_end = False  # Its batches were all trained on before a resume.
         self._fetched_at = -1, 0  # The batch and optimiser step counts at the latest fetch.
-        self._uneven = False
+        self.uneven = False  # Some step has not fetched exactly one batch from `dataloader_iter`.
 
     @property
     def is_current(self) -> bool:
@@ -151,11 +151,7 @@ class FitEpoch:
     def note_fetch(self) -> None:
         ready = self._batches.current.ready
         self._fetched_at = ready, self.trainer.global_step
-        self._uneven |= self._steps_fetch and self._loop._data_fetcher.fetched != ready - 1
-
-    @property
-    def one_batch_per_step(self) -> bool:
-        return not self._uneven
+        self.uneven |= self._steps_fetch and self._loop._data_fetcher.fetched != ready - 1
 
     def trained(self) -> Count:
         """A batch counts once the optimiser has stepped on it, since no gradient is saved."""
@@ -174,7 +170,7 @@ class FitEpoch:
     def _has_ended(self, batches: int, has_trained: bool, stepped: bool) -> bool:
         trainer, fetcher = self.trainer, self._loop._data_fetcher
         handed_out = fetcher.fetched - len(getattr(fetcher, "batches", ())) if fetcher else 0
-        in_hand = not stepped and (self._in_step or (handed_out > batches and not self._uneven))
+        in_hand = not stepped and (self._in_step or (handed_out > batches and not self.uneven))
         if has_trained and self._batches.is_last_batch and not in_hand:
             return True
         interrupted = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step

@@ -73,14 +73,10 @@ class TrainerProgress(Progress):
 
     def start(self) -> Position:
         if fit_loop.is_fitting(self.trainer):  # A hook looks at the data, which moves nothing.
-            position = self.now()
-            return position if position.step != self._length else Position(position.epoch)
+            position, length = self.now(), self.layout and self.layout.length
+            return position if position.step != length else Position(position.epoch)
         self._stop_following()
         return super().start()
-
-    @property
-    def _length(self) -> int | None:
-        return self.layout.length if self.layout else None
 
     def delivered(self, position: Position, last: bool = False) -> None:
         if not fit_loop.is_fitting(self.trainer):
@@ -100,7 +96,7 @@ class TrainerProgress(Progress):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         if self.epoch and (count := self._count()):
-            exact = self.epoch.one_batch_per_step or not count.batches
+            exact = not (self.epoch.uneven and count.batches)
             return state | {"trainer": count._asdict() | {"exact": exact}}
         if self.saved and self._saved_extras:  # Nothing has been trained on since.
             return self.saved.to_dict() | dict(self._saved_extras)

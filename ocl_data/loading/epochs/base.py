@@ -1,7 +1,6 @@
 """What planned and streamed epochs have in common."""
 
 import contextlib
-import enum
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
@@ -35,12 +34,8 @@ class Task(NamedTuple):
     round: int = 0  # In a streamed epoch: how often this rank has run out and begun again.
 
 
-class Missing(enum.Enum):
-    BATCH = enum.auto()  # Not None, which a `collate_fn` may return.
-
-
 class Result(NamedTuple):
-    batch: Any  # `Missing.BATCH` if there are only bad or left-over samples to report.
+    batches: list[Any]  # One or, if there are only bad or left-over samples to report, none.
     bad: list[str]
     rest: Sequence[Sample] = ()  # A streamed worker's last samples, too few for a batch.
 
@@ -112,16 +107,14 @@ class Epoch(ABC):
         """The workers' batches. Bad samples are logged, and left-over ones go to `rest`."""
         expected = -(-self.pipeline.items.size // task.share.world)
         with contextlib.closing(producer.results(task)) as results:
-            for batch, bad, left_over in results:
+            for batches, bad, left_over in results:
                 rest += left_over
                 for problem in bad:
                     self.skipped += 1
                     log.warning("Skipped bad sample %d of this pass: %s", self.skipped, problem)
-                good = 0 if batch is Missing.BATCH else task.share.batch
-                self._seen += good + len(left_over) + len(bad)
+                self._seen += len(batches) * task.share.batch + len(left_over) + len(bad)
                 if bad:
                     exact = self.pipeline.planned and not self.pipeline.endless
                     total = expected if exact else max(expected or self.skipped + 1, self._seen)
                     self.pipeline.options.check_errors(self.skipped, total, bad[-1])
-                if good:
-                    yield batch
+                yield from batches

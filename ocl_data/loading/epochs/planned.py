@@ -9,7 +9,7 @@ import numpy as np
 from ocl_data import batch_rows
 from ocl_data.errors import DataError
 from ocl_data.loading.chain import apply_steps, effects, may_draw
-from ocl_data.loading.epochs.base import Epoch, Missing, Result, Task
+from ocl_data.loading.epochs.base import Epoch, Result, Task
 from ocl_data.loading.fetching import Fetched, ahead
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import reseed
@@ -53,14 +53,14 @@ class PlannedEpoch(Epoch):
                 batch_rows.offered.reset(token)
             if not collator.samples:
                 if not seed.training:
-                    return Result(Missing.BATCH, monitor.bad.take())
+                    return Result([], monitor.bad.take())
                 collator.add(self._replacement(task, step, monitor))
             if pipeline.batch_steps or collation.function:
                 reseed(seed.key("batch", task.first_step + step, share.rank))
             batch = self._collated(collator, monitor)
             if pipeline.batch_steps:
                 batch = collation.to_tensors(apply_steps(pipeline.batch_steps, batch, monitor))
-            return Result(batch, monitor.bad.take())
+            return Result([batch], monitor.bad.take())
 
         items_at, end = self.plan.batches(seed, share), self.plan.steps(share)
         own = range(task.start + worker.number, sys.maxsize if end is None else end, worker.total)

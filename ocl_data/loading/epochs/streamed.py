@@ -10,7 +10,7 @@ from ocl_data.errors import ConfigError
 from ocl_data.loading import ranks
 from ocl_data.loading.chain import may_draw, run_on_stream, stream_steps
 from ocl_data.loading.collate import Allocate, Collator, private
-from ocl_data.loading.epochs.base import Batches, Epoch, Missing, Result, Task
+from ocl_data.loading.epochs.base import Batches, Epoch, Result, Task
 from ocl_data.loading.epochs.readers import Reader, Streams
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
@@ -57,8 +57,8 @@ class StreamedEpoch(Epoch):
             collators = self._of_groups(done, worker.allocate)
         key = seed.key(share.rank, worker.number, task.round)
         for batch in self._finished(collators, task, key, monitor):
-            yield Result(batch, monitor.bad.take())
-        yield Result(Missing.BATCH, monitor.bad.take(), rest)
+            yield Result([batch], monitor.bad.take())
+        yield Result([], monitor.bad.take(), rest)
 
     def _filled(
         self, samples: Iterable[Sample], size: int, allocate: Allocate, rest: list[Sample]
