@@ -10,8 +10,8 @@ from typing import Any, Literal
 class Effect:
     """What a step or a function does to a sample. Return it from a method `effect()`.
 
-    Each default assumes the worst. A subclass that replaces `__call__` gets the defaults again,
-    unless it has an `effect` of its own.
+    By default it may change any field, draw, keep arrays and move pixels. A subclass that replaces
+    `__call__` gets the defaults again, unless it has an `effect` of its own.
 
     Attributes:
         reads: The fields that it reads. By default, the step's `fields`.
@@ -44,11 +44,16 @@ class Effect:
 CHOOSES = Effect(requires=True, writes=(), draws=False, keeps_results=False, moves_pixels=False)
 
 
+def _by_attributes(function: object) -> Effect:
+    framewise, in_place = (getattr(function, n, False) for n in ("framewise", "keeps_geometry"))
+    return Effect(framewise=bool(framewise), moves_pixels=not in_place)
+
+
 class Deterministic:
     """A function that draws no random numbers and keeps no result."""
 
     def effect(self) -> Effect:
-        return Effect(draws=False, keeps_results=False)
+        return replace(_by_attributes(self), draws=False, keeps_results=False)
 
 
 def has_method(declarer: object, name: str, arguments: int) -> bool:
@@ -74,14 +79,14 @@ def still_holds(declarer: object, method: str, behaviour: tuple[str, ...] = ()) 
 
 def effects_of(declarer: Any) -> list[Effect]:
     """What a step or a function does, in one effect or in one for each of its fields."""
-    kind = type(declarer)
-    framewise, in_place = (getattr(declarer, n, False) for n in ("framewise", "keeps_geometry"))
-    default = Effect(framewise=bool(framewise), moves_pixels=not in_place)
+    kind, default = type(declarer), _by_attributes(declarer)
     declared: Any = kind.effect(declarer) if has_method(declarer, "effect", 0) else None
     effects: list[Effect] = list(declared) if isinstance(declared, list | tuple) else [declared]
     if not all(isinstance(one, Effect) for one in effects):
         return [default]  # A plain function has only those attributes.
     if not still_holds(declarer, "effect", ("cut",)):
+        if default.framewise and "framewise" not in vars(declarer):  # It may be the parent's.
+            default = replace(default, framewise=still_holds(declarer, "framewise"))
         kept = ("reads", "counts_split", "endless")  # Assuming these is never wrong.
         return [replace(default, **{name: getattr(one, name) for name in kept}) for one in effects]
     if "effect" in vars(kind) or kind.__module__.startswith("ocl_data."):

@@ -1,11 +1,12 @@
 """Runs named steps, on one sample or on a stream, and says where an error happened."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from ocl_data.effect import Effect, effects_of
-from ocl_data.errors import ConfigError, TransformError
+from ocl_data.errors import ConfigError, OclDataError, TransformError
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import seed_own
 from ocl_data.transforms.base import OneToOne, Transform
@@ -40,6 +41,16 @@ class Step(NamedTuple):
             raise self.failure(sample, error, monitor) from error
         monitor.timings.lap(self.name)
         return result
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        """Name this step in an error from its `plan`, or from what that returned."""
+        try:
+            yield
+        except OclDataError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"The {self} cannot plan: {type(error).__name__}: {error}") from error
 
     def apply(self, sample: Sample) -> Sample:
         """Only for a one-to-one step."""

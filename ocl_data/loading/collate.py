@@ -54,14 +54,14 @@ def _copied(value: Any, row: Array) -> bool:
 class Collator:
     """Takes up to `capacity` samples, copying large arrays while they are in the CPU's cache.
 
-    `late` names the fields for which that has failed before. Share it between batches.
+    `uneven` names the fields whose shapes have differed before. Share it between batches.
     """
 
     def __init__(
-        self, capacity: int, pad: bool, allocate: Allocate = private, late: set[str] | None = None
+        self, capacity: int, pad: bool, allocate: Allocate = private, uneven: set[str] | None = None
     ) -> None:
         self._capacity, self._pad, self._allocate = capacity, pad, allocate
-        self._late = set() if late is None else late
+        self._uneven = set() if uneven is None else uneven
         self.samples: list[Sample] = []
         self._early: dict[str, tuple[torch.Tensor, Array]] = {}
         self._lent: set[str] = set()
@@ -80,7 +80,7 @@ class Collator:
         row = len(self.samples)
         if not row:
             for name, value in sample.items():
-                array = None if name in self._late else _as_array(value)
+                array = None if name in self._uneven else _as_array(value)
                 if array is not None and array.nbytes >= _EARLY_BYTES:
                     shape = (self._capacity, *array.shape)
                     whole = self._allocate(shape, _torch_dtype(array.dtype))
@@ -94,7 +94,7 @@ class Collator:
                     sample[name] = place
                 else:
                     del self._early[name]
-                    self._late.add(name)
+                    self._uneven.add(name)
             self._lent.clear()
         self.samples.append(sample)
 
@@ -237,9 +237,9 @@ class Collation(NamedTuple):
         ours = collate_fn in (collate_with_batch_size, collate_with_autopadding)
         return cls(collate_fn is collate_with_autopadding, None if ours else collate_fn)
 
-    def collator(self, capacity: int, allocate: Allocate, late: set[str]) -> Collator:
+    def collator(self, capacity: int, allocate: Allocate, uneven: set[str]) -> Collator:
         if self.function is None:
-            return Collator(capacity, self.pad, allocate, late)
+            return Collator(capacity, self.pad, allocate, uneven)
         return _UsersCollator(self.function)
 
     def to_tensors(self, batch: Any) -> Any:

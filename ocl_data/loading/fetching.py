@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ocl_data.errors import ConfigError, OclDataError
+from ocl_data.errors import OclDataError
 from ocl_data.loading.chain import Step, apply_steps
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.pipeline import Input
 from ocl_data.loading.planning import FrameChoice
-from ocl_data.loading.randomness import reseed
+from ocl_data.loading.randomness import reseed, seed_own
 from ocl_data.loading.sources.base import IndexedSource, Load
-from ocl_data.plan.seeds import EpochSeed
+from ocl_data.plan.seeds import EpochSeed, derive_seed
+from ocl_data.transforms.base import Finish
 from ocl_data.types import Array, Sample
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Fetched:
         return len(self._loads)
 
     def samples(self, steps: Sequence[Step], monitor: Monitor, seeded: bool) -> Iterator[Sample]:
-        """Each item after its input's steps and `steps`. Unless `seeded`, `steps` do not draw."""
+        """Each item after its input's steps and `steps`. `seeded` says that those may draw."""
         for seed, (load, number, own) in zip(self._seeds, self._loads, strict=True):
             if seeded or own.draws:
                 reseed(seed)
@@ -57,11 +58,19 @@ def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed:
     step, rows, videos = choice.step, items["row"], items.copy()
     videos["slot"] = 0  # The clips of a video share one seed, as in a streamed epoch.
     keys, lengths = source.keys(rows), choice.lengths[rows].tolist()
-    chosen = map(choice.frames.choose, keys, lengths, items["slot"].tolist(), seed.of_items(videos))
-    clips = [(one, None) if isinstance(one, range) else one for one in chosen]
-    for (frames, _), key, length in zip(clips, keys, lengths, strict=True):
-        if not (frames and 0 <= frames[0] < length and 0 <= frames[-1] < length):
-            raise ConfigError(f"The {step} chose {frames} of the {length} frames of {key!r}.")
+    slots, clips = items["slot"].tolist(), list[tuple[range, Finish | None]]()
+    asked = zip(keys, lengths, slots, seed.of_items(videos), strict=True)
+    with step.planning():
+        for key, length, slot, of_video in asked:
+            if choice.draws:
+                reseed(derive_seed(of_video, "frames", slot))
+                seed_own(*step)
+            chosen = choice.frames.choose(key, length, slot, of_video)
+            frames, finish = chosen if isinstance(chosen, tuple) else (chosen, None)
+            ends = (frames[0], frames[-1]) if isinstance(frames, range) and frames else (-1,)
+            if not 0 <= min(ends) <= max(ends) < length:
+                raise ValueError(f"{frames} is no range of the {length} frames of {key!r}")
+            clips.append((frames, finish))
     load = source.fetch_frames(rows, choice.stored_fields, [frames for frames, _ in clips])
 
     def load_clip(number: int, monitor: Monitor) -> Sample:

@@ -50,16 +50,28 @@ def stored_name(field: str, earlier: Sequence[Effect], framewise: bool = False) 
     return field
 
 
+def can_cut_first(fields: Sequence[str], earlier: Sequence[Effect]) -> bool:
+    """Whether `earlier` effects give the same on chosen frames of `fields` as on whole videos."""
+    cut = set(fields)
+    for effect in reversed(earlier):
+        renamed = {old for old, new in _new_names(effect) if new in cut}
+        cut = renamed | cut.difference(effect.renames.values())
+        used = {*effect.reads, *(effect.writes or ())}
+        elsewhere = effect.reads and cut.isdisjoint(used)
+        only_renames = effect.writes == () and (effect.renames or not effect.reads)
+        by_frame = effect.framewise and used <= cut
+        if cut & set(effect.copies) or not (elsewhere or only_renames or by_frame):
+            return False
+    return True
+
+
 def check_alignment(column: str, image: str, tied: set[str], steps: Sequence[Step]) -> None:
     """Refuse steps that could flip or crop some of the `tied` fields without the others."""
     for step in steps:
         for effect in effects([step]):
             moved = tied & set(effect.reads) if effect.moves_pixels else set()
-            if (
-                moved
-                and len(tied) > 1
-                and not (effect.moves_pixels == "together" and moved == tied)
-            ):
+            together = effect.moves_pixels == "together" and moved == tied
+            if moved and len(tied) > 1 and not together:
                 raise ConfigError(
                     f"The column {column!r} was computed for {image!r} as it is stored, and the "
                     f"{step} may flip or crop {sorted(moved)} apart from "

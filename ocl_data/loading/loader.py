@@ -45,7 +45,7 @@ class LoaderOptions:
 class Loader:
     """One rank's batches. Each pass over a training loader is the next epoch.
 
-    `iter()` has no effect: workers start with the first batch, and stop with the last. What the
+    Workers start with the first batch, not with `iter()`, and stop with the last. What the
     DataModule hands out is also a `torch.utils.data.DataLoader`.
 
     Attributes:

@@ -124,9 +124,9 @@ def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -
     monitor, streamed_mix = Monitor(BadSamples(options.reading.skip_bad)), None
     if isinstance(data, Mix):
         own = {name: tuple(_steps_of_part(name, part)) for name, part in data.parts.items()}
-        later = (*sample_steps, *batch_steps)
+        shared = (*sample_steps, *batch_steps)
         inputs = tuple(
-            _open(data.parts[name], number, own[name], later, options, monitor)
+            _open(data.parts[name], number, own[name], shared, options, monitor)
             for number, name in enumerate(own)
         )
         fingerprint, mixed = _mixed(data, inputs, options)
@@ -151,11 +151,9 @@ def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -
     reasons = [one.source.why_streamed for one in inputs if not one.source.indexed]
     reasons += [f"the {step} cannot be planned on these shards at its place" for step in unplanned]
     window = _window(inputs[0].source, chain, options)
-    return Pipeline(
-        *(options, fingerprint, inputs, streamed_mix, chain.items, window, item_steps),
-        *(stream_steps, batcher, buckets, steps_in_batch, batch_steps, tuple(steps)),
-        next(iter(reasons), None),
-    )
+    head = options, fingerprint, inputs, streamed_mix, chain.items, window, item_steps, stream_steps
+    cause = next(iter(reasons), None)
+    return Pipeline(*head, batcher, buckets, steps_in_batch, batch_steps, tuple(steps), cause)
 
 
 def _open(

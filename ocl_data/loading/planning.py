@@ -1,6 +1,5 @@
 """Lets the steps of a chain plan themselves, one after another, until one needs a stream."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -8,17 +7,17 @@ from typing import TypeVar
 import numpy as np
 
 from ocl_data.effect import has_method, still_holds
-from ocl_data.errors import ConfigError, OclDataError
-from ocl_data.loading.chain import Chain, Step, effects
-from ocl_data.loading.fields import stored_name
+from ocl_data.errors import ConfigError, OclDataError, require_count
+from ocl_data.loading.chain import Chain, Step, effects, may_draw
+from ocl_data.loading.fields import can_cut_first, stored_name
 from ocl_data.loading.monitor import Monitor
-from ocl_data.loading.randomness import isolated
+from ocl_data.loading.randomness import Generators, isolated, seed_own
 from ocl_data.loading.sources.base import IndexedSource
 from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Clips, Items
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.catalog import Shapes
-from ocl_data.transforms.base import Frames, StoredFields
+from ocl_data.transforms.base import Frames, StoredFields, Transform
 from ocl_data.transforms.context import Context
 from ocl_data.types import Array, Sample, names
 
@@ -35,6 +34,7 @@ class FrameChoice:
     frames: Frames
     stored_fields: list[str]
     lengths: Array  # Of the video in each row.
+    draws: bool
     before: Chain  # Steps that come before it, and are run on the chosen frames.
 
 
@@ -53,6 +53,23 @@ class PlannedChain:
         return (*self.choice.before, self.choice.step, *self.steps) if self.choice else self.steps
 
 
+def _plan_of(step: Step, items: Items, stored: StoredFields) -> object:
+    """With a fixed seed, so that even a random plan is the same on every rank."""
+    plans = has_method(step.transform, "plan", 2) and still_holds(step.transform, "plan")
+    if not plans or type(step.transform).plan is Transform.plan:
+        return None
+
+    def plan() -> Iterator[object]:
+        seed_own(*step)
+        yield type(step.transform).plan(step.transform, items, stored)
+
+    with step.planning():
+        [found] = isolated(Context.of(EpochSeed(), step.name), plan, Generators(may_draw([step])))
+        if isinstance(found, Buckets) and len(found.sizes) != items.size:
+            raise ValueError(f"it gives {len(found.sizes)} sizes for {items.size} items")
+    return found
+
+
 def plan_chain(
     items: Items, steps: Sequence[Step], source: IndexedSource | None, monitor: Monitor
 ) -> PlannedChain:
@@ -62,9 +79,7 @@ def plan_chain(
         # Stored fields can be looked up only for a list of rows that is the same in every epoch.
         listed = chain.items.fixed and not chain.items.endless
         stored = _Stored(source, chain, step, monitor) if source is not None and listed else None
-        planned, transform = None, step.transform
-        if has_method(transform, "plan", 2) and still_holds(transform, "plan"):
-            planned = type(transform).plan(transform, chain.items, stored or StoredFields())
+        planned = _plan_of(step, chain.items, stored or StoredFields())
         if isinstance(planned, Items):
             chain = replace(chain, items=planned)
         elif isinstance(planned, Frames) and stored and (cut := stored.cut_into(planned)):
@@ -96,24 +111,16 @@ class _Stored(StoredFields):
             raise error
         rows, row_of_item = np.unique(self._chain.items.rows(), return_inverse=True)
         fetch = self._source.fetch_metadata(list(stored.values()))
-
-        def value(found: Sample) -> T:
-            renamed = {new: found[old] for new, old in stored.items() if old in found}
-            return step.run(function, found | renamed, monitor)
-
-        def chunks() -> Iterator[list[T | None]]:
-            for start in range(0, len(rows), _METADATA_ROWS):
-                load = fetch(some := rows[start : start + _METADATA_ROWS])
-                values: list[T | None] = [None] * len(some)
-                for number in range(len(some)):
-                    try:
-                        values[number] = value(load(number, monitor))
-                    except OclDataError as error:
-                        monitor.bad.skip_or_raise(error)
-                yield values
-
-        # A fixed seed, so that even a random function gives the same values on every rank.
-        values = list(itertools.chain(*isolated(Context.of(EpochSeed(), step.name), chunks)))
+        values: list[T | None] = [None] * len(rows)
+        for start in range(0, len(rows), _METADATA_ROWS):
+            load = fetch(some := rows[start : start + _METADATA_ROWS])
+            for number in range(len(some)):
+                try:
+                    found = load(number, monitor)
+                    renamed = {new: found[old] for new, old in stored.items() if old in found}
+                    values[start + number] = step.run(function, found | renamed, monitor)
+                except OclDataError as error:
+                    monitor.bad.skip_or_raise(error)
         return [values[number] for number in row_of_item.tolist()]
 
     def _shapes(self, field: str, framewise: bool = False) -> Shapes | None:
@@ -131,7 +138,9 @@ class _Stored(StoredFields):
     def _frame_counts(self, fields: Sequence[str], dim: int) -> Array | None:
         """By row, if the fields are videos of one length whose frames can be read singly."""
         videos = [shapes for field in fields if (shapes := self._shapes(field, framewise=True))]
-        if len(videos) < len(fields) or not videos[0].framed:
+        if len(videos) < len(fields) or not (
+            videos[0].framed and can_cut_first(fields, self._earlier)
+        ):
             return None
         if any(not shapes.framed and shapes.largest > _SMALL_MEMBER for shapes in videos):
             return None
@@ -152,10 +161,14 @@ class _Stored(StoredFields):
         counts = []
         for length, position in zip(distinct.tolist(), first, strict=True):
             try:
-                counts.append(frames.count(length) if frames.count else 1)
+                with self._step.planning():
+                    counts.append(frames.count(length) if frames.count else 1)
+                require_count(count=counts[-1])
             except ConfigError as error:
                 where = f"The {self._step} cannot cut sample {self.key(position)!r}"
                 raise ConfigError(f"{where}: {error}") from None
         stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
-        choice = FrameChoice(self._step, frames, stored, lengths, chain.steps)
+        choice = FrameChoice(
+            self._step, frames, stored, lengths, may_draw([self._step]), chain.steps
+        )
         return PlannedChain(Clips(chain.items, np.array(counts, np.int64)[length_of_item]), choice)

@@ -59,7 +59,7 @@ class Plan:
         )
 
     def _consumed(self, share: RankShare) -> list[int]:
-        """The units that each earlier segment took, less any that the next needs for one step."""
+        """The units that each earlier segment took. The next one is left enough for a step."""
         taken: list[int] = []
         later: list[EpochSegment | RankShare] = [*share.earlier[1:], share]
         for segment, after in zip(share.earlier, later, strict=False):
@@ -102,7 +102,7 @@ class Plan:
         def in_own_range(step: int) -> Array:
             start = rank_bounds(size - sum(consumed), share.world)[share.rank]
             positions: Array = start + step * batch + np.arange(batch)
-            for number in reversed(range(len(consumed))):  # Each earlier rank left its range's end.
+            for number in reversed(range(len(consumed))):  # Skip what each earlier rank took.
                 world = share.earlier[number].world
                 each, bounds = consumed[number] // world, size - sum(consumed[:number])
                 left = rank_bounds(bounds, world) - each * np.arange(world + 1)

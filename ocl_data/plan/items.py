@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ocl_data.errors import require_count
 from ocl_data.plan.seeds import EpochSeed, permute_rounds, scramble
 from ocl_data.types import Array
 
@@ -35,15 +36,24 @@ class Items(ABC):
         return self.take(np.arange(self.size), EpochSeed())["row"]
 
     def select(self, positions: Array | Sequence[int]) -> "Items":
-        """Those at these positions."""
-        return _Selected(self, np.asarray(positions, np.int64))
+        """Those at these positions. One that is named again is augmented anew."""
+        chosen = np.asarray(positions)
+        if self.endless:
+            raise ValueError("the items are endless. Return None if `items.endless`")
+        if len(chosen) and not (
+            chosen.dtype.kind in "iu" and 0 <= chosen.min() <= chosen.max() < self.size
+        ):
+            raise ValueError(f"positions are integers below {self.size}, not flags or negative")
+        return _Selected(self, chosen.astype(np.int64))
 
     def span(self, start: int, count: int | None = None) -> "Items":
         """Those from `start` on, and at most `count`."""
+        require_count(start=start, count=count)
         return _Span(self, start, count)
 
     def repeat(self, times: int | None = None) -> "Items":
         """All of them `times` times, or for ever. Each repeat is augmented anew."""
+        require_count(times=times)
         return _Repeated(self, times)
 
     def resample(
@@ -77,9 +87,16 @@ class _Selected(Items):
     def __init__(self, inner: Items, positions: Array) -> None:
         self.inner, self.positions = inner, positions
         self.size, self.fixed = len(positions), inner.fixed
+        self.repeats: Array | None = None  # How often each position has come before.
+        if (np.diff(positions) <= 0).any():
+            order, self.repeats = np.argsort(positions, kind="stable"), np.empty_like(positions)
+            self.repeats[order] = np.arange(self.size) - positions[order].searchsorted(
+                positions[order]
+            )
 
     def take(self, positions: Array, seed: EpochSeed) -> Array:
-        return self.inner.take(self.positions[positions], seed)
+        items = self.inner.take(self.positions[positions], seed)
+        return items if self.repeats is None else mark_round(items, self.repeats[positions])
 
 
 class _Span(Items):
@@ -121,7 +138,7 @@ class Clips(Items):
 
 
 class Weighted(Items):
-    """`size` items from groups, in proportion to weights. None repeats before its group is out."""
+    """`size` items from groups, in proportion to weights. A group repeats once it is used up."""
 
     fixed = False
 

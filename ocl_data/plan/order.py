@@ -42,8 +42,8 @@ def _window_order(window: Window, seed: EpochSeed, world: int) -> Reorder:
         positions = np.arange(bounds[rank], bounds[rank + 1])
         nth = starts.searchsorted(positions, "right") - 1
         items = window.starts[shards[nth]] + positions - starts[nth]
-        # Each item gets a random time at which its shard is open. Between the times t and t + 1,
-        # the rank's shards t to t + width - 1 are.
+        # The window moves on by one shard at each whole time t, and then holds the rank's shards t
+        # to t + width - 1. Each item is read at a random time while its shard is in the window.
         nth, width = nth - nth[0], window.shards
         opens = np.maximum(nth - width + 1, 0)
         closes = np.minimum(nth, max(nth[-1] + 1 - width, 0)) + 1

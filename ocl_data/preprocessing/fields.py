@@ -39,7 +39,8 @@ class RenameFields:
         return kept | {target: sample[source] for source, target in self.mapping.items()}
 
     def effect(self) -> Effect:
-        return replace(CHOOSES, requires=False, renames=self.mapping)
+        own = replace(CHOOSES, requires=False, renames=self.mapping)
+        return own if type(self) is RenameFields else Effect()  # Saved positions rely on this.
 
 
 class AddFields(Deterministic):

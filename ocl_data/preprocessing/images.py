@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import cv2
@@ -16,11 +17,13 @@ from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample
 
 
-class NormalizeImage:
+class NormalizeImage(Deterministic):
     """uint8 ...,H,W,C to float32 ...,C,H,W: divided by 255, minus `mean`, divided by `std`.
 
     It takes an array or a tensor on any device, so it also serves in `device_transforms`.
     """
+
+    framewise = keeps_geometry = True
 
     def __init__(
         self,
@@ -51,9 +54,6 @@ class NormalizeImage:
             self.into(pixels[frame], out[frame])
         return torch.from_numpy(out)
 
-    def effect(self) -> Effect:
-        return Effect(draws=False, keeps_results=False, framewise=True, moves_pixels=False)
-
     def into(self, frame: Array, target: Array) -> None:
         """Normalise one H,W,C frame into a contiguous C,H,W."""
         for channel, plane in enumerate(cv2.split(frame)):
@@ -62,7 +62,7 @@ class NormalizeImage:
             cv2.addWeighted(plane, scale, plane, 0, shift, target[channel], cv2.CV_32F)
 
 
-class PrepareImage:
+class PrepareImage(Deterministic):
     """Crops, resizes and flips uint8 H,W,C or T,H,W,C, then normalises it to float32 (T,)C,H,W.
 
     It replaces torchvision's `ToTensor`, `Resize(antialias=False)`, a clamp, a crop, a flip and
@@ -101,10 +101,12 @@ class PrepareImage:
         self.mean, self.std, self.normalize = mean, std, normalize
         self._normalize = NormalizeImage(mean, std)
 
+    @property
+    def keeps_geometry(self) -> bool:
+        return self.size is None and self.crop_first is None and not self.flip
+
     def effect(self) -> Effect:
-        draws = self.flip or self.crop not in (None, "center")
-        moves = self.flip or self.size is not None or self.crop_first is not None
-        return Effect(draws=draws, keeps_results=False, moves_pixels=moves)
+        return replace(super().effect(), draws=self.flip or self.crop not in (None, "center"))
 
     def _resize(self, frames: Array) -> Array:
         assert self.size is not None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ocl_data.effect import Deterministic, Effect
+from ocl_data.effect import Deterministic
 from ocl_data.errors import require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
@@ -114,10 +114,10 @@ class IntegerToOneHotMask(Deterministic):
         self.ignore_typical_background = ignore_typical_background
         self.output_axis, self.max_instances = output_axis, max_instances
 
-    def effect(self) -> Effect:
+    @property
+    def framewise(self) -> bool:
         """Without `max_instances`, a frame's planes depend on the other frames' ids."""
-        framewise = bool(self.max_instances) and -4 <= self.output_axis < 0
-        return Effect(draws=False, keeps_results=False, framewise=framewise)
+        return bool(self.max_instances) and -4 <= self.output_axis < 0
 
     def __call__(self, mask: Any) -> Any:
         first = int(self.ignore_typical_background)

@@ -143,7 +143,7 @@ class Fetch:
         metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields
         uses_inline = metadata or frame_fields
         inline = index.parts("inline", positions) if uses_inline else [b""] * len(owners)
-        for number, member, span, kept in zip(owners, members, spans, inline, strict=True):
+        for number, member, span, copy in zip(owners, members, spans, inline, strict=True):
             offset, size, digest, named, layout = member
             codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]
             file = layer.files[self._places[number][1]]
@@ -151,12 +151,12 @@ class Fetch:
             if count and (cut is not None or codec.file_per_frame):
                 table = index.arrays["frames"][span[0] : span[1]]
                 cut = range(count) if cut is None else cut
-                chosen = codec.ranges(table, cut, kept).tolist()
+                chosen = codec.ranges(table, cut, copy).tolist()
                 ranges += [(file, offset, size) for offset, size, _ in chosen]
                 digests = [frame[2] for frame in chosen]
-                read = _Read(codec, first, digests, index.layout(layout), cut, kept)
-            elif metadata and kept and not count:
-                read = _Read(codec, first, (), None, cut, kept)
+                read = _Read(codec, first, digests, index.layout(layout), cut, copy)
+            elif metadata and copy and not count:
+                read = _Read(codec, first, (), None, cut, copy)
             else:
                 ranges.append((file, offset, size))
                 read = _Read(codec, first, (digest,), None, cut, b"")

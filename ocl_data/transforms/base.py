@@ -27,6 +27,7 @@ class Frames:
         fields: The videos, all of one length.
         choose: From a video's key, its length, the clip's number and a seed to the range of frames
             to read. It may return a pair of that range and a function that finishes the sample.
+            The clips of a video get the same seed, while generators are seeded for each clip.
         count: From a video's length to the number of its clips. By default, one.
         dim: The axis of the frames. The step is streamed unless that is the first.
     """

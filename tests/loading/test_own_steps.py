@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data import write_shards
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError
 from ocl_data.storage.ranges import RangeReader
-from tests.support.data import ROOT, assert_same, keys, write_numbered
+from tests.support.data import ROOT, assert_same, jitter, keys, write_numbered
 
 LENGTHS = [9, 12, 7, 12, 1, 10, 12, 9, 8, 11, 12]
 FRAME = (16, 16, 3)
@@ -155,3 +156,115 @@ def test_methods_that_only_share_the_protocols_names_are_left_alone(tmp_path):
     steps = T.SimpleTransform({"x": Echo()}, False), Route()
     [batch] = module(write_numbered(tmp_path, 2), *steps).val_dataloader()
     assert batch["x"][:, 0].tolist() == [1, 2]
+
+
+class Planned(T.Transform):
+    """Plans by a function of the step, the items and the stored fields."""
+
+    def __init__(self, function, fields=()):
+        self.function, self.fields, self.rng = function, fields, np.random.default_rng()
+
+    def __call__(self, samples):
+        raise AssertionError("A planned step is not run.")
+
+    def plan(self, items, stored):
+        return self.function(self, items, stored)
+
+
+class Adds(T.Transform):
+    one_to_one, fields = True, ("video",)
+
+    def __init__(self, function, effect):
+        self.function, self.declared = function, effect
+
+    def __call__(self, samples):
+        return (sample | {"more": self.function(sample["video"])} for sample in samples)
+
+    def effect(self):
+        return self.declared
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        Adds(len, T.Effect(writes=("more",))),
+        Adds(np.negative, T.Effect(writes=("more",), framewise=True)),
+        Adds(np.asarray, T.Effect(writes=(), copies={"video": "more"})),
+    ],
+)
+def test_an_earlier_step_that_reads_the_video_gets_all_of_it(videos, earlier):
+    steps = earlier, EveryKthFrame(3, ["video"])
+    first = next(iter(module(videos, *steps).val_data_iterator()))
+    assert_same(first["more"], earlier.function(video(0)))
+    assert_same(first["video"], video(0)[::3])
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda _, items, stored: items.select([True, False]),
+        lambda _, items, stored: items.select([-1]),
+        lambda _, items, stored: items.select([0, 4]),
+        lambda _, items, stored: items.select([0.5]),
+        lambda _, items, stored: items.resample([[0], [4]], [1, 1], 4),
+        lambda _, items, stored: items.repeat().select([0]),
+        lambda _, items, stored: T.Buckets(np.ones(3), 1, None),
+        lambda _, items, stored: T.Frames(["video"], lambda *_: [0, 1]),
+        lambda _, items, stored: T.Frames(["video"], lambda *_: 1 / 0),
+        lambda _, items, stored: T.Frames(["video"], None, lambda length: -1),
+    ],
+)
+def test_a_mistake_in_a_plan_is_an_error_that_names_the_step(videos, plan):
+    with pytest.raises(ConfigError, match=r"step '2' \(Planned\)"):
+        list(module(videos, T.Skip(2), T.Take(4), Planned(plan)).val_dataloader())
+
+
+def test_items_from_before_the_span_cannot_be_reached(videos):
+    with pytest.raises(ConfigError, match="start"):
+        module(videos, T.Skip(5), Planned(lambda _, items, __: items.span(-2))).val_dataloader()
+
+
+def test_an_item_that_is_selected_again_is_augmented_anew(tmp_path):
+    steps = Planned(lambda _, items, __: items.select([1, 0, 1, 1])), T.Map(jitter, [], False)
+    [batch] = module(write_numbered(tmp_path, 2), *steps, batch_size=4).val_dataloader()
+    assert batch["__key__"] == [*"1011"] and len(set(batch["noise"].tolist())) == 4
+
+
+@pytest.mark.parametrize("draw", [lambda step: step.rng.random(), lambda _: np.random.rand()])
+def test_random_plans_and_frames_follow_the_seed_alone(videos, draw):
+    def some(step, items, stored):
+        return items.select(np.argsort([draw(step) for _ in range(items.size)])[:8])
+
+    def frames(step, items, stored):
+        def choose(key, length, clip, seed):
+            return range(length)[int(draw(step) * length) :][:1]
+
+        return T.Frames(["video"], choose, lambda length: 3)
+
+    def epochs(workers):
+        steps = Planned(some), Planned(frames, ("video",))
+        data = module(videos, steps[1], steps[0], num_workers=workers, shuffle_train=False)
+        loader = data.train_dataloader()
+        return [[batch["video"][:, 0, 0, 0, 0].tolist() for batch in loader] for _ in range(2)]
+
+    first, second = epochs(0)
+    assert first != second and epochs(2) == [first, second]
+
+
+def test_a_subclass_of_a_framewise_function_must_say_so_again(videos):
+    class PerVideo(P.NormalizeImage):
+        def __call__(self, video):
+            return super().__call__(video - video.min())
+
+    class PerFrame(PerVideo):
+        framewise = True
+
+    class Unsure(P.NormalizeImage):
+        framewise = False
+
+    def is_planned(function):
+        steps = T.SimpleTransform({"video": function}, False), EveryKthFrame(2, ["video"])
+        return module(videos, *steps).val_dataloader().planned
+
+    kinds = P.NormalizeImage, PerVideo, PerFrame, Unsure
+    assert [is_planned(kind()) for kind in kinds] == [True, False, True, False]

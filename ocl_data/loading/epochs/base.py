@@ -61,7 +61,7 @@ class Epoch(ABC):
         if self.pipeline.endless and not self.pipeline.options.training:
             name = self.pipeline.options.name
             raise ConfigError(f"The {name} split repeats for ever. Give `Repeat` its `times`.")
-        self.plan, self.length = self._planned()
+        self.plan, self.length = self._plan_and_length()
 
     def batches(self, task: Task, producer: BatchProducer) -> Batches:
         """The rank's batches, in the main process."""
@@ -69,7 +69,7 @@ class Epoch(ABC):
         return self._received(task, producer, [])
 
     @abstractmethod
-    def _planned(self) -> tuple[Plan, int | None]:
+    def _plan_and_length(self) -> tuple[Plan, int | None]:
         """The plan of the items, and the length. It refuses what cannot be run."""
 
     @abstractmethod

@@ -23,7 +23,7 @@ _REPLACEMENT_TRIES = 256
 
 
 class PlannedEpoch(Epoch):
-    def _planned(self) -> tuple[Plan, int | None]:
+    def _plan_and_length(self) -> tuple[Plan, int | None]:
         pipeline, share = self.pipeline, self.share
         training, batch = pipeline.options.training, pipeline.samples_per_batch(share.batch)
         plan = Plan(pipeline.items, training, pipeline.window)
@@ -35,16 +35,16 @@ class PlannedEpoch(Epoch):
     def _work(self, task: Task, worker: Worker, monitor: Monitor) -> Iterator[Result]:
         pipeline, collation, (seed, share, *_) = self.pipeline, self.collation, task
         steps = (*pipeline.item_steps, *pipeline.steps_in_batch)
-        seeded, late = may_draw(steps), set[str]()
+        seeded, uneven = may_draw(steps), set[str]()
         per_item = [*(step for one in pipeline.inputs for step in one.chain.per_item), *steps]
         # Steps may write straight into the batch, unless something might keep such an array.
         shared = any(one.source.shares_arrays for one in pipeline.inputs)
-        lends = not (shared or any(effect.keeps_results for effect in effects(per_item)))
+        into_batch = not (shared or any(effect.keeps_results for effect in effects(per_item)))
 
         def make(step: int, fetched: Fetched) -> Result:
             monitor.timings.lap("read")
-            collator = collation.collator(len(fetched), worker.allocate, late)
-            token = batch_rows.offered.set(collator.offer if lends else None)
+            collator = collation.collator(len(fetched), worker.allocate, uneven)
+            token = batch_rows.offered.set(collator.offer if into_batch else None)
             try:
                 for sample in fetched.samples(steps, monitor, seeded):
                     collator.add(sample)

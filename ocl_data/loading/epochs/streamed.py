@@ -27,7 +27,7 @@ _NONE: Any = object()
 
 
 class StreamedEpoch(Epoch):
-    def _planned(self) -> tuple[Plan, int | None]:
+    def _plan_and_length(self) -> tuple[Plan, int | None]:
         pipeline, world, training = self.pipeline, self.share.world, self.pipeline.options.training
         plan, batch = Plan(pipeline.items, training), pipeline.samples_per_batch(self.share.batch)
         if self.size is not None and batch:
@@ -64,13 +64,13 @@ class StreamedEpoch(Epoch):
         self, samples: Iterable[Sample], size: int, allocate: Allocate, rest: list[Sample]
     ) -> Iterator[Collator]:
         """Full batches. The samples that are left over go to `rest`."""
-        late: set[str] = set()
-        collator = self.collation.collator(size, allocate, late)
+        uneven: set[str] = set()
+        collator = self.collation.collator(size, allocate, uneven)
         for sample in samples:
             collator.add(sample)
             if len(collator.samples) == size:
                 yield collator
-                collator = self.collation.collator(size, allocate, late)
+                collator = self.collation.collator(size, allocate, uneven)
         rest += collator.samples
 
     def _of_groups(self, groups: Iterable[list[Sample]], allocate: Allocate) -> Iterator[Collator]:
