@@ -138,9 +138,7 @@ class _Stored(StoredFields):
     def _frame_counts(self, fields: Sequence[str], dim: int) -> Array | None:
         """By row, if the fields are videos of one length whose frames can be read singly."""
         videos = [shapes for field in fields if (shapes := self._shapes(field, framewise=True))]
-        if len(videos) < len(fields) or not (
-            videos[0].framed and can_cut_first(fields, self._earlier)
-        ):
+        if len(videos) < len(fields) or not videos[0].framed:
             return None
         if any(not shapes.framed and shapes.largest > _SMALL_MEMBER for shapes in videos):
             return None
@@ -154,21 +152,20 @@ class _Stored(StoredFields):
 
     def cut_into(self, frames: Frames) -> PlannedChain | None:
         """The chain with an item for each clip. Only one step of a chain can choose frames."""
-        chain, fields = self._chain, names(frames.fields)
-        if chain.choice or (lengths := self._frame_counts(fields, frames.dim)) is None:
+        chain, step, fields = self._chain, self._step, names(frames.fields)
+        can_cut = not chain.choice and can_cut_first(fields, self._earlier)
+        if not can_cut or (lengths := self._frame_counts(fields, frames.dim)) is None:
             return None
         distinct, first, length_of_item = np.unique(lengths[chain.items.rows()], True, True)
         counts = []
         for length, position in zip(distinct.tolist(), first, strict=True):
             try:
-                with self._step.planning():
+                with step.planning():
                     counts.append(frames.count(length) if frames.count else 1)
                 require_count(count=counts[-1])
             except ConfigError as error:
-                where = f"The {self._step} cannot cut sample {self.key(position)!r}"
+                where = f"The {step} cannot cut sample {self.key(position)!r}"
                 raise ConfigError(f"{where}: {error}") from None
         stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
-        choice = FrameChoice(
-            self._step, frames, stored, lengths, may_draw([self._step]), chain.steps
-        )
+        choice = FrameChoice(step, frames, stored, lengths, may_draw([step]), chain.steps)
         return PlannedChain(Clips(chain.items, np.array(counts, np.int64)[length_of_item]), choice)

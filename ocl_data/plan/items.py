@@ -40,9 +40,8 @@ class Items(ABC):
         chosen = np.asarray(positions)
         if self.endless:
             raise ValueError("the items are endless. Return None if `items.endless`")
-        if len(chosen) and not (
-            chosen.dtype.kind in "iu" and 0 <= chosen.min() <= chosen.max() < self.size
-        ):
+        valid = chosen.dtype.kind in "iu" and ((chosen >= 0) & (chosen < self.size)).all()
+        if len(chosen) and not valid:
             raise ValueError(f"positions are integers below {self.size}, not flags or negative")
         return _Selected(self, chosen.astype(np.int64))
 
@@ -60,7 +59,10 @@ class Items(ABC):
         self, groups: Iterable[Sequence[int]], weights: Sequence[float], size: int
     ) -> "Items":
         """`size` of them, drawn anew in each epoch from groups of positions, by their weights."""
-        return Weighted([self.select(group) for group in groups], weights, size)
+        selected = [self.select(group) for group in groups]
+        if not all(group.size for group in selected):
+            raise ValueError("a group is empty. Leave it out, with its weight")
+        return Weighted(selected, weights, size)
 
 
 def mark_round(items: Array, rounds: Array | int) -> Array:
@@ -89,10 +91,9 @@ class _Selected(Items):
         self.size, self.fixed = len(positions), inner.fixed
         self.repeats: Array | None = None  # How often each position has come before.
         if (np.diff(positions) <= 0).any():
-            order, self.repeats = np.argsort(positions, kind="stable"), np.empty_like(positions)
-            self.repeats[order] = np.arange(self.size) - positions[order].searchsorted(
-                positions[order]
-            )
+            order, ascending = np.argsort(positions, kind="stable"), np.sort(positions)
+            repeats = np.arange(self.size) - ascending.searchsorted(ascending)
+            self.repeats = repeats[order.argsort()]
 
     def take(self, positions: Array, seed: EpochSeed) -> Array:
         items = self.inner.take(self.positions[positions], seed)

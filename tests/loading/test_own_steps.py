@@ -208,6 +208,7 @@ def test_an_earlier_step_that_reads_the_video_gets_all_of_it(videos, earlier):
         lambda _, items, stored: items.select([0.5]),
         lambda _, items, stored: items.resample([[0], [4]], [1, 1], 4),
         lambda _, items, stored: items.repeat().select([0]),
+        lambda _, items, stored: items.resample([[0], []], [1, 1], 4),
         lambda _, items, stored: T.Buckets(np.ones(3), 1, None),
         lambda _, items, stored: T.Frames(["video"], lambda *_: [0, 1]),
         lambda _, items, stored: T.Frames(["video"], lambda *_: 1 / 0),
