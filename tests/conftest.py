@@ -84,3 +84,16 @@ def minio(tmp_path_factory):
         fsspec.filesystem("s3", endpoint_url=server.url).mkdir("bucket")
         yield server
     server.stop()
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    convert("shapes", out=folder, samples=64, splits="train,val")
+    return folder
+
+
+@pytest.fixture
+def shapes(converted, monkeypatch):
+    monkeypatch.setenv("DATASET_PREFIX", str(converted))
+    return converted / "shapes"

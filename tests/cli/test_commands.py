@@ -5,20 +5,7 @@ from hydra.core.global_hydra import GlobalHydra
 
 from ocl_data.cli import main
 from ocl_data.convert import registry
-from tests.support.data import cli, convert
-
-
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes")
-    convert("shapes", out=folder, samples=64, splits="train,val")
-    return folder
-
-
-@pytest.fixture
-def shapes(converted, monkeypatch):
-    monkeypatch.setenv("DATASET_PREFIX", str(converted))
-    return converted / "shapes"
+from tests.support.data import cli
 
 
 def test_every_command_has_help_with_an_example():

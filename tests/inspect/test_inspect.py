@@ -14,20 +14,7 @@ from PIL import Image
 from ocl_data import open_shards, show, write_shards
 from ocl_data.inspect.cards import card
 from ocl_data.inspect.preview import config_cards
-from tests.support.data import absent, cli, convert
-
-
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes")
-    convert("shapes", out=folder, samples=64, splits="train,val")
-    return folder
-
-
-@pytest.fixture
-def shapes(converted, monkeypatch):
-    monkeypatch.setenv("DATASET_PREFIX", str(converted))
-    return converted / "shapes"
+from tests.support.data import absent, cli
 
 
 def test_a_preview_sees_through_mixes_and_buckets(shapes):
