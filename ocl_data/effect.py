@@ -22,6 +22,7 @@ class Effect:
         draws: It may use the global random generators, which are then seeded for each sample.
         keeps_results: It may hold on to an array, so earlier steps must not write into the batch.
         framewise: It treats each frame of a video alone, so frames can be chosen before it runs.
+            "inherited": only its parent class said so, and it is run on whole videos.
         moves_pixels: It may flip, crop or cut what it reads. "together": all fields alike.
         counts_split: It goes by positions in the whole split, and not in one worker's share.
         endless: True if it makes a stream endless, and False if it ends one.
@@ -34,7 +35,7 @@ class Effect:
     copies: Mapping[str, str] = field(default_factory=dict)
     draws: bool = True
     keeps_results: bool = True
-    framewise: bool = False
+    framewise: bool | Literal["inherited"] = False
     moves_pixels: bool | Literal["together"] = True
     counts_split: bool = False
     endless: bool | None = None
@@ -85,8 +86,9 @@ def effects_of(declarer: Any) -> list[Effect]:
     if not all(isinstance(one, Effect) for one in effects):
         return [default]  # A plain function has only those attributes.
     if not still_holds(declarer, "effect", ("cut",)):
-        if default.framewise and "framewise" not in vars(declarer):  # It may be the parent's.
-            default = replace(default, framewise=still_holds(declarer, "framewise"))
+        inherited = default.framewise and "framewise" not in vars(declarer)
+        if inherited and not still_holds(declarer, "framewise"):
+            default = replace(default, framewise="inherited")
         kept = ("reads", "counts_split", "endless")  # Assuming these is never wrong.
         return [replace(default, **{name: getattr(one, name) for name in kept}) for one in effects]
     if "effect" in vars(kind) or kind.__module__.startswith("ocl_data."):

@@ -1,5 +1,6 @@
 """From planned items to their samples: reading, cutting and the one-to-one steps."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from ocl_data.loading.randomness import reseed, seed_own
 from ocl_data.loading.sources.base import IndexedSource, Load
 from ocl_data.plan.seeds import EpochSeed, derive_seed
 from ocl_data.transforms.base import Finish
-from ocl_data.types import Array, Sample
+from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")
 
@@ -71,14 +72,24 @@ def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed:
             if not 0 <= min(ends) <= max(ends) < length:
                 raise ValueError(f"{frames} is no range of the {length} frames of {key!r}")
             clips.append((frames, finish))
-    load = source.fetch_frames(rows, choice.stored_fields, [frames for frames, _ in clips])
+    read = list(map(range, lengths)) if choice.whole else [frames for frames, _ in clips]
+    load = source.fetch_frames(rows, choice.stored_fields, read)
 
     def load_clip(number: int, monitor: Monitor) -> Sample:
         sample = apply_steps(choice.before, load(number, monitor), monitor)
-        finish = clips[number][1]
+        frames, finish = clips[number]
+        if choice.whole:
+            cut = functools.partial(_cut, choice.frames.fields, lengths[number], frames)
+            sample = step.run(cut, sample, monitor)
         return step.run(finish, sample, monitor) if finish else sample
 
     return load_clip
+
+
+def _cut(fields: Sequence[str], length: int, frames: range, sample: Sample) -> Sample:
+    for field in (field for field in names(fields) if len(sample[field]) != length):
+        raise ValueError(f"a step changed the length of {field!r}. Set its `framewise` to False")
+    return sample | {field: sample[field][list(frames)] for field in names(fields)}
 
 
 def ahead(values: Iterable[T], count: int) -> Iterator[T]:

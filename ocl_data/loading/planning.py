@@ -36,6 +36,7 @@ class FrameChoice:
     lengths: Array  # Of the video in each row.
     draws: bool
     before: Chain  # Steps that come before it, and are run on the chosen frames.
+    whole: bool  # One of those may not be framewise after all, so videos are cut only after them.
 
 
 @dataclass(frozen=True)
@@ -167,5 +168,6 @@ class _Stored(StoredFields):
                 where = f"The {step} cannot cut sample {self.key(position)!r}"
                 raise ConfigError(f"{where}: {error}") from None
         stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
-        choice = FrameChoice(step, frames, stored, lengths, may_draw([step]), chain.steps)
+        whole = any(effect.framewise == "inherited" for effect in self._earlier)
+        choice = FrameChoice(step, frames, stored, lengths, may_draw([step]), chain.steps, whole)
         return PlannedChain(Clips(chain.items, np.array(counts, np.int64)[length_of_item]), choice)

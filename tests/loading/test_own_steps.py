@@ -13,7 +13,7 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data import write_shards
 from ocl_data.datasets import WebdatasetDataModule
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, TransformError
 from ocl_data.storage.ranges import RangeReader
 from tests.support.data import ROOT, assert_same, jitter, keys, write_numbered
 
@@ -252,20 +252,35 @@ def test_random_plans_and_frames_follow_the_seed_alone(videos, draw):
     assert first != second and epochs(2) == [first, second]
 
 
-def test_a_subclass_of_a_framewise_function_must_say_so_again(videos):
-    class PerVideo(P.NormalizeImage):
-        def __call__(self, video):
-            return super().__call__(video - video.min())
+class PerVideo(P.NormalizeImage):
+    def __call__(self, video):
+        return super().__call__(video.max() - video)
 
-    class PerFrame(PerVideo):
+
+@pytest.mark.parametrize("step", [EveryKthFrame(5, ["video"]), T.SampleSlices(1, ["video"])])
+def test_a_subclass_that_only_inherits_framewise_stays_planned_and_gets_whole_videos(videos, step):
+    steps = T.SimpleTransform({"video": PerVideo()}, False), step
+    loader = module(videos, *steps).val_dataloader()
+    assert loader.planned
+    assert_same(list(loader), list(module(videos, T.Stream(iter), *steps).val_dataloader()))
+
+
+def test_a_subclass_can_say_whether_it_is_framewise(videos):
+    class Sure(PerVideo):
         framewise = True
 
-    class Unsure(P.NormalizeImage):
+    class Not(P.NormalizeImage):
         framewise = False
 
-    def is_planned(function):
-        steps = T.SimpleTransform({"video": function}, False), EveryKthFrame(2, ["video"])
-        return module(videos, *steps).val_dataloader().planned
+    class Shortens(P.NormalizeImage):
+        def __call__(self, video):
+            return super().__call__(video[1:])
 
-    kinds = P.NormalizeImage, PerVideo, PerFrame, Unsure
-    assert [is_planned(kind()) for kind in kinds] == [True, False, True, False]
+    def loader(kind):
+        steps = T.SimpleTransform({"video": kind()}, False), EveryKthFrame(5, ["video"])
+        return module(videos, *steps, batch_size=1).val_dataloader()
+
+    assert not loader(Not).planned
+    assert next(iter(loader(Sure)))["video"].max() == pytest.approx(5 / 255)  # Of frames 0 and 5.
+    with pytest.raises(TransformError, match="changed the length of 'video'"):
+        next(iter(loader(Shortens)))
