@@ -166,7 +166,7 @@ def memory(coco: Path, root: Path, scale: float) -> dict[str, Any]:
         path = raw / "annotations/instances_train2017.json"
         results[f"{count:,}"] = {
             "json_mb": path.stat().st_size / 1e6,
-            "loading_mb": apart(lambda: peak(lambda: Annotations().add(path.read_bytes(), ""))),
+            "loading_mb": apart(lambda: peak(lambda: Annotations().add(path.read_text(), ""))),
             "converting_mb": apart(
                 lambda: peak(lambda: _convert("coco", raw, out, 2, None, annotations="instances"))
             ),

@@ -28,7 +28,7 @@ def coco_samples(folder: Path) -> list[Sample]:
         annotations = Annotations()
         for kind, prefix in (("instances", "instance"), ("stuff", "stuff"), ("captions", "")):
             if (path := folder / f"annotations/{kind}_{subset}.json").exists():
-                annotations.add(path.read_bytes(), str(path), prefix)
+                annotations.add(path.read_text(), str(path), prefix)
         records = annotations.records(list(annotations.images.values()))
         samples += map(MakeSample(Files(folder), subset), records[: _DISTINCT - len(samples)])
         if len(samples) == _DISTINCT:

@@ -65,8 +65,8 @@ class Annotations:
         self._by_image: dict[str, dict[str, list[Annotation]]] = {}
         self._ids: set[int] = set()
 
-    def add(self, data: bytes, where: str, prefix: str = "instance", crowds: bool = True) -> None:
-        file: _File = read_json(data, where, _File)
+    def add(self, text: str, where: str, prefix: str = "instance", crowds: bool = True) -> None:
+        file: _File = read_json(text, where, _File)
         own = {str(image.id): image for image in file.images}
         if len(own) != len(file.images):
             twice = next(image.id for image in file.images if own[str(image.id)] is not image)

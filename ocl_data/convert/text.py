@@ -13,10 +13,10 @@ from ocl_data.errors import DataError
 T = TypeVar("T")
 
 
-def decode_text(data: bytes, where: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
+    """By default UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DataError(
@@ -36,17 +36,15 @@ def read_list(data: bytes, where: str) -> list[str]:
     return found
 
 
-def read_json(data: bytes, where: str, shape: type[T] | Any = Any) -> T:
+def read_json(text: str, where: str, shape: type[T] | Any = Any) -> T:
     """Parse JSON into `shape`, a msgspec type. Numbers may be written as `3.0` or `"3"`."""
-    if json.detect_encoding(data) != "utf-8":
-        data = decode_text(data, where).encode()
     try:
-        parsed: T = msgspec.json.decode(data, type=shape, strict=False)
+        parsed: T = msgspec.json.decode(text, type=shape, strict=False)
         return parsed
     except msgspec.ValidationError as error:
         raise DataError(f"{where} is not in the expected format: {error}. Correct it.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        decode_text(data, where)
+    except (msgspec.DecodeError, RecursionError) as error:
+        data = text.encode()
         at = int(match[1]) if (match := re.search(r"byte (\d+)", str(error))) else len(data)
         line, near = data.count(b"\n", 0, at) + 1, data[max(at - 20, 0) : at + 20]
         raise DataError(
@@ -56,18 +54,16 @@ def read_json(data: bytes, where: str, shape: type[T] | Any = Any) -> T:
 
 
 def read_xml(data: bytes, where: str) -> ElementTree.Element:
-    declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"']([\w-]+)", data)
+    """Not from bytes, in which the parser refuses GBK, or a blank line before the declaration."""
+    declared = re.match(rb"(?i)\s*<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)", data)
     try:
-        if declared and not declared[1].lower().startswith(b"utf"):
-            text = data.decode(declared[1].decode())
-        else:
-            text = decode_text(data, where)
+        text = decode_text(data, where, declared[1].decode() if declared else None)
         return ElementTree.fromstring(text.strip().removesuffix("\x1a"))
-    except (ElementTree.ParseError, LookupError, UnicodeDecodeError) as error:
+    except (ElementTree.ParseError, LookupError) as error:
         raise DataError(f"{where} is not valid XML: {error}. Correct it.") from None
 
 
 def as_utf8_json(data: bytes, where: str) -> bytes:
     """A JSON file's own bytes, checked, and in UTF-8 without a byte order mark."""
-    read_json(data, where)
-    return decode_text(data, where).encode()
+    read_json(text := decode_text(data, where), where)
+    return text.encode()

@@ -12,6 +12,7 @@ from ocl_data.convert import coco_format, pictures
 from ocl_data.convert.coco_format import Annotations, Image, MakeSample, Record
 from ocl_data.convert.files import Files
 from ocl_data.convert.source import Download, Job, Raw, Source, choose, option
+from ocl_data.convert.text import decode_text
 from ocl_data.errors import DataError
 from ocl_data.types import Sample
 
@@ -134,7 +135,8 @@ class Coco(Source):
         subset, annotations = self._subset(split), Annotations()
         for kind, (files, path) in found.items():
             prefix = "stuff" if kind == "stuff" else "instance"
-            annotations.add(files.read(path), files.where(path), prefix, split != "val_nocrowd")
+            crowds, where = split != "val_nocrowd", files.where(path)
+            annotations.add(files.parse(path, decode_text), where, prefix, crowds)
         listed = annotations.images.values() if found else _images_by_file_name(images, subset)
         ordered = sorted(listed, key=lambda image: (len(str(image.id)), str(image.id)))
         random.Random(_ORDER_SEED).shuffle(ordered)

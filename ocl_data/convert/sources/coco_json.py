@@ -7,6 +7,7 @@ from pathlib import Path
 from ocl_data.convert.coco_format import METADATA, Annotations, MakeSample
 from ocl_data.convert.files import Files
 from ocl_data.convert.source import Job, OwnSource, Raw, option
+from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 
 
@@ -27,7 +28,7 @@ class CocoJson(OwnSource):
         if not (path.is_file() and files.root.exists()):
             raise NotFoundError(f"{files.root if path.is_file() else path} does not exist.")
         found = Annotations()
-        found.add(path.read_bytes(), str(path))
+        found.add(decode_text(path.read_bytes(), str(path)), str(path))
         if not (images := list(found.images.values())):
             raise DataError(f"{path} lists no images. Check that it is the right file.")
         yield Job.of(

@@ -121,15 +121,16 @@ class _Movi(Source):
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         place = self._location(raw)
 
-        def read(name: str) -> tuple[bytes, str]:
-            return raw.store.read(urls.join(place, name)), urls.redact(urls.join(place, name))
+        def read(name: str) -> tuple[str, str]:
+            where = urls.redact(url := urls.join(place, name))
+            return decode_text(raw.store.read(url), where), where
 
         info: dict[str, Any] = read_json(*read("dataset_info.json"), dict[str, Any])
         leaves = self._leaves(read_json(*read("features.json")), urls.redact(place))
         labels = {}
         for key, leaf in leaves.items():
             if leaf.kind == "ClassLabel":
-                lines = decode_text(*read(f"{key.replace('/', '-')}.labels.txt")).split("\n")
+                lines = read(f"{key.replace('/', '-')}.labels.txt")[0].split("\n")
                 labels[key.replace("/", ".")] = [line.strip() for line in lines if line.strip()]
         published = {entry["name"]: entry for entry in info.get("splits", ())}
         names = {split: "validation" if split == "val" else split for split in splits}

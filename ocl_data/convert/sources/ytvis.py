@@ -11,7 +11,7 @@ from ocl_data.convert import pictures, rle
 from ocl_data.convert.coco_format import Category
 from ocl_data.convert.files import Files
 from ocl_data.convert.source import Download, Job, Raw, Source
-from ocl_data.convert.text import read_json
+from ocl_data.convert.text import decode_text, read_json
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.types import Sample
 
@@ -92,7 +92,7 @@ class Ytvis2021(Source):
         where = holder.where(self.annotations)
         if not holder.exists(self.annotations):
             raise NotFoundError(f"{where} is missing. Get it at {_PAGE} and put it there.")
-        found: _File = read_json(holder.read(self.annotations), where, _File)
+        found: _File = read_json(holder.parse(self.annotations, decode_text), where, _File)
         tracks: dict[int, list[_Track]] = {video.id: [] for video in found.videos}
         for track in found.annotations:
             if track.video_id not in tracks:
