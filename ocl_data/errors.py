@@ -7,18 +7,6 @@ from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
-__all__ = [
-    "ConfigError",
-    "ConflictError",
-    "DataError",
-    "MissingExtraError",
-    "MissingFieldError",
-    "NotFoundError",
-    "OclDataError",
-    "StorageError",
-    "TransformError",
-]
-
 
 class OclDataError(Exception):
     """Base of all errors whose message is meant for the user."""
@@ -57,6 +45,9 @@ class MissingFieldError(OclDataError, KeyError):
 
 class MissingExtraError(OclDataError, ImportError):
     """An optional dependency is not installed."""
+
+
+__all__ = ["OclDataError", *(kind.__name__ for kind in OclDataError.__subclasses__())]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ import typing
 from typing import Any
 
 import click
+from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import example, main
 from ocl_data.convert import registry
@@ -30,14 +31,6 @@ _COMMON_OPTIONS = (
     click.option("--overwrite", is_flag=True, help="Also replace foreign or changed splits."),
     click.option("--dry-run", is_flag=True, help="List what would be fetched and written."),
 )
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
 
 
 def _run(

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import example, main
-from ocl_data.cli.convert import size_text
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import converted_splits, default_prefix
 from ocl_data.errors import ConfigError

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+from rich.filesize import decimal as size_text
 
 import ocl_data
 from ocl_data.cli.app import example, main
-from ocl_data.cli.convert import SCHEDULER, WORKERS, size_text
+from ocl_data.cli.convert import SCHEDULER, WORKERS
 from ocl_data.convert.executors import available_cores
 from ocl_data.shards import manifest
 from ocl_data.shards.limits import Limits

@@ -21,7 +21,7 @@ from ocl_data.shards.compaction import finish_compaction
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
 from ocl_data.shards.manifest import Layer, Manifest, Shard
-from ocl_data.shards.selection import Selection
+from ocl_data.shards.selection import select
 from ocl_data.shards.stored import read_stored
 from ocl_data.shards.turn import Turn, in_turn
 from ocl_data.storage import RangeReader, urls
@@ -30,15 +30,10 @@ from ocl_data.storage.store import Store
 Written = tuple[Shard, Sequence[Row]]
 
 
-@functools.lru_cache(maxsize=1024)
-def _chosen(names: tuple[str, ...], fields: tuple[str, ...] | None) -> Collection[str]:
-    return Selection(names, fields).codecs
-
-
 def inputs_of(rows: Sequence[Row], fields: Sequence[str] | None) -> list[list[Member]]:
     """Of one sample's row in each layer that a column reads, the members that it is given."""
     names = tuple(member.name for row in rows for member in row.members)
-    chosen = _chosen(names, None if fields is None else tuple(fields))
+    chosen = select(names, None if fields is None else tuple(fields)).codecs
     return [[member for member in row.members if member.name in chosen] for row in rows]
 
 

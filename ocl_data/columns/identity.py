@@ -25,7 +25,7 @@ import torch
 import xxhash
 from omegaconf import OmegaConf
 
-from ocl_data.columns.introspection import Origin, Uses, is_importable, origin_of, source_file
+from ocl_data.introspection import Origin, Uses, closure, is_importable, origin_of, source_file
 from ocl_data.types import Array
 
 # Digests of different schemes cannot be compared. Raise the number whenever the digest of an
@@ -273,7 +273,7 @@ def _function(function: types.FunctionType) -> list[Any]:
     wrapped = vars(function).get("__wrapped__")
     if wrapped is not None and _is_ours(module):  # Such as a Transform's `__call__`.
         return ["our wrapper", wrapped]
-    variables = dict(_closure(function))
+    variables = dict(closure(function))
     parts = ["function", function.__code__, function.__defaults__, function.__kwdefaults__]
     if origin_of(module) is Origin.USER:
         if lookup := uses.lookup_by_name():
@@ -289,12 +289,6 @@ def _function(function: types.FunctionType) -> list[Any]:
         elif name.rpartition(" ")[2] not in uses.passed:
             variables[name] = _used_part(value, uses.names, ())
     return [*parts, _sorted(variables), _sorted(vars(function))]
-
-
-def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():  # Else it has not been assigned yet.
-            yield name, cell.cell_contents
 
 
 def _imports(function: types.FunctionType, uses: Uses) -> Iterator[types.ModuleType]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from ocl_data.errors import ConfigError, suggest
+from ocl_data.errors import ConfigError, require_choice
 
 
 class Lambda:
@@ -37,10 +37,8 @@ class Lambda:
 def _interpolation_mode(name: str) -> Any:
     from torchvision.transforms import InterpolationMode
 
-    modes = InterpolationMode.__members__
-    if name.upper() not in modes:
-        raise ConfigError(f"{name!r} is not among {list(modes)}.{suggest(name.upper(), modes)}")
-    return modes[name.upper()]
+    require_choice("interpolation", name.upper(), InterpolationMode.__members__)
+    return InterpolationMode[name.upper()]
 
 
 def _slice(text: str, separator: str, index: int | str) -> str:

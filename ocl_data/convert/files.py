@@ -7,7 +7,6 @@ import shutil
 import tarfile
 import unicodedata
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,23 +14,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
-from isal import igzip, isal_zlib
+from isal import igzip
 
 from ocl_data.convert import tfrecord
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.progress import progress_bar
+from ocl_data.shards.codecs.compression import BROKEN
 from ocl_data.storage import local
 from ocl_data.types import names
 
 T = TypeVar("T")
-_BROKEN: tuple[Any, ...] = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    EOFError,
-    zlib.error,
-    isal_zlib.IsalError,
-    igzip.BadGzipFile,
-)
+_BROKEN: Any = (zipfile.BadZipFile, tarfile.TarError, *BROKEN)
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)\b", re.IGNORECASE)
 
 

@@ -24,10 +24,6 @@ from ocl_data.types import Sample, Url, names
 _MAX_HELD = 256 << 20  # Bytes of records that are collected for one worker's shard.
 
 
-def _same(record: Any) -> Any:
-    return record
-
-
 @dataclass(frozen=True)
 class Job:
     """One pass over raw data, which fills one split or several.
@@ -49,7 +45,7 @@ class Job:
 
     splits: Sequence[str]
     records: Callable[[], Iterable[tuple[str, Any]]]
-    make: Callable[[Any], Sample | Encoded] = _same
+    make: Callable[[Any], Sample | Encoded] = lambda record: record
     inputs: Any = None
     samples_per_shard: int = 1000
     frame_fields: tuple[str, ...] = ()
@@ -100,11 +96,6 @@ def _records_by_shard(
 ) -> Iterator[tuple[str, Iterable[Any]]]:
     """Each shard's split and records: in a list, or in an iterator if they are written as read."""
     wanted = (pair for pair in records if pair[0] in splits)
-    if lazily and len(splits) == 1:
-        for split, first in wanted:
-            rest = (record for _, record in itertools.islice(wanted, size - 1))
-            yield split, itertools.chain([first], rest)
-        return
     waiting: dict[str, list[Any]] = {}
     held = 0
     for split, record in wanted:
@@ -113,7 +104,7 @@ def _records_by_shard(
         if len(waiting[split]) == size:
             held = 0
             yield split, waiting.pop(split)
-        elif held > _MAX_HELD and len(splits) == 1:
+        elif (lazily or held > _MAX_HELD) and len(splits) == 1:
             held, left = 0, size - len(waiting[split])
             rest = (record for _, record in itertools.islice(wanted, left))
             yield split, itertools.chain(waiting.pop(split), rest)

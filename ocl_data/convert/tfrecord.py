@@ -10,6 +10,7 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from ocl_data.errors import DataError
+from ocl_data.shards.codecs.compression import BROKEN
 from ocl_data.storage import Store, urls
 from ocl_data.storage.store import as_file
 from ocl_data.types import Array
@@ -17,7 +18,6 @@ from ocl_data.types import Array
 _HEADER, _FOOTER = 12, 4
 _MAX_RECORD = 1 << 31  # Protobuf's own limit.
 _BYTES, _FLOATS, _INTS = 1, 2, 3
-_BROKEN: tuple[Any, ...] = (EOFError, igzip.BadGzipFile, isal_zlib.IsalError)
 
 
 def masked_crc(data: bytes | memoryview) -> bytes:
@@ -75,7 +75,7 @@ def read_records(path: Path) -> Iterator[memoryview]:
                     return
                 length = _length(header, str(path), number, offset)
                 data = stream.read(length + _FOOTER)
-            except _BROKEN as error:
+            except BROKEN as error:
                 raise damaged(str(path), number, f"at byte {offset}, {error}") from None
             yield _payload(data, length, str(path), number, offset)
             offset += _HEADER + length + _FOOTER

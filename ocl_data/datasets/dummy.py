@@ -1,7 +1,8 @@
 """`DummyDataModule`: random data of given shapes, for trying a model without a dataset."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import UserList
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Array
 
 _TYPES = re.compile(r"image|binary|uniform|mask|categorical(_-?\d+){1,2}")
+_Batches = UserList[Any]  # Not a list, which Lightning would take for several loaders.
 
 
 def _draw(kind: str, shape: Sequence[int]) -> Array:
@@ -30,19 +32,6 @@ def _draw(kind: str, shape: Sequence[int]) -> Array:
     low, high = [0, *map(int, kind.split("_")[1:])][-2:]
     dtype = np.uint8 if 0 <= low <= high <= 256 else np.int64
     return np.random.randint(low, high, shape).astype(dtype)
-
-
-class _Batches:
-    """Not a list, which Lightning would take for several loaders."""
-
-    def __init__(self, batches: list[Any]) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._batches)
-
-    def __len__(self) -> int:
-        return len(self._batches)
 
 
 class DummyDataModule(DataModule):

@@ -158,10 +158,8 @@ class WebdatasetDataModule(DataModule):
         require_positive(timeout=timeout or None)
         require_count(batch_size=batch_size, num_workers=num_workers, train_size=train_size)
         require_count(eval_batch_size=eval_batch_size, seed=seed, prefetch_factor=prefetch_factor)
-        if multiprocessing_context is not None:
-            require_choice(
-                "multiprocessing_context", multiprocessing_context, get_all_start_methods()
-            )
+        start_methods = (None, *get_all_start_methods())
+        require_choice("multiprocessing_context", multiprocessing_context, start_methods)
         require_choice("shuffle", shuffle, ("global", "window"))
         require_choice("on_error", on_error, ("raise", "skip"))
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):

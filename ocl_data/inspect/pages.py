@@ -37,7 +37,8 @@ def _data_url(frames: Array) -> str:
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def card_html(shown: Card) -> str:
+def card_html(given: Card | Mapping[str, Any]) -> str:
+    shown = given if isinstance(given, Card) else card(given)
     figures = "".join(
         f'<figure style="margin:0"><img alt="{html.escape(name)}" src="{_data_url(frames)}">'
         f"<figcaption>{html.escape(name)}</figcaption></figure>"
@@ -54,10 +55,6 @@ def card_html(shown: Card) -> str:
         f'</div><dl style="display:grid;grid-template-columns:max-content 1fr;gap:0 12px">{notes}'
         "</dl></section>\n"
     )
-
-
-def sample_html(sample: Mapping[str, Any]) -> str:
-    return card_html(card(sample))
 
 
 def show(sample: Mapping[str, Any]) -> Shown:

@@ -9,13 +9,13 @@ from typing import Any
 from ocl_data.errors import ConfigError
 from ocl_data.loading import ranks
 from ocl_data.loading.collate import CollateFn, Collation
-from ocl_data.loading.epochs.base import Batches, Epoch, Task
+from ocl_data.loading.epochs.base import Epoch, Task
 from ocl_data.loading.epochs.planned import PlannedEpoch
 from ocl_data.loading.epochs.streamed import StreamedEpoch
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.workers.pinning import pinned
-from ocl_data.loading.workers.pool import WorkerOptions
+from ocl_data.loading.workers.pool import Batches, WorkerOptions
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import RankShare
 from ocl_data.plan.progress import Progress

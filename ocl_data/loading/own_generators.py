@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ocl_data.introspection import closure, nested
 from ocl_data.plan.seeds import derive_seed
 
 _KINDS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator
@@ -169,20 +170,12 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     yield "class", kind
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def _of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # A closure that is not filled yet.
-            yield name, cell.cell_contents
+    yield from closure(function)
     yield from _numbered(function.__defaults__ or ())
     yield from [*(function.__kwdefaults__ or {}).items(), *vars(function).items()]
-    names, scopes = dict.fromkeys(_names(function.__code__)), [function.__globals__]
+    names = dict.fromkeys(name for code in nested(function.__code__) for name in code.co_names)
+    scopes = [function.__globals__]
     for scope in scopes:  # It grows by the modules that are named, to find `utils.rng` too.
         if _package(scope.get("__name__")) in _LIBRARIES:
             continue

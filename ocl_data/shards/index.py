@@ -141,9 +141,6 @@ class Index:
         data, (starts, stops) = self.arrays[name].data, self.bounds(name, numbers)
         return [bytes(data[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
 
-    def texts(self, name: str, numbers: Array) -> list[str]:
-        return [part.decode("utf-8", "surrogateescape") for part in self.parts(name, numbers)]
-
     def text(self, name: str, number: int) -> str:
         return self.part(name, number).tobytes().decode("utf-8", "surrogateescape")
 

@@ -29,15 +29,10 @@ _SIGNS_OF_A_SPLIT = manifest.NAME, manifest.STARTED
 PLAIN_SHARD = re.compile(_SHARD)
 
 
-def nested_splits(files: Collection[str]) -> tuple[str, ...]:
-    """The subfolders, each with its slash, that hold another split, finished or not."""
-    pairs = itertools.product(_SIGNS_OF_A_SPLIT, files)
-    return tuple(path.removesuffix(sign) for sign, path in pairs if path.endswith(f"/{sign}"))
-
-
 def own_files(files: Collection[str]) -> list[str]:
     """Of all paths in a folder, those that have one of our names and lie in no other split."""
-    nested = nested_splits(files)
+    pairs = itertools.product(_SIGNS_OF_A_SPLIT, files)
+    nested = tuple(path.removesuffix(sign) for sign, path in pairs if path.endswith(f"/{sign}"))
     return [path for path in files if _OWN.fullmatch(path) and not path.startswith(nested)]
 
 

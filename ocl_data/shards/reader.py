@@ -117,9 +117,9 @@ class Fetch:
         for table in np.unique(places[:, 0]).tolist():
             numbers = np.flatnonzero(places[:, 0] == table)
             indexes = reader.catalog.tables[table].indexes
-            keys = indexes[""].texts("keys", places[numbers, 2])
+            keys = indexes[""].parts("keys", places[numbers, 2])
             for number, key in zip(numbers.tolist(), keys, strict=True):
-                self.keys[number] = key
+                self.keys[number] = key.decode("utf-8", "surrogateescape")
             for layer in reader.layers[table]:
                 self._locate(layer, numbers, places[numbers, 2])
             for index in indexes.values():

@@ -14,9 +14,9 @@ from ocl_data.progress import progress_bar
 from ocl_data.shards import manifest, tars, writer
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.base import Blob, join_frames
-from ocl_data.shards.index import Index, Member, Row
+from ocl_data.shards.index import Index, Row
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.manifest import Layer, Manifest, Shard
+from ocl_data.shards.manifest import Manifest, Shard
 from ocl_data.shards.turn import Turn
 from ocl_data.storage import Store, local, urls
 
@@ -32,8 +32,9 @@ def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:
     return join_frames(name, files, blob.layout) if codec.file_per_frame else blob
 
 
-def _member(name: str, entries: Sequence[tars.Entry]) -> Member:
-    return writer.index_entry(blob_of(name, entries), [entry.offset for entry in entries], None)
+def _row(key: str, entries: list[tars.Entry]) -> Row:
+    found = ((blob_of(n, e), [f.offset for f in e]) for n, e in tars.group_frames(entries).items())
+    return Row(key, [writer.index_entry(blob, offsets, None) for blob, offsets in found])
 
 
 def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
@@ -44,17 +45,14 @@ def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
                 "to a plain tar, or repack it with `ocl-data convert webdataset`."
             )
         walk = tars.Walk(url, stream, limits)
-        rows = [
-            Row(key, [_member(*group) for group in tars.group_frames(entries).items()])
-            for key, entries in walk
-        ]
+        rows = [_row(key, entries) for key, entries in walk]
     shard = Shard(urls.name(url), walk.file.position, walk.file.digest.hexdigest(), len(rows))
     return shard, Index.from_rows(rows)
 
 
 def _index(
     store: Store, files: Sequence[str], limits: Limits, folder: str, turn: Turn | None = None
-) -> Layer:
+) -> Manifest:
     shards: list[Shard] = []
 
     def pieces() -> Iterator[tuple[Index, int, int]]:
@@ -69,11 +67,8 @@ def _index(
     doomed = turn and any(path.startswith("index-") for path in turn.doomed)
     prefix = f"changes/{uuid.uuid4().hex[:12]}-" if doomed else ""
     publisher: writer.Publisher = turn.claim if turn else store
-    return writer.write_layer(publisher, folder, prefix, shards, pieces(), unique_keys=False)
-
-
-def _source(files: Sequence[str]) -> dict[str, Any]:
-    return {"indexed": [urls.name(url) for url in files]}
+    base = writer.write_layer(publisher, folder, prefix, shards, pieces(), unique_keys=False)
+    return Manifest(base, {"indexed": list(map(urls.name, files))}, change="indexed")
 
 
 def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[str, Manifest]:
@@ -95,7 +90,7 @@ def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[
             if found and index and writer.file_checksum(folder / index.path) == index.checksum:
                 return str(folder), found
         log.info("Indexing %d shards, once, into %s", len(files), folder)
-        made = Manifest(_index(store, files, limits, str(folder)), _source(files))
+        made = _index(store, files, limits, str(folder))
         store.write(str(folder / manifest.NAME), manifest.dump(made))
         return str(folder), made
 
@@ -131,8 +126,7 @@ def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limi
         if old := _replaceable(store, folder):  # Keep the tars that the old index covered.
             earlier = (urls.join(folder, name) for name in old.names if name in turn.files)
             files = list(dict.fromkeys([*earlier, *files]))
-        base = _index(store, files, limits, folder, turn)
-        made = turn.commit(Manifest(base, _source(files), change="indexed"))
+        made = turn.commit(_index(store, files, limits, folder, turn))
         with contextlib.suppress(OSError, ConflictError):  # Else `compact` deletes it.
             turn.discard([old.base.index.path] if old else [])
     return made

@@ -1,5 +1,6 @@
 """Which members a list of fields asks for."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from ocl_data.errors import DataError
@@ -45,6 +46,9 @@ class Selection:
         for holder in self._holders_only:
             sample.pop(holder, None)
         return sample
+
+
+select = functools.lru_cache(maxsize=1024)(Selection)  # For tuples, once for each sample.
 
 
 def stored_twice(where: str, field: str) -> DataError:

@@ -1,6 +1,5 @@
 """Reads shards that have no index, from front to back."""
 
-import functools
 import os
 from collections.abc import Collection, Iterator
 from typing import BinaryIO
@@ -11,18 +10,18 @@ import xxhash
 from ocl_data.shards import tars
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.selection import Selection, stored_twice
+from ocl_data.shards.selection import select, stored_twice
 from ocl_data.storage import File, Store, urls
 from ocl_data.storage.cache import Cache
 from ocl_data.types import Sample
 
 Members = dict[str, list[bytes]]  # One file per name, or one per frame.
-_cached_selection = functools.lru_cache(maxsize=1024)(Selection)
 
 
 class StreamReader:
     def __init__(self, fields: Collection[str] | None, store: Store, limits: Limits) -> None:
-        self._fields, self._store, self._limits = fields, store, limits
+        self._fields = None if fields is None else tuple(fields)
+        self._store, self._limits = store, limits
 
     def _open(self, url: str) -> BinaryIO:
         if self._store.caches_shards and not urls.is_local(url):
@@ -34,16 +33,12 @@ class StreamReader:
                     return os.fdopen(descriptor, "rb")
         return self._store.open(url)
 
-    def _selection(self, names: Collection[str]) -> Selection:
-        fields = None if self._fields is None else tuple(self._fields)
-        return _cached_selection(tuple(names), fields)
-
     def undecoded(self, url: str) -> Iterator[tuple[str, Members]]:
         """Each sample's key and chosen members."""
         with self._open(url) as stream:
             for key, entries in tars.Walk(url, stream, self._limits):
                 groups = tars.group_frames(entries)
-                chosen = self._selection(groups).codecs
+                chosen = select(tuple(groups), self._fields).codecs
                 yield key, {n: [e.data for e in groups[n]] for n in groups if n in chosen}
 
     def decode(self, url: str, key: str, members: Members) -> Sample:
@@ -58,4 +53,4 @@ class StreamReader:
                 sample[codec.field] = np.stack(values) if codec.file_per_frame else values[0]
             except Exception as error:
                 raise codec.undecodable(where, error) from error
-        return self._selection(members).finish(sample)
+        return select(tuple(members), self._fields).finish(sample)

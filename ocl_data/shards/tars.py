@@ -8,15 +8,15 @@ import bz2
 import logging
 import lzma
 import tarfile
-import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import xxhash
-from isal import igzip, isal_zlib
+from isal import igzip
 
 from ocl_data.errors import DataError, OclDataError
 from ocl_data.shards.codecs import FRAME
+from ocl_data.shards.codecs.compression import BROKEN
 from ocl_data.shards.codecs.image import FRAME_FILE
 from ocl_data.shards.limits import LimitError, Limits
 from ocl_data.storage import Store, urls
@@ -24,15 +24,7 @@ from ocl_data.storage import Store, urls
 log = logging.getLogger(__name__)
 _UNPACK: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _UNPACK |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 9)}
-_BROKEN: tuple[Any, ...] = (
-    tarfile.TarError,
-    EOFError,
-    OSError,
-    ValueError,
-    zlib.error,
-    isal_zlib.IsalError,
-    lzma.LZMAError,
-)
+_BROKEN: Any = (tarfile.TarError, OSError, ValueError, lzma.LZMAError, *BROKEN)
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 

@@ -48,7 +48,7 @@ class Shown(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         # Found by name, because `inspect` builds on this package and only a notebook needs it.
-        return str(pkgutil.resolve_name("ocl_data.inspect.pages:sample_html")(self))
+        return str(pkgutil.resolve_name("ocl_data.inspect.pages:card_html")(self))
 
 
 class Shards(Sequence[Sample]):

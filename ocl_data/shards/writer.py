@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -30,16 +30,6 @@ class Publisher(Protocol):
     def publishing(self, url: str) -> AbstractContextManager[Path]: ...
 
 
-class _Hashing:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.digest = xxhash.xxh3_128()
-
-    def write(self, data: bytes) -> None:
-        self.digest.update(data)
-        self.file.write(data)
-
-
 def write_shard(
     store: Publisher,
     folder: str,
@@ -51,17 +41,16 @@ def write_shard(
     from webdataset import TarWriter  # Imports torch.
 
     rows = []
-    with store.publishing(urls.join(folder, path)) as local, local.open("wb", 1 << 20) as file:
-        out = _Hashing(file)
-        with TarWriter(out, encoder=False, keep_meta=True, mtime=0, compress=False) as tar:
+    with store.publishing(urls.join(folder, path)) as local:
+        options = {"encoder": False, "keep_meta": True, "mtime": 0, "compress": False}
+        with local.open("wb", 1 << 20) as file, TarWriter(file, **options) as tar:
             for sample in samples:
                 members = [
                     index_entry(blob, _write_files(tar, sample.key, blob), metadata_fields)
                     for blob in sample.blobs
                 ]
                 rows.append(Row(sample.key, members, sample.origin, sample.inputs))
-        size = file.tell()
-    return Shard(path, size, out.digest.hexdigest(), len(rows)), rows
+        return Shard(path, local.stat().st_size, file_checksum(local), len(rows)), rows
 
 
 def _write_files(tar: Any, key: str, blob: Blob) -> list[int]:

@@ -15,8 +15,8 @@ from ocl_data.datasets.trainers.fit_progress import TrainerProgress, begin_epoch
 from ocl_data.errors import ConfigError, OclDataError
 from ocl_data.loading import ranks
 from ocl_data.loading.collate import CollateFn
-from ocl_data.loading.epochs.base import Batches
 from ocl_data.loading.loader import Loader, LoaderOptions
+from ocl_data.loading.workers.pool import Batches
 from ocl_data.plan.state import Position
 
 _FIXED = {

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ocl_data.loading.collate import Collation, Collator
 from ocl_data.loading.monitor import BadSamples, Monitor, Origins, Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import Generators, isolated, seed_own
-from ocl_data.loading.workers.pool import Worker
+from ocl_data.loading.workers.pool import Batches, Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan, RankShare
 from ocl_data.plan.seeds import EpochSeed
@@ -21,7 +21,6 @@ from ocl_data.transforms.context import Context
 from ocl_data.types import Sample
 
 log = logging.getLogger(__name__)
-Batches = Generator[Any, None, None]
 
 
 class Task(NamedTuple):

@@ -10,11 +10,11 @@ from ocl_data.errors import ConfigError
 from ocl_data.loading import ranks
 from ocl_data.loading.chain import may_draw, run_on_stream, stream_steps
 from ocl_data.loading.collate import Allocate, Collator, private
-from ocl_data.loading.epochs.base import Batches, Epoch, Result, Task
+from ocl_data.loading.epochs.base import Epoch, Result, Task
 from ocl_data.loading.epochs.readers import Reader, Streams
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
-from ocl_data.loading.workers.pool import Worker
+from ocl_data.loading.workers.pool import Batches, Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan
 from ocl_data.transforms.context import Context

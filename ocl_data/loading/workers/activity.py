@@ -4,10 +4,8 @@ Reading needs no help from the worker, so it works even if that is stuck in C co
 """
 
 import mmap
-import os
 import struct
-from multiprocessing import reduction
-from typing import Any
+from multiprocessing.connection import Connection
 
 from ocl_data.loading.workers.memory import new_file
 
@@ -18,8 +16,8 @@ _SIZE = _STAGE.size + _SUBJECT.size
 class Activity:
     """A stage, such as "reading", and the sample or batch that it concerns."""
 
-    def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self._memory = bytearray(_SIZE) if memory is None else memory
+    def __init__(self, file: Connection | None = None) -> None:
+        self._memory = bytearray(_SIZE) if file is None else mmap.mmap(file.fileno(), _SIZE)
 
     def note(self, stage: str, subject: str | None = None) -> None:
         """Without a `subject`, the last one stays."""
@@ -36,17 +34,6 @@ class Activity:
             self._memory.close()
 
 
-class ActivityFile:
-    """Memory for one `Activity`, to hand to a process that is being started in any way."""
-
-    def __init__(self, inherited: Any = None) -> None:
-        self._descriptor = new_file(_SIZE) if inherited is None else inherited.detach()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ActivityFile, (reduction.DupFd(self._descriptor),)
-
-    def open(self) -> Activity:
-        return Activity(mmap.mmap(self._descriptor, _SIZE))
-
-    def close(self) -> None:
-        os.close(self._descriptor)
+def activity_file() -> Connection:
+    """Memory for one `Activity`. As a `Connection`, it passes to a process started in any way."""
+    return Connection(new_file(_SIZE))

@@ -8,22 +8,20 @@ from select import POLLIN, POLLOUT
 Idle = Callable[[int], None]
 
 
-def send(channel: socket.socket, message: bytes, idle: Idle | None = None) -> None:
+def send(channel: socket.socket, message: bytes, idle: Idle = lambda _: None) -> None:
     rest = memoryview(len(message).to_bytes(8, "little") + message)
     while rest:
         try:
             rest = rest[channel.send(rest) :]
         except BlockingIOError:
-            if idle is None:
-                raise
             idle(POLLOUT)
 
 
-def receive(channel: socket.socket, idle: Idle | None = None) -> bytearray:
+def receive(channel: socket.socket, idle: Idle = lambda _: None) -> bytearray:
     return _read(channel, int.from_bytes(_read(channel, 8, idle), "little"), idle)
 
 
-def _read(channel: socket.socket, size: int, idle: Idle | None) -> bytearray:
+def _read(channel: socket.socket, size: int, idle: Idle) -> bytearray:
     data = bytearray(size)
     rest = memoryview(data)
     while rest:
@@ -32,7 +30,5 @@ def _read(channel: socket.socket, size: int, idle: Idle | None) -> bytearray:
                 raise EOFError
             rest = rest[count:]
         except BlockingIOError:
-            if idle is None:
-                raise
             idle(POLLIN)
     return data

@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -22,13 +23,13 @@ from ocl_data.errors import OclDataError
 from ocl_data.loading.collate import Allocate
 from ocl_data.loading.own_generators import global_generators
 from ocl_data.loading.workers import watch
-from ocl_data.loading.workers.activity import Activity, ActivityFile
+from ocl_data.loading.workers.activity import Activity, activity_file
 from ocl_data.loading.workers.channel import Idle, receive, send
 from ocl_data.loading.workers.memory import Receiver, Sender
 from ocl_data.processes import become_worker, flush_prints, signals_held, use_one_thread
 
-Results = Generator[Any, None, None]
-Work = Callable[[Any, "Worker"], Results]  # Its first argument is that of `Pool.run`.
+Batches = Generator[Any, None, None]
+Work = Callable[[Any, "Worker"], Batches]  # Its first argument is that of `Pool.run`.
 _SEND_FAILED = 74  # An exit code.
 
 
@@ -85,13 +86,13 @@ def _post(channel: socket.socket, outbox: queue.SimpleQueue[bytes]) -> None:
 def _serve(
     channel: socket.socket,
     files: socket.socket,
-    notes: ActivityFile,
+    notes: Connection,
     work: Work | None,
     place: tuple[int, int],
 ) -> None:
     gc.freeze()  # Collecting inherited objects would copy their pages and run their finalisers.
     channel.settimeout(None)
-    activity = notes.open()
+    activity = Activity(notes)
     become_worker(outlive_sigterm=True)  # On SIGTERM, Lightning ends its step and saves.
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_post, args=(channel, outbox), daemon=True).start()
@@ -140,8 +141,8 @@ def _portable(error: Exception) -> Exception:
 class _Process:
     def __init__(self, context: Any, work: Work | None, number: int, options: WorkerOptions):
         (self.channel, theirs), (files, their_files) = socket.socketpair(), socket.socketpair()
-        with theirs, their_files, contextlib.closing(ActivityFile()) as notes:
-            self.activity = notes.open()
+        with theirs, their_files, activity_file() as notes:
+            self.activity = Activity(notes)
             self.activity.note("starting", "(importing your script and its modules)" * (not work))
             arguments = theirs, their_files, notes, work, (number, options.num_workers)
             self.process = context.Process(target=_serve, args=arguments, daemon=True)
@@ -236,7 +237,7 @@ class Pool:
             self.close()
             raise
 
-    def run(self, arguments: Any) -> Results:
+    def run(self, arguments: Any) -> Batches:
         """The workers' results in turn, which makes their order independent of timing."""
         for worker in self._workers:
             while worker.owed:  # Left over from a run that was abandoned.

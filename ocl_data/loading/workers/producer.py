@@ -6,7 +6,7 @@ from typing import Any
 from ocl_data.loading.workers import watch
 from ocl_data.loading.workers.activity import Activity
 from ocl_data.loading.workers.memory import Slabs
-from ocl_data.loading.workers.pool import Pool, Results, Work, Worker, WorkerOptions
+from ocl_data.loading.workers.pool import Batches, Pool, Work, Worker, WorkerOptions
 
 
 class BatchProducer:
@@ -21,13 +21,13 @@ class BatchProducer:
         while self._idle:
             self._idle.pop().close()
 
-    def watched(self, results: Results, activity: Activity) -> Results:
+    def watched(self, results: Batches, activity: Activity) -> Batches:
         """Results that this process makes itself. A long wait for one is reported."""
         who = f"The {self._split} loader, in the main process,"
         with contextlib.closing(results):
             yield from watch.watched(results, who, activity, self._options.timeout)
 
-    def results(self, task: object) -> Results:
+    def results(self, task: object) -> Batches:
         options = self._options
         if not options.num_workers:
             worker = Worker(0, 1, Slabs().allocate, Activity())

@@ -1,12 +1,16 @@
 """gzip, which any member may be wrapped in."""
 
 import io
+import zlib
 from collections.abc import Iterator
+from typing import Any
 
-from isal import igzip
+from isal import igzip, isal_zlib
 
 from ocl_data.shards.limits import Limits
 from ocl_data.types import Bytes
+
+BROKEN: Any = (EOFError, zlib.error, isal_zlib.IsalError, igzip.BadGzipFile)  # On damaged data.
 
 
 def compress(data: Bytes) -> bytes:

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 _OUR_STACK = ("ocl_data", "numpy", "torch", "torchvision")
@@ -54,11 +54,17 @@ def source_file(module: ModuleType) -> bytes:
     return Path(file).read_bytes() if file.endswith(".py") else b""
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if cell != CellType():  # Else it has not been assigned yet.
+            yield name, cell.cell_contents
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 class Uses:
@@ -76,7 +82,7 @@ class Uses:
         self.names, self.globals = set[str](), set[str]()
         self.read, self.passed = set[str](), set[str]()
         self.imports: list[tuple[str, tuple[str, ...] | None, int]] = []
-        for part in _nested(code):
+        for part in nested(code):
             self.names.update(part.co_names)
             steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
             for number, step in enumerate(steps):
