@@ -10,7 +10,7 @@ from ocl_data.shards.codecs import codec_of, npy
 from ocl_data.shards.codecs import image as images
 from ocl_data.types import Array
 
-SUFFIXES = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm", "bmp", "gif", "tif", "tiff", "webp")
+SUFFIXES = images.EXTENSIONS
 
 
 @contextmanager

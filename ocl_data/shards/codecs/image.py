@@ -18,7 +18,12 @@ from ocl_data.shards.limits import Limits
 from ocl_data.types import Array, Bytes
 
 FRAME_FILE = re.compile(r"(.+)\.(\d{6})\.(jpe?g|png)", re.IGNORECASE)  # Field, number, extension.
-_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
+# Pillow's formats for photographs and masks. Its others are icons and the like, or run programs.
+_WANTED = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000")
+EXTENSIONS = {
+    end[1:]: kind for end, kind in Image.registered_extensions().items() if kind in _WANTED
+}
+_FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
 _PNG = b"\x89PNG"
 _LAST_BYTES = (b"\xff\xd9", b"IEND\xaeB`\x82")  # Of a JPEG and of a PNG.
 
