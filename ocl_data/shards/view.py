@@ -46,6 +46,8 @@ def checked_reader(
 class Shown(dict[str, Any]):
     """A sample that a notebook displays as pictures. In all else it is a dict."""
 
+    labels: Mapping[str, Any] = {}  # Its split's class names, which are displayed with it.
+
     def _repr_html_(self) -> str:
         # Found by name, because `inspect` builds on this package and only a notebook needs it.
         return str(pkgutil.resolve_name("ocl_data.inspect.pages:card_html")(self))
@@ -99,7 +101,10 @@ class Shards(Sequence[Sample]):
         return self._read(position if self._subset is None else int(self._subset[position]))
 
     def _read(self, row: int) -> Sample:
-        return Shown(self._reader.fetch(np.array([row])).sample(0))
+        sample = Shown(self._reader.fetch(rows := np.array([row])).sample(0))
+        [(table, _, _)] = self._catalog.addresses(rows)
+        sample.labels = self._catalog.tables[table].manifest.source.get("labels", {})
+        return sample
 
     def __iter__(self) -> Iterator[Sample]:
         return read_rows(self._reader, self._rows)
