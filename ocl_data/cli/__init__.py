@@ -3,7 +3,8 @@
 They import torch and Hydra inside the commands that need them, so that the others start quickly.
 """
 
-from ocl_data.cli import convert, look, maintain  # noqa: F401  They add their commands to `main`.
+# Importing these adds their commands to `main`.
+from ocl_data.cli import convert, look, maintain, stats  # noqa: F401
 from ocl_data.cli.app import main
 
 __all__ = ["main"]

@@ -15,10 +15,13 @@ from ocl_data.cli.app import example, main
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import converted_splits, default_prefix
 from ocl_data.errors import ConfigError
+from ocl_data.shards import locations
+from ocl_data.shards.catalog import Catalog
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.summary import summarise
-from ocl_data.shards.view import open_catalog
-from ocl_data.storage import Store, urls
+from ocl_data.shards.view import Shards, checked_reader, open_catalog
+from ocl_data.storage import RangeReader, Store, urls
+from ocl_data.types import Sample
 
 _TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
 _SPLIT = click.option("--split", help="For a config: train, val, test, or a set such as val/coco.")
@@ -28,7 +31,7 @@ def _are_overrides(words: Sequence[str]) -> bool:
     return any(re.match(r"[+~]*[\w.@]+=", word) and not os.path.exists(word) for word in words)
 
 
-def _table(rows: Iterable[Sequence[object]]) -> None:
+def print_table(rows: Iterable[Sequence[object]]) -> None:
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -57,10 +60,10 @@ def list_all() -> None:
             splits = ""
         rows.append([name, splits or "-", text])
     click.echo(f"Datasets, and the splits converted under {urls.redact(default_prefix())}:")
-    _table(rows)
+    print_table(rows)
     for title, group in (("Recipes", "recipe"), ("Chains for `ocl-data derive`", "derive")):
         click.echo(f"\n{title}:")
-        _table(shipped(group).items())
+        print_table(shipped(group).items())
 
 
 def _print_shards(info: dict[str, Any]) -> None:
@@ -71,7 +74,7 @@ def _print_shards(info: dict[str, Any]) -> None:
     for name, entry in info["fields"].items():
         members = ", ".join(entry["members"])
         rows.append([name, _shape(entry), entry["samples"], size_text(entry["bytes"]), members])
-    _table(rows)
+    print_table(rows)
     for name, column in info["columns"].items():
         click.echo(f"Column {name}: {', '.join(column['fields'])} ({column['stale']} stale rows)")
 
@@ -92,7 +95,7 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
             f"Epochs are planned: {info['samples']} samples, {info['batches']} batches on one rank."
         )
     click.echo("The model gets:")
-    _table([field, _shape(spec)] for field, spec in info["batch"].items())
+    print_table([field, _shape(spec)] for field, spec in info["batch"].items())
     click.echo()
 
 
@@ -121,6 +124,18 @@ def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
         _print_shards(found)
 
 
+def _stored_samples(target: Sequence[str], fields: Sequence[str] | None) -> Iterable[Sample]:
+    """They are read singly where there is an index, as they then carry their class names."""
+    store, limits = Store(), Limits()
+    opened = locations.resolve(target, store, limits)
+    if isinstance(opened, Catalog):
+        samples = Shards(checked_reader(opened, fields, RangeReader(store), limits))
+        return map(samples.__getitem__, range(len(samples)))
+    from ocl_data.transforms import Pipe
+
+    return Pipe.from_shards(target, fields)
+
+
 @main.command(
     epilog=example(
         "ocl-data preview outputs/movi_c/val --fields video,segmentations,depth",
@@ -146,10 +161,7 @@ def preview(
 
         shown = config_cards(target, split, count, chosen)
     else:
-        from ocl_data.transforms import Pipe
-
-        samples = Pipe.from_shards(target, chosen)
-        shown = list(map(cards.card, itertools.islice(samples, count)))
+        shown = list(map(cards.card, itertools.islice(_stored_samples(target, chosen), count)))
     pages.save(shown, out, urls.redact(" ".join(target)))
     click.echo(f"{len(shown)} sample(s) are in {out}")
 
@@ -170,5 +182,5 @@ def profile(overrides: tuple[str, ...], split: str | None, batches: int) -> None
         f"{found.per_second:,.0f} samples per second with {found.workers} worker(s), start included"
     )
     rows = ([stage, f"{ms:.3f}", f"{ms / total:.0%}"] for stage, ms in found.milliseconds.items())
-    _table([["stage", "ms per sample", "share"], *rows])
+    print_table([["stage", "ms per sample", "share"], *rows])
     click.echo(found.advice)

@@ -21,6 +21,7 @@ def split(tmp_path):
     ("words", "printed"),
     [
         (["info"], "Column twice: y"),
+        (["stats"], "of 768 pixels"),
         (["log"], "derive twice"),
         (["get", "1"], "Sample 1 is in"),
         (["verify"], "0 of 2 shard(s) are damaged"),

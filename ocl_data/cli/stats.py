@@ -1,0 +1,136 @@
+"""`ocl-data stats`."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import click
+
+from ocl_data.cli.app import example, main
+from ocl_data.cli.look import print_table
+from ocl_data.convert.executors import available_cores
+
+_CLASSES_SHOWN, _BARS, _BAR_WIDTH = 20, 16, 30
+
+
+def _heading(title: str, found: dict[str, Any], samples: int) -> None:
+    count = f"estimated from {samples:,}" if found["estimate"] else f"{samples:,}"
+    click.echo(f"\n{title} ({count} sample{'s' * (samples != 1)})")
+
+
+def _spread(found: dict[str, Any]) -> str:
+    if found["min"] == found["max"]:
+        return f"always {found['min']}"
+    return f"{found['min']} to {found['max']}, median {found['median']:g}, mean {found['mean']:.2f}"
+
+
+def _print_image(name: str, found: dict[str, Any]) -> None:
+    _heading(f"Pixels of {name}", found, found["samples_read"] or found["samples"])
+    rows = []
+    for group in found["channels"]:
+        rows += [[k, f"[{', '.join(f'{x:.6f}' for x in group[k])}]"] for k in ("mean", "std")]
+        rows.append(["", f"of {group['pixels']:,} pixels, on the scale {group['scale']}"])
+    if not rows:
+        rows.append(["mean, std", "not measured, as no pixels were read"])
+    if sizes := found["sizes"]:
+        rows += [[a, _spread(sizes[a])] for a in ("height", "width", "frames") if a in sizes]
+        if sizes["distinct"] > 1:
+            common = ("{height} x {width} ({samples:,})".format(**s) for s in sizes["most_common"])
+            rows.append(
+                ["sizes", f"{sizes['distinct']:,} distinct; most often {', '.join(common)}"]
+            )
+        if sizes["samples"] != (found["samples_read"] or found["samples"]):
+            rows.append(["", f"sizes are those of {sizes['samples']:,} samples"])
+    print_table(rows)
+
+
+def _print_objects(found: dict[str, Any]) -> None:
+    _heading("Objects per sample", found, found["samples"])
+    click.echo(f"  Counted in {found['field']}: {found['counted']}.")
+    click.echo(f"  {_spread(found).capitalize()}; {found['total']:,} in all")
+    step, bars = (found["max"] - found["min"]) // _BARS + 1, Counter[int]()
+    for objects, samples in found["histogram"].items():
+        bars[objects - (objects - found["min"]) % step] += samples
+    rows = [["objects", "samples", ""]]
+    for low in range(found["min"], found["max"] + 1, step):
+        bar = "#" * -(-_BAR_WIDTH * bars[low] // max(bars.values()))
+        rows.append([f"{low}-{low + step - 1}" if step > 1 else str(low), f"{bars[low]:,}", bar])
+    print_table(rows)
+
+
+def _print_classes(name: str, found: dict[str, Any]) -> None:
+    _heading(
+        f"{'Ids' if found['counted'] == 'pixels' else 'Classes'} in {name}", found, found["samples"]
+    )
+    seen = [one for one in found["classes"] if one["count"]]
+    rows = [["id", "name", found["counted"], "samples"]]
+    for one in seen[:_CLASSES_SHOWN]:
+        number = "-" if one["id"] is None else one["id"]
+        rows.append([number, one["name"] or "-", f"{one['count']:,}", f"{one['samples']:,}"])
+    print_table(rows)
+    if len(seen) > _CLASSES_SHOWN:
+        click.echo(f"  And {len(seen) - _CLASSES_SHOWN:,} rarer ones, which --json lists.")
+    if unseen := len(found["classes"]) - len(seen):
+        click.echo(f"  {unseen:,} named class(es) do not occur.")
+
+
+def _print(found: dict[str, Any]) -> None:
+    click.echo(f"{found['samples']:,} sample(s), with the fields {', '.join(found['fields'])}")
+    if found["index_only"]:
+        click.echo("Only the index was read. What it does not hold is left out.")
+    if drawn := found["drawn"]:
+        click.echo(
+            f"Images and masks were read of {drawn['samples']:,} random samples (seed "
+            f"{drawn['seed']}), so their figures are estimates."
+        )
+    if found["masks"]:
+        click.echo(f"Taken for masks, which get no mean or std: {', '.join(found['masks'])}")
+    for name, image in found["images"].items():
+        _print_image(name, image)
+    if found["objects"]:
+        _print_objects(found["objects"])
+    for name, classes in found["classes"].items():
+        _print_classes(name, classes)
+    absent = [name for name in ("images", "objects", "classes") if not found[name]]
+    if absent:
+        click.echo(f"\nThe fields that were read give no {', no '.join(absent)}.")
+
+
+def _names(ctx: click.Context, option: click.Parameter, value: str | None) -> list[str]:
+    return [name.strip() for name in value.split(",")] if value else []
+
+
+@main.command(
+    epilog=example(
+        "ocl-data stats outputs/coco2017/train --sample 2000",
+        "ocl-data stats outputs/movi_c/val --fields video,segmentations --json",
+    )
+)
+@click.argument("shards", nargs=-1, required=True)
+@click.option("--fields", metavar="A,B", callback=_names, help="Measure only these.")
+@click.option("--images", metavar="A,B", callback=_names, help="Fields to take for images.")
+@click.option("--masks", metavar="A,B", callback=_names, help="Fields to take for masks.")
+@click.option(
+    "--sample",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Estimate from the images and masks of N random samples.",
+)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="For --sample.")
+@click.option("--index-only", is_flag=True, help="Read no shard, and report what the index holds.")
+@click.option("--workers", type=click.IntRange(0), help="Processes. Default: one per core.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with all classes.")
+def stats(
+    shards: tuple[str, ...], fields: list[str], workers: int | None, as_json: bool, **options: Any
+) -> None:
+    """Measure mean and std per channel, sizes, objects per sample and class counts."""
+    from ocl_data.inspect.stats import statistics
+
+    if options["index_only"] and options["sample"]:
+        raise click.UsageError("--sample reads pixels, and --index-only reads none. Give only one.")
+    workers = available_cores() if workers is None else workers
+    found = statistics(shards, fields=fields or None, workers=workers, **options)
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+    else:
+        _print(found)
