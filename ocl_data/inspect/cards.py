@@ -1,31 +1,40 @@
 """Decides, from names and shapes, how each field of a sample is shown."""
 
 import contextlib
+import functools
 import io
 import itertools
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_data.errors import import_extra
-from ocl_data.inspect import drawing
+from ocl_data.inspect import drawing, kinds
+from ocl_data.inspect.counting import classes_in, entry
+from ocl_data.inspect.names import Names, class_names, listed
 from ocl_data.types import Array
 
 HEIGHT = 192
 _MAX_FRAMES = 48
-_NO_IMAGE = re.compile(r"mask|segment|flow(?![a-rt-z])|depth|box|feature")
+_CLASSES_OF = {  # Otherwise, the classes of `x_bbox` and `x_mask` are in `x_category`.
+    "objects.bbox": ("objects.label",),
+    "instance_bboxes": ("instances.category",),
+    "segmentations": ("instance_category", "instances.category"),
+    "mask": ("instance_category",),
+}
 
 
 @dataclass
 class Hints:
-    """What a chain did to fields, which their values do not show."""
+    """What values do not show: what a chain did to fields, and the names of their class ids."""
 
     statistics: dict[str, tuple[Sequence[float], Sequence[float]]] = field(default_factory=dict)
     box_formats: dict[str, str] = field(default_factory=dict)
+    names: Names = field(default_factory=dict)
 
 
 class Card(NamedTuple):
@@ -54,17 +63,20 @@ def _video_frames(data: bytes) -> Any:
     return data  # Shown by its size.
 
 
-def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
-    """(T,)H,W,3 in uint8, if the field is an image or a video."""
-    if value.ndim == 2 and re.search("image|img", name):
-        value = value[..., None]
-    if value.ndim not in (3, 4) or value.dtype.kind not in "uf" or _NO_IMAGE.search(name):
-        return None
-    if value.shape[-1] not in (1, 3) and value.shape[-3] in (1, 3):
-        value = np.moveaxis(value, -3, -1)
-    value = value[..., :3] if value.shape[-1] == 4 else value
-    if value.shape[-1] not in (1, 3) or min(value.shape[-3:-1]) < 12 or not value.size:
-        return None
+def _kinds(arrays: Mapping[str, Array]) -> dict[str, kinds.Kind | None]:
+    found, sizes = {}, set[kinds.Shape]()
+    for name, value in arrays.items():
+        values = functools.partial(arrays.get, name)
+        kind = kinds.kind_of(name, value.dtype, value.shape, values, sizes) if value.size else None
+        found[name] = kind
+        if kind == "image":
+            sizes.add(kinds.image_shape(value.shape)[-3:-1])
+    return found
+
+
+def _pixels(name: str, value: Array, hints: Hints) -> Array:
+    """An image or a video as (T,)H,W,3 in uint8."""
+    value = kinds.channels_last(value)[..., :3]
     if value.dtype.kind == "u":
         value = value / np.iinfo(value.dtype).max
     elif name in hints.statistics:
@@ -75,18 +87,51 @@ def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
     return np.asarray(pixels.repeat(3 // pixels.shape[-1], axis=-1))
 
 
-def _mask_ids(name: str, mask: Array, image: Array) -> Array | None:
-    """T,H,W of ids, from any layout of ids or planes."""
-    if mask.shape[:-1] == image.shape[:-1] and mask.shape[-1] > 1:  # Channels, or tracks, last.
-        same = (mask == mask[..., :1]).all() and mask.shape[-1] == 3
-        mask = mask[..., 0] if same else np.moveaxis(mask, -1, -3)
-    mask = mask[..., 0] if mask.shape[-1] == 1 else mask
-    mask = mask if image.ndim == 4 else mask[None]
-    if mask.ndim == 4:
-        has_planes = name == "mask" and mask.shape[1] > 1
-        has_background = has_planes and (mask > 0).any(axis=1).mean() > 0.8
-        return drawing.ids_of_planes(mask[:_MAX_FRAMES, int(has_background) :])
-    return mask[:_MAX_FRAMES] if mask.ndim == 3 else None
+def _object_names(name: str, sample: Mapping[str, Any], hints: Hints) -> list[str]:
+    """The class of each object whose boxes or masks are in the field. Empty if that is unknown."""
+    for field_name in _CLASSES_OF.get(name, (re.sub("(b?box(es)?|masks?)$", "category", name),)):
+        names = hints.names.get(field_name) if field_name != name else None
+        if names and (ids := classes_in(entry(sample, field_name))):
+            return [names.get(n, "") if isinstance(n, int) else n for n in ids]
+    return []
+
+
+def _mask_ids(
+    name: str, mask: Array, image: Array, sample: Mapping[str, Any], hints: Hints
+) -> tuple[Array, dict[int, str]] | None:
+    """T,H,W of ids, from any layout of ids or planes, and the class names of those ids."""
+    if mask.ndim > 2 and mask.shape[-1] == 3 and mask.dtype.kind == "u":  # Read from an image.
+        mask = kinds.packed_colours(mask)
+    elif mask.shape[:-1] == image.shape[:-1] and mask.shape[-1] > 1:  # Tracks last.
+        mask = np.moveaxis(mask, -1, -3)
+    elif mask.shape[-1] == 1:
+        mask = mask[..., 0]
+    mask = (mask if image.ndim == 4 else mask[None])[:_MAX_FRAMES]
+    objects = _object_names(name, sample, hints)
+    classes = hints.names.get(name, {}) if mask.dtype.kind in "iu" else {}
+    if mask.ndim == 4 and mask.shape[1] == 1 and len(np.unique(mask)) > 2:  # An axis of channels.
+        mask, objects = mask[:, 0], []
+    if mask.ndim == 3:  # MOVi's id n is its n-th object.
+        by_id = dict(enumerate(objects, 1)) if "instances" in sample else {}
+        return mask, {n: text for n, text in (classes or by_id).items() if text}
+    if mask.ndim != 4:
+        return None
+    has_planes = name == "mask" and mask.shape[1] > 1
+    first = int(has_planes and not (objects or classes) and (mask > 0).any(axis=1).mean() > 0.8)
+    if classes:  # Each plane holds its class id.
+        objects = [classes.get(n, "") if n else "" for n in mask.max(axis=(0, 2, 3)).tolist()]
+    named = len(objects) == mask.shape[1] < 255
+    names = {n: text for n, text in enumerate(objects, 1) if named and text}
+    return drawing.ids_of_planes(mask[:, first:]), names
+
+
+def _mask_panel(ids: Array, names: dict[int, str], image: Array) -> Array:
+    under = _fitted(image if image.ndim == 4 else image[None])
+    aspects = ids.shape[2] / ids.shape[1], image.shape[-2] / image.shape[-3]
+    if len(ids) != len(under) or abs(aspects[0] / aspects[1] - 1) > 0.02:  # Cropped apart.
+        under = _fitted(np.full((*ids.shape, 3), 64, np.uint8))
+    drawn = drawing.with_masks(under, ids)
+    return drawing.with_tags(drawn, drawing.mask_tags(ids, names)) if names else drawn
 
 
 def _fitted(frames: Array) -> Array:
@@ -105,14 +150,12 @@ def _overlay(
         stored = "yxyx" if name in ("objects.bbox", "instance_bboxes") else "xywh"
         boxes = drawing.corners(value, hints.box_formats.get(name, stored), *image.shape[-3:-1])
         each = boxes[: len(under)] if boxes.ndim == 3 else np.stack([boxes] * len(under))
-        return drawing.with_boxes(under[: len(each)], each)
+        drawn = drawing.with_boxes(under[: len(each)], each)
+        if len(names := _object_names(name, sample, hints)) == each.shape[1]:
+            return drawing.with_tags(drawn, drawing.box_tags(each, names))
+        return drawn
     if value.ndim < 2:
         return None
-    if re.search("mask|segment", name) and (ids := _mask_ids(name, value, image)) is not None:
-        aspects = ids.shape[2] / ids.shape[1], image.shape[-2] / image.shape[-3]
-        if len(ids) != len(under) or abs(aspects[0] / aspects[1] - 1) > 0.02:  # Cropped apart.
-            under = _fitted(np.full((*ids.shape, 3), 64, np.uint8))
-        return drawing.with_masks(under, ids)
     if "depth" in name:
         plain = value[..., 0] if value.shape[-1] == 1 else value
         return _fitted(drawing.depth_colours(plain.reshape(-1, *plain.shape[-2:]).astype(float)))
@@ -140,17 +183,36 @@ def _note(value: Any) -> str:
     return value if isinstance(value, str) else textwrap.shorten(repr(value), 120)
 
 
+def _class_notes(sample: Mapping[str, Any], masks: Collection[str], names: Names) -> dict[str, str]:
+    """For each field that holds ids with names, those names."""
+    notes = {}
+    for name, table in names.items():
+        value = entry(sample, name)
+        if name in masks and value.dtype.kind in "iu":
+            value = [n for n in np.unique(value).tolist() if n or n in table]
+        ids = [n for n in classes_in(value) or () if isinstance(n, int)]
+        if any(n in table for n in ids):
+            notes[name] = listed(ids, table)
+    return notes
+
+
 def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
-    hints, entries = hints or Hints(), dict(_entries(sample))
+    """Without `hints`, class names are those that a sample from `open_shards` carries."""
+    hints = hints or Hints(names=class_names(getattr(sample, "labels", {})))
+    entries = dict(_entries(sample))
     key = str(entries.pop("__key__", ""))
-    arrays = {name: value for name, value in entries.items() if isinstance(value, np.ndarray)}
-    ordered = sorted(arrays, key=lambda name: name not in ("image", "video"))
-    pixels = {name: _pixels(name, arrays[name], hints) for name in ordered}
-    images = {name: found for name, found in pixels.items() if found is not None}
+    ordered = sorted(entries, key=lambda name: name not in ("image", "video"))
+    arrays = {name: entries[name] for name in ordered if isinstance(entries[name], np.ndarray)}
+    kind = _kinds(arrays)
+    images = {name: _pixels(name, arrays[name], hints) for name in arrays if kind[name] == "image"}
     panels = {name: _fitted(image.reshape(-1, *image.shape[-3:])) for name, image in images.items()}
     base = next(iter(images.values()), np.full((HEIGHT, HEIGHT, 3), 64, np.uint8))
-    for name in (name for name in ordered if name not in images):
-        if (drawn := _overlay(name, arrays[name], base, sample, hints)) is not None:
+    masks = [name for name in arrays if kind[name] == "mask"]
+    for name in (name for name in arrays if name not in images):
+        if name in masks and (found := _mask_ids(name, arrays[name], base, sample, hints)):
+            panels[name] = _mask_panel(*found, base)
+        elif (drawn := _overlay(name, arrays[name], base, sample, hints)) is not None:
             panels[name] = drawn
-    notes = sorted(entries.keys() - panels.keys(), key=lambda name: (name in arrays, name))
-    return Card(key, panels, {name: _note(entries[name]) for name in notes})
+    named = _class_notes(entries, masks, hints.names)
+    rest = sorted(entries.keys() - {*panels, *named}, key=lambda name: (name in arrays, name))
+    return Card(key, panels, named | {name: _note(entries[name]) for name in rest})

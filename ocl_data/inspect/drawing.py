@@ -1,9 +1,12 @@
 """Draws masks, boxes, flow and depth. Everything here is uint8 T,H,W,3."""
 
 import colorsys
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from ocl_data.types import Array
 
@@ -12,6 +15,15 @@ _PALETTE = np.array(
 )
 _PALETTE = (255 * _PALETTE).astype(np.uint8)
 _PALETTE[255] = 255  # The id of pixels that are left unlabelled.
+
+
+class Tag(NamedTuple):
+    """A class name, centred on a point whose coordinates run from 0 to 1."""
+
+    text: str
+    x: float
+    y: float
+    colour: int  # An index of the palette.
 
 
 def resized(frames: Array, height: int, width: int) -> Array:
@@ -28,14 +40,66 @@ def ids_of_planes(planes: Array) -> Array:
     return ids
 
 
+def palette_ids(ids: Array) -> Array:
+    """Any ids as uint8. If some do not fit, all are numbered anew, and negative ones are void."""
+    if ids.min() >= 0 and ids.max() <= 255:
+        return ids.astype(np.uint8)
+    ranks = np.unique(ids[ids > 0]).searchsorted(ids)
+    return np.select([ids < 0, ids > 0], [255, ranks % 254 + 1]).astype(np.uint8)
+
+
 def with_masks(frames: Array, ids: Array) -> Array:
     """Tints every id but 0, and draws its outline in full colour."""
-    ids = resized(ids.astype(np.uint8), *frames.shape[1:3])
+    ids = resized(palette_ids(ids), *frames.shape[1:3])
     neighbours = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
     edges = np.stack([cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, neighbours) for frame in ids])
     share = np.where(ids == 0, 0, np.where(edges, 1, 0.55))[..., None]
     dimmed = frames * np.where(ids == 0, 0.6, 1)[..., None]
     return np.asarray(dimmed * (1 - share) + _PALETTE[ids] * share, np.uint8)
+
+
+def mask_tags(ids: Array, names: dict[int, str]) -> list[list[Tag]]:
+    """For each frame of T,H,W: a tag deep inside each named id, the largest region first."""
+    tags: list[list[Tag]] = []
+    for frame, colours in zip(ids, palette_ids(ids), strict=True):
+        found, areas = np.unique(frame, return_counts=True)
+        tags.append([])
+        for number in (n for n in found[np.argsort(-areas, kind="stable")].tolist() if n in names):
+            inside = np.pad(frame == number, 1).view(np.uint8)
+            depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3)[1:-1, 1:-1]
+            y, x = divmod(int(depth.argmax()), depth.shape[1])
+            tags[-1].append(Tag(names[number], x / frame.shape[1], y / len(frame), colours[y, x]))
+    return tags
+
+
+def box_tags(boxes: Array, names: Sequence[str]) -> list[list[Tag]]:
+    """For each frame of relative corners T,K,4: a tag on top of each box, the largest first."""
+    tags: list[list[Tag]] = []
+    for found in boxes:
+        areas = (found[:, 2:] - found[:, :2]).clip(0).prod(axis=1)
+        shown = [n for n in np.argsort(-areas, kind="stable") if areas[n] > 0 and names[n]]
+        tags.append([Tag(names[n], found[n, ::2].mean(), found[n, 1], n % 254 + 1) for n in shown])
+    return tags
+
+
+def with_tags(frames: Array, tags: Sequence[Sequence[Tag]]) -> Array:
+    """A tag that would cover an earlier one is left out."""
+    font, drawn, (height, width) = ImageFont.load_default(11), [], frames.shape[1:3]
+    for frame, some in zip(frames, tags, strict=True):
+        picture, taken = Image.fromarray(frame), np.zeros((height, width), bool)
+        pen = ImageDraw.Draw(picture)
+        for tag in some:
+            text = " ".join(tag.text.split())
+            wide, high = int(font.getlength(text)) + 4, 13
+            left = max(min(round(tag.x * width - wide / 2), width - wide), 0)
+            top = max(min(round(tag.y * height - high / 2), height - high), 0)
+            if not (place := taken[top : top + high, left : left + wide]).any():
+                place[:] = True
+                colour = tuple((_PALETTE[tag.colour] // 2 + 128).tolist())
+                pen.rectangle((left, top, left + wide - 1, top + high - 1), colour)
+                pen.text((left + 2, top - 1), text, "black", font)
+        drawn.append(np.asarray(picture))
+    return np.stack(drawn)
 
 
 def corners(boxes: Array, box_format: str, height: int, width: int) -> Array:

@@ -59,7 +59,9 @@ def card_html(given: Card | Mapping[str, Any]) -> str:
 
 def show(sample: Mapping[str, Any]) -> Shown:
     """Display any sample in a notebook. Those that `open_shards` gives singly do so already."""
-    return Shown(sample)
+    shown = Shown(sample)
+    shown.labels = getattr(sample, "labels", {})
+    return shown
 
 
 def _card_picture(shown: Card) -> Image.Image:

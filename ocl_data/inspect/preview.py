@@ -9,6 +9,7 @@ import numpy as np
 from ocl_data import preprocessing as P
 from ocl_data.inspect.cards import Card, Hints, card
 from ocl_data.inspect.info import find_splits
+from ocl_data.inspect.names import Names, class_names, common_labels, labels_of
 from ocl_data.transforms.base import get_field
 
 
@@ -27,13 +28,52 @@ def _functions(function: Any) -> Iterator[Any]:
     yield from itertools.chain(*map(_functions, inner)) if isinstance(inner, list) else [function]
 
 
-def _hints(steps: Sequence[Any]) -> Hints:
-    """The normalisation and box format that the steps leave in each field, also if renamed."""
-    hints = Hints()
+def _is_own(function: Any) -> bool:
+    """A user's own function may map class ids to others, which the stored names would misname."""
+    kind = type(function)
+    return kind.__name__ == "Lambda" or not kind.__module__.startswith(("ocl_data", "torchvision"))
+
+
+def _keeps_ids(function: Any) -> bool:
+    if isinstance(function, P.PrepareMask):
+        return function.kind == "dense"
+    if type(function).__module__.startswith("torchvision"):
+        return not _is_own(function)
+    return isinstance(function, P.DenseMaskToTensor | P.ResizeNearestExact | P.CheckFormat)
+
+
+def _filled_masks(function: Any, names: Names) -> Names:
+    """The fields that a step fills with class ids, each with the names of those."""
+    things = names.get("instance_class") or names.get("instance_category", {})
+    if isinstance(function, P.PrepareInstanceMasks):
+        return {"instance_mask": things, "segmentation_mask": things}
+    if isinstance(function, P.InstanceMasksToDenseMasks):
+        key = function.category_key
+        found = things if key == "instance_category" else names.get(key, {})
+        return {function.instance_mask_key: found}
+    if isinstance(function, P.AddSegmentationMaskFromInstanceMask):
+        return {function.target_key: names.get(function.instance_mask_key, {})}
+    if isinstance(function, P.VOCInstanceMasksToDenseMasks):
+        found = names.get(function.class_mask_key, {})
+        return {function.instance_mask_key: found, function.classes_key: found}
+    if isinstance(function, P.MergeCocoThingsAndStuff):
+        stuff = names.get(function.stuff_key, {})
+        return {function.output_key: stuff | names.get(function.things_key, {})}
+    if isinstance(function, P.ConvertCocoStuff164kMasks):
+        stored = names.get(function.stuffthings_key, {})
+        return {function.output_key: {n + 1: name for n, name in stored.items()}}
+    return {}
+
+
+def _hints(steps: Sequence[Any], names: Names) -> Hints:
+    """The normalisation, box format and class names that the steps leave in each field."""
+    hints = Hints(names=names)
     for step in steps:
         by_field = getattr(step, "transforms", None)
         for name, chain in by_field.items() if isinstance(by_field, dict) else ():
             for function in _functions(chain):
+                if not _keeps_ids(function):
+                    names.pop(name, None)
                 mean, std = getattr(function, "mean", None), getattr(function, "std", None)
                 if not (mean is None and std is None) and not isinstance(function, P.Denormalize):
                     hints.statistics[name] = (
@@ -41,12 +81,18 @@ def _hints(steps: Sequence[Any]) -> Hints:
                         np.ravel(1 if std is None else std).tolist(),
                     )
         for function in _functions(getattr(step, "transform", None)):
+            if function is not None and _is_own(function):
+                for name in getattr(step, "fields", None) or list(names):
+                    names.pop(name, None)
+            for name, table in _filled_masks(function, names).items():
+                names[name] = {n: text for n, text in table.items() if n}  # 0 is the background.
             if isinstance(function, P.CanonicalizeBboxes):
                 hints.box_formats[function.key] = "xyxy"
             elif isinstance(function, P.AddBBoxFromInstanceMasks):
                 hints.box_formats[function.target_box_key] = "cxcywh"
             elif isinstance(function, P.RenameFields):
-                tables: list[dict[str, Any]] = [hints.statistics, hints.box_formats]
+                names.update({source: {} for source in function.mapping if source not in names})
+                tables: list[dict[str, Any]] = [hints.statistics, hints.box_formats, names]
                 for known in tables:
                     known.update({t: known[s] for s, t in function.mapping.items() if s in known})
     return hints
@@ -58,8 +104,11 @@ def config_cards(
     """After all chains, in batches of one where possible, so that no padding hides a sample."""
     module, names = find_splits(overrides, only, ("val", "train", "test"))
     name = names[0]
-    steps = *module._open(name).all_steps, *module._device_steps
-    hints = _hints([step.transform for step in steps])
+    split = module._open(name)
+    catalogs = [getattr(one.source, "_catalog", None) for one in split.inputs]  # Only of shards.
+    labels = common_labels([{} if catalog is None else labels_of(catalog) for catalog in catalogs])
+    steps = *split.all_steps, *module._device_steps
+    hints = _hints([step.transform for step in steps], class_names(labels))
     loader = module._side_loader(name, 1)
     batches = (module.apply_device_transforms(b, training=name == "train") for b in loader)
     rows = (_row(batch, n) for batch in batches for n in range(int(batch.get("batch_size", 1))))
