@@ -1,5 +1,7 @@
 """Runs the manual's examples. A page's blocks share one namespace and one folder."""
 
+import itertools
+import json
 import os
 import re
 import shlex
@@ -11,7 +13,7 @@ from ocl_data.convert import registry
 from ocl_data.convert.conversion import Conversion
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.raw import Raw
-from tests.support.data import ROOT, cli, convert, picture
+from tests.support.data import ROOT, cli, convert, make_tar, picture, write
 
 BLOCK = re.compile(r"^```(python|bash|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -48,8 +50,29 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_examples(folder, page):
-    convert("shapes", samples=256)
+    if page.name == "own-data.md":
+        write_own_data(folder)
+    else:
+        convert("shapes", samples=256)
     run_page(page)
+
+
+def write_own_data(folder):
+    for n, path in enumerate(itertools.product(("train", "val"), ("cat", "dog"), "ab")):
+        write(folder / "pets", {f"{'/'.join(path)}{n}.jpg": picture(seed=n)})
+    for n in range(2):
+        mask = picture(format="PNG", mode="1")
+        write(folder / "scenes", {f"image/{n}.jpg": picture(seed=n), f"mask/{n}.png": mask})
+        make_tar(folder / f"old/{n:03d}.tar.gz", {f"{n}.jpg": picture()}, "w:gz")
+    box = {"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4]}
+    notes = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [box]}
+    write(folder / "export", {"train.json": json.dumps(notes).encode(), "images/a.jpg": picture()})
+
+
+def test_the_manual_shows_what_convert_folder_prints(folder):
+    write_own_data(folder)
+    [shown] = re.findall(r"```text\n(.*?)```", (ROOT / "docs/own-data.md").read_text(), re.DOTALL)
+    assert convert("folder", raw="pets", out="outputs", dry_run=True).startswith(shown)
 
 
 def test_the_example_source_converts(folder):

@@ -24,4 +24,4 @@ eval_transforms:
   00_use_stored: *rename
   01_flip: *flip
   03a_preprocessing:
-    fields: [instance_mask, instance_category]
+    fields: [instance_mask, instance_category, instance_class]

@@ -29,8 +29,20 @@ _COMMON_OPTIONS = (
     click.option("--partial", is_flag=True, help="An excerpt: skip official checksums and counts."),
     click.option("--samples-per-shard", type=click.IntRange(1), help="Default: suits the dataset."),
     click.option("--overwrite", is_flag=True, help="Also replace foreign or changed splits."),
-    click.option("--dry-run", is_flag=True, help="List what would be fetched and written."),
+    click.option("--dry-run", is_flag=True, help="Say what would be read, fetched and written."),
 )
+_PICTURE_OPTIONS = {
+    "exif": click.option(
+        "--exif",
+        type=click.Choice(["apply", "ignore"]),
+        help="Whether annotations were drawn with the EXIF orientation applied.",
+    ),
+    "mask_values": click.option(
+        "--mask-values",
+        metavar="HOW",
+        help="ids, binary (all but 0 is 1), threshold (from 128 up), or the colour of each id.",
+    ),
+}
 
 
 def _run(
@@ -39,8 +51,11 @@ def _run(
     where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial")}
     how = {key: given.pop(key) for key in ("samples_per_shard", "overwrite")}
     where["download"] = not given.pop("no_download")
+    where["choices"] = {k: v for k in _PICTURE_OPTIONS if (v := given.pop(k, None)) is not None}
     executor = Executor(available_cores() if workers is None else workers, scheduler)
     for conversion in prepare(name, given, **where):
+        for line in conversion.source.describe(conversion.raw):
+            click.echo(click.format_filename(line))
         if not dry_run:
             for folder, made in conversion.run(executor, **how):
                 size = size_text(sum(shard.size for shard in made.base.shards))
@@ -85,7 +100,8 @@ class _Sources(click.Group):
             help=f"{sources[0].__doc__}\n\n" + (splits and f"Splits: {splits}."),
             epilog=example(f"ocl-data convert {cmd_name} {sources[0].example}".strip()),
         )
-        for add_option in _COMMON_OPTIONS:
+        asked = (_PICTURE_OPTIONS[name] for name in sources[0].picture_options)
+        for add_option in (*asked, *_COMMON_OPTIONS):
             add_option(command)
         return command
 

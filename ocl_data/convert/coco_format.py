@@ -1,18 +1,19 @@
 """COCO's annotation format, shared by COCO itself and by users' exports."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from ocl_data.convert import pictures, rle
+from ocl_data.convert import notes, rle
 from ocl_data.convert.files import Files
+from ocl_data.convert.pictures import Annotated, read_picture
 from ocl_data.convert.source import as_key
 from ocl_data.convert.text import read_json
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs.image import image_size
 from ocl_data.types import Sample
 
 METADATA = ("instance_category", "instance_area", "instance_iscrowd", "stuff_category")
@@ -54,6 +55,16 @@ class Record(NamedTuple):
     image: Image
     annotations: dict[str, list[Annotation]]
     category_dtype: str = "uint8"
+    zero_class: int | None = None  # If set, `instance_class` is stored, with this for category 0.
+
+
+def _dtype_for(largest: int) -> type:
+    return np.uint8 if largest <= 255 else np.int32 if largest < 1 << 31 else np.int64
+
+
+def _is_outlined(entry: Annotation) -> bool:
+    text = entry.segmentation
+    return len(text) > 64 or bool(re.search(rb"\d|counts", bytes(text)))
 
 
 class Annotations:
@@ -64,6 +75,7 @@ class Annotations:
         self.categories: dict[int, str] = {}
         self._by_image: dict[str, dict[str, list[Annotation]]] = {}
         self._ids: set[int] = set()
+        self.objects = self.outlined = 0
 
     def add(self, text: str, where: str, prefix: str = "instance", crowds: bool = True) -> None:
         file: _File = read_json(text, where, _File)
@@ -88,11 +100,31 @@ class Annotations:
             if entry.category_id is not None and (crowds or not entry.iscrowd):
                 kinds.setdefault(prefix, []).append(entry)
                 self._ids.add(entry.category_id)
+                self.objects += 1
+                self.outlined += _is_outlined(entry)
+
+    @property
+    def zero_class(self) -> int | None:
+        """The number for category 0 in masks, where 0 is the background. It follows all others.
+
+        None if every category is from 1 to 255, so that it can fill a mask as it is.
+        """
+        last = max(self._ids | set(self.categories), default=0)
+        return (
+            last + 1 if (0 in self._ids or last > 255) and min(self._ids, default=0) >= 0 else None
+        )
+
+    def labels(self) -> dict[str, dict[str, str]]:
+        named = {str(number): name for number, name in self.categories.items()}
+        if self.zero_class is None:
+            return {"instance_category": named}
+        classes = {str(n or self.zero_class): name for n, name in self.categories.items()}
+        return {"instance_category": named, "instance_class": classes}
 
     def records(self, images: Sequence[Image]) -> list[Record]:
         small = all(0 <= number <= 255 for number in self._ids | set(self.categories))
-        dtype = "uint8" if small else "int64"
-        return [Record(image, self._by_image.get(str(image.id), {}), dtype) for image in images]
+        dtype, zero = "uint8" if small else "int64", self.zero_class
+        return [Record(one, self._by_image.get(str(one.id), {}), dtype, zero) for one in images]
 
 
 @dataclass(frozen=True)
@@ -101,28 +133,33 @@ class MakeSample:
 
     files: Files
     folder: str = ""
+    exif: str | None = "ignore"
+    fill_boxes: bool = False  # An object without an outline gets its box as its mask.
 
     def __call__(self, record: Record) -> Sample:
-        image = record.image
+        image, kinds = record.image, dict(record.annotations)
         path = "/".join(filter(None, (self.folder, image.file_name.replace("\\", "/"))))
-        where = self.files.where(path)
-        name, data = pictures.image_entry("image", path, self.files.read(path), where)
-        sample: Sample = {"__key__": as_key(image.id), "__origin__": path, name: data}
-        for prefix, entries in record.annotations.items():
-            if prefix == "caption":
-                sample["caption"] = [entry.caption for entry in entries]
-                continue
-            if image.height and image.width:
-                pictures.check_size(data, image.height, image.width, where)
-            objects = _objects(entries, image_size(data), record.category_dtype, where)
+        captions = kinds.pop("caption", None)
+        size = (image.height, image.width) if image.height and image.width else None
+        annotated = [Annotated("its annotation", size)] if kinds else []
+        found = read_picture(self.files, path, self.exif, annotated)
+        sample: Sample = {"__key__": as_key(image.id), f"image.{found.extension}": found.data}
+        if captions:
+            sample["caption"] = [entry.caption for entry in captions]
+        for prefix, entries in kinds.items():
+            where = self.files.where(path)
+            objects = _objects(entries, found.size, record.category_dtype, self.fill_boxes, where)
+            if (zero := record.zero_class) is not None:
+                classes = [entry.category_id or zero for entry in entries]
+                objects["class.npy"] = np.array(classes, _dtype_for(zero))
             sample |= {f"{prefix}_{field}": value for field, value in objects.items()}
         sample.pop("stuff_iscrowd", None)
-        return sample
+        return sample | {"__origin__": notes.origin(path, found.note)}
 
 
 def _objects(
-    entries: Sequence[Annotation], size: tuple[int, int], dtype: str, where: str
-) -> Mapping[str, Any]:
+    entries: Sequence[Annotation], size: tuple[int, int], dtype: str, fill_boxes: bool, where: str
+) -> dict[str, Any]:
     masks = np.zeros((len(entries), *size), np.uint8)
     boxes = np.zeros((len(entries), 4), np.float32)
     for entry, mask, box in zip(entries, masks, boxes, strict=True):
@@ -136,6 +173,11 @@ def _objects(
             ) from error
         if entry.bbox:
             box[:] = entry.bbox
+            if fill_boxes and not _is_outlined(entry):
+                left, top, right, bottom = (
+                    np.round([*box[:2], *box[:2] + box[2:]]).clip(0).astype(int)
+                )
+                mask[top:bottom, left:right] = 1
         elif mask.any():
             rows, columns = np.nonzero(mask)
             box[:] = columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1

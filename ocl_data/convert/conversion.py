@@ -11,13 +11,15 @@ from typing import Any
 
 import xxhash
 
-from ocl_data.convert import registry
+from ocl_data.convert import notes, registry
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.output import Output
 from ocl_data.convert.raw import Download, Raw
 from ocl_data.convert.runner import Job, run_job
 from ocl_data.convert.source import Source, choose
-from ocl_data.errors import ConfigError, NotFoundError
+from ocl_data.errors import ConfigError, DataError, NotFoundError
+from ocl_data.shards import manifest
+from ocl_data.shards.catalog import open_index
 from ocl_data.shards.locations import Finder
 from ocl_data.shards.manifest import Manifest
 from ocl_data.storage import Store, urls
@@ -62,27 +64,45 @@ class Conversion:
         for job in self.source.jobs(self.raw, self.splits):
             if samples_per_shard is not None:
                 job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
-            described = self._describe(job)
             folders = {split: self.folder(split) for split in job.splits if split in self.splits}
-            store = self.raw.store
-            outputs = {
-                split: Output(store, f, described, overwrite) for split, f in folders.items()
-            }
+            outputs = {split: self._output(job, f, overwrite) for split, f in folders.items()}
             title = f"{self.source.name} {', '.join(outputs)}"
             for split, made in run_job(job, outputs, executor, title).items():
-                yield self.folder(split), made
+                index = open_index(self.raw.store, folders[split], made.base.index)
+                notes.report(index, urls.redact(folders[split]))
+                yield folders[split], made
 
-    def _describe(self, job: Job) -> dict[str, Any]:
+    def _output(self, job: Job, folder: str, overwrite: bool) -> Output:
+        """A split with columns or updates is kept, if only the converter has changed since."""
+        store, newest = self.raw.store, self.source.revision
+        with contextlib.suppress(DataError):
+            old = None if overwrite or newest == 1 else manifest.load(store, folder)
+            for described in (self._describe(job, earlier) for earlier in range(1, newest)):
+                if old and old.time and old.source.get("signature") == described["signature"]:
+                    log.warning(
+                        "%s is kept for its columns or updates, although this release checks and "
+                        "corrects more than the one that made it. --overwrite converts it anew.",
+                        urls.redact(folder),
+                    )
+                    return Output(store, folder, described, overwrite)
+        return Output(store, folder, self._describe(job, newest), overwrite)
+
+    def _describe(self, job: Job, revision: int) -> dict[str, Any]:
         """Where the data came from, for the manifest."""
-        options = urls.redact(json.dumps(dataclasses.asdict(self.source), default=str))
+        options = dataclasses.asdict(self.source) | dict(self.raw.choices)
+        for field in dataclasses.fields(self.source):
+            if field.metadata.get("added") and options[field.name] == field.default:
+                del options[field.name]
         described = {
             "command": f"convert {self.source.name}",
-            "options": json.loads(options),
+            "options": json.loads(urls.redact(json.dumps(options, default=str))),
             "partial": self.raw.partial,
         }
-        basis = [described, self.source.revision, job.samples_per_shard, job.inputs]
+        basis = [described, revision, job.samples_per_shard, job.inputs]
+        if revision > 1:  # An empty class folder changes labels, and no file.
+            basis.append(job.labels)
         signature = xxhash.xxh3_128_hexdigest(json.dumps(basis, default=str).encode())
-        return {**described, "labels": dict(job.labels), "signature": signature}
+        return {**described, "labels": job.labels, "signature": signature}
 
 
 def prepare(
@@ -95,16 +115,13 @@ def prepare(
     mirror: str | None = None,
     download: bool = True,
     partial: bool = False,
+    choices: Mapping[str, str] | None = None,
 ) -> list[Conversion]:
     """The conversions that `ocl-data convert NAME` runs. Nothing is fetched or written yet."""
-    sources = []
+    found, prefix = [], urls.normalise(out or default_prefix())
     for kind in registry.find(name):
         own = {field.name for field in dataclasses.fields(kind)}
-        sources.append(kind(**{k: v for k, v in (options or {}).items() if k in own}))
-    known = list(dict.fromkeys(split for source in sources for split in source.all_splits()))
-    chosen = None if splits is None else choose(splits, known, f"split of {name} called")
-    conversions = []
-    for source in sources:
+        source = kind(**{k: v for k, v in (options or {}).items() if k in own})
         if not source.folder and out is None:
             raise ConfigError(f"`convert {name}` writes straight into one folder: give --out.")
         if raw and not urls.is_local(urls.normalise(raw)) and not source.raw_may_be_url:
@@ -112,14 +129,19 @@ def prepare(
         root = Path(urls.normalise(raw or Path("data", source.raw_folder)))
         if not source.folder and raw and _lies_among_raw_files(str(out), raw):
             raise ConfigError("--out lies among the files of --raw. Choose a folder outside.")
-        files = Raw(root, mirror, download, partial, Store(), given=raw)
-        if chosen is not None:
-            wanted = [split for split in source.all_splits() if split in chosen]
+        official = bool(source.folder) and not partial
+        files = Raw(root, mirror, download, partial, Store(), raw, choices or {}, official)
+        is_named = {source.name, *source.aliases} & set(name.lower().split("+"))
+        if not is_named and (lacking := source.lacking(files)):
+            log.warning("%s is not converted, since %s has no %s.", source.name, root, lacking)
         else:
-            wanted = _default_splits(source, files)
-        if wanted:
-            prefix = urls.normalise(out or default_prefix())
-            conversions.append(Conversion(source, wanted, files, prefix))
+            found.append(Conversion(source, source.splits_in(files), files, prefix))
+    known = list(dict.fromkeys(split for one in found for split in one.splits))
+    chosen = None if splits is None else choose(splits, known, f"split of {name} called")
+    conversions = []
+    for one in found:
+        wanted = _default_splits(one) if chosen is None else [s for s in one.splits if s in chosen]
+        conversions += [dataclasses.replace(one, splits=wanted)] if wanted else []
     if not conversions:
         raise ConfigError(f"--splits names no split; choose from {', '.join(known)}.")
     return conversions
@@ -131,8 +153,9 @@ def _lies_among_raw_files(out: str, raw: str) -> bool:
     return f"{target}/".startswith(f"{place}/") or (is_pattern and urls.parent(place) == target)
 
 
-def _default_splits(source: Source, raw: Raw) -> list[str]:
-    usual = [split for split in source.all_splits() if split not in source.on_request]
+def _default_splits(conversion: Conversion) -> list[str]:
+    source, raw = conversion.source, conversion.raw
+    usual = [split for split in conversion.splits if split not in source.on_request]
     if raw.online or not raw.partial:
         return usual
     present = [split for split in usual if not raw.missing(source.downloads(split))]

@@ -68,10 +68,13 @@ def wrong_format(path: Path, name: str) -> str | None:
 
 @functools.lru_cache(maxsize=16)
 def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], bytes]]:
-    """A reader for each member. Cached by `pid`, as forked processes share file positions."""
+    """A reader for each file, and for each folder with its slash.
+
+    Cached by `pid`, as forked processes share file positions.
+    """
     if zipfile.is_zipfile(archive) or archive.suffix == ".zip":
         packed = zipfile.ZipFile(archive)
-        entries = (entry for entry in packed.infolist() if not entry.is_dir())
+        entries = packed.infolist()
         return {_normalise(e.filename): functools.partial(packed.read, e) for e in entries}
 
     def read(offset: int, size: int) -> bytes:
@@ -79,12 +82,27 @@ def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[],
             return os.pread(file.fileno(), size, offset)
 
     with tarfile.open(archive, "r:") as tar:
-        members = (member for member in tar if member.isreg())
-        return {_normalise(m.name): functools.partial(read, m.offset_data, m.size) for m in members}
+        members = {m.name + "/" * m.isdir(): m for m in tar if m.name != "."}
+        for name in (name for name, m in members.items() if m.islnk() or m.issym() or m.issparse()):
+            raise DataError(f"{name} in {archive} is a link or a sparse file. Unpack the archive.")
+        kept = {_normalise(name): m for name, m in members.items() if m.isreg() or m.isdir()}
+        return {name: functools.partial(read, m.offset_data, m.size) for name, m in kept.items()}
 
 
 def _normalise(path: str) -> str:
     return path.replace("\\", "/").removeprefix("./")
+
+
+def _raise(error: OSError) -> None:
+    """For a folder that cannot be listed. Callers report an absent one themselves."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+def _empty_folders(paths: Sequence[str]) -> list[str]:
+    """Among files, and folders with their slash."""
+    filled = {path.rstrip("/").rpartition("/")[0] for path in paths if not is_junk(path)}
+    return sorted({path[:-1] for path in paths if path.endswith("/")} - filled)
 
 
 def _size_and_time(path: str | Path) -> str:
@@ -107,17 +125,20 @@ class Files:
     def where(self, path: str) -> str:
         return f"{path} in {self.root}" if self.root.is_file() else str(self.root / path)
 
+    def spelled(self, path: str) -> str:
+        """The path as it is stored. macOS stores an accent as a separate character."""
+        forms = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
+        return path if path.isascii() else next(filter(self.exists, (path, *forms)), path)
+
     def exists(self, path: str) -> bool:
         members = self._members()
         return (self.root / path).is_file() if members is None else path in members
 
     def read(self, path: str) -> bytes:
-        path, members = _normalise(path), self._members()
+        path, members = path if self.exists(path) else _normalise(path), self._members()
         if ".." in path.split("/") or path.startswith("/"):
             raise DataError(f"{path!r} points outside {self.root}. Make it relative to that.")
-        if not path.isascii():  # macOS stores an accent as a separate character.
-            spellings = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
-            path = next(filter(self.exists, (path, *spellings)), path)
+        path = self.spelled(path)
         if not self.exists(path):
             raise NotFoundError(
                 f"{self.where(path)} is missing. Restore it, or remove it from the list or the "
@@ -130,16 +151,23 @@ class Files:
         """Call `parser` with a file's bytes and with its location, for error messages."""
         return parser(self.read(path), self.where(path))
 
+    def walk(self, folder: str = "") -> tuple[list[str], list[str]]:
+        """All files below a folder, and the folders without any that is not junk. Both sorted."""
+        if (members := self._members()) is not None:
+            paths = [path for path in members if not folder or path.startswith(f"{folder}/")]
+            return sorted(p for p in paths if p[-1] != "/"), _empty_folders(paths)
+        paths, above = [], {str(self.root / folder): set[str]()}
+        for at, folders, found in os.walk(self.root / folder, onerror=_raise, followlinks=True):
+            if (real := os.path.realpath(at)) in (parents := above.pop(at)):
+                raise DataError(f"{at} is a link to a folder that holds it. Remove the link.")
+            above |= {os.path.join(at, name): parents | {real} for name in folders}
+            inside = f"{Path(at).relative_to(self.root).as_posix()}/".removeprefix("./")
+            paths += [inside, *(inside + name for name in found)]
+        return sorted(p for p in paths if p and p[-1] != "/"), _empty_folders(paths)
+
     def list(self, folder: str = "") -> list[str]:
         """The files below a folder, sorted, without hidden ones and the like (see `is_junk`)."""
-        members = self._members()
-        if members is not None:
-            paths = [path for path in members if not folder or path.startswith(f"{folder}/")]
-        else:
-            walked = os.walk(self.root / folder, followlinks=True)
-            inside = ((Path(at).relative_to(self.root).as_posix(), ns) for at, _, ns in walked)
-            paths = [_normalise(f"{at}/{name}") for at, found in inside for name in found]
-        return sorted(path for path in paths if not is_junk(path))
+        return [path for path in self.walk(folder)[0] if not is_junk(path)]
 
     def stamp(self, *paths: str) -> str:
         """A text that changes when one of these files, or a file in these folders, does."""

@@ -2,12 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from ocl_data.convert.files import Files, unpack, wrong_format
+from ocl_data.convert.masks import MaskReader
 from ocl_data.errors import DataError, NotFoundError, StorageError
 from ocl_data.storage import Store, download, urls
 
@@ -55,12 +57,25 @@ class Raw:
     partial: bool = False
     store: Store = field(default_factory=Store)
     given: str | None = None  # `--raw` as it was typed, for sources that take a URL or a pattern.
+    choices: Mapping[str, str] = field(default_factory=dict)  # `--exif` and `--mask-values`.
+    official: bool = False  # A whole published dataset, whose files need no second look.
+    found: dict[str, Any] = field(default_factory=dict)  # For a source to keep what it has read.
     _checked: set[Path] = field(default_factory=set)
 
     @property
     def online(self) -> bool:
         """Whether missing files are downloaded. For an excerpt, that needs a mirror."""
         return self.may_download and (self.mirror is not None or not self.partial)
+
+    @property
+    def exif(self) -> str | None:
+        """For `read_picture`. Published datasets are used as their pixels are stored."""
+        return self.choices.get("exif", "ignore" if self.official else None)
+
+    def mask_reader(self, files: Files, paths: Sequence[str]) -> MaskReader:
+        """For the masks of one field, which are all of `paths`."""
+        values = self.choices.get("mask_values", "ids" if self.official else None)
+        return MaskReader.of(files, paths, self.exif, values)
 
     def url(self, official: str) -> str:
         if self.mirror is None:

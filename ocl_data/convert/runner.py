@@ -40,7 +40,7 @@ class Job:
         samples_per_shard: Aim for shards of about 100 MB.
         frame_fields: Videos, whose frames get addresses of their own.
         metadata_fields: Small fields that the index keeps a copy of. None picks them by size.
-        labels: Names of classes and the like, kept in the manifest.
+        labels: Names of classes and the like, kept in the manifest. `records` may still add some.
     """
 
     splits: Sequence[str]

@@ -10,11 +10,15 @@ from ocl_data.convert.runner import Job
 from ocl_data.errors import ConfigError, suggest
 
 __all__ = ["Download", "Job", "Raw", "Source", "option"]
+PICTURES, PICTURES_AND_MASKS = ("exif",), ("exif", "mask_values")
 
 
-def option(default: Any, help: str) -> Any:
-    """A field of a source, which becomes an option of `ocl-data convert`."""
-    return dataclasses.field(default=default, metadata={"help": help})
+def option(default: Any, help: str, *, added: bool = False) -> Any:
+    """A field of a source, which becomes an option of `ocl-data convert`.
+
+    Mark one that a released source gains as `added`, so that its splits stay up to date.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, "added": added})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Source:
         on_request: Splits that are converted only when named in `--splits`.
         revision: Raise it when the output changes, so that `convert` replaces older shards.
         raw_may_be_url: It reads `raw.given` itself, so `--raw` need not be a local folder.
+        picture_options: Those of `exif` and `mask_values` that it takes from `raw`.
         example: The options that `--help` shows in its example.
     """
 
@@ -39,6 +44,7 @@ class Source:
     on_request: ClassVar[tuple[str, ...]] = ()
     revision: ClassVar[int] = 1
     raw_may_be_url: ClassVar[bool] = False
+    picture_options: ClassVar[tuple[str, ...]] = ()
     example: ClassVar[str] = "--out outputs --workers 8"
 
     @property
@@ -59,6 +65,18 @@ class Source:
     def all_splits(self) -> Sequence[str]:
         """The source's splits. Override it if they depend on its options."""
         return self.splits
+
+    def splits_in(self, raw: Raw) -> Sequence[str]:
+        """The splits that the raw files give. Override it if they depend on those."""
+        return self.all_splits()
+
+    def describe(self, raw: Raw) -> Iterable[str]:
+        """Lines that tell the user how the raw files are understood, before anything is written."""
+        return ()
+
+    def lacking(self, raw: Raw) -> str | None:
+        """For a source in another's `also`: what the raw files lack, if it should be left out."""
+        return None
 
     def downloads(self, split: str) -> Sequence[Download]:
         """The files that a split needs in the raw folder."""
@@ -95,4 +113,5 @@ def choose(names: str | Sequence[str], known: Sequence[str], what: str) -> list[
 
 def as_key(text: object) -> str:
     """A key for any name: characters that a key cannot hold are percent-encoded."""
-    return re.sub(r"[%./]|^_(?=_)", lambda sign: f"%{ord(sign[0]):02X}", str(text))
+    signs = r"[%./\udc80-\udcff]|^_(?=_)"  # Those surrogates stand for bytes that are not UTF-8.
+    return re.sub(signs, lambda sign: f"%{ord(sign[0]) & 0xFF:02X}", str(text))

@@ -64,6 +64,9 @@ def read_xml(data: bytes, where: str) -> ElementTree.Element:
 
 
 def as_utf8_json(data: bytes, where: str) -> bytes:
-    """A JSON file's own bytes, checked, and in UTF-8 without a byte order mark."""
-    read_json(text := decode_text(data, where), where)
+    """A JSON file in UTF-8, checked by the parser that will read it, which takes NaN too."""
+    try:
+        json.loads(text := decode_text(data, where))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise DataError(f"{where} is not valid JSON: {error}. Correct it.") from None
     return text.encode()

@@ -122,7 +122,8 @@ class PrepareInstanceMasks(Deterministic):
     It gives two uint8 tensors of class ids: `instance_mask` with a plane per object, and
     `segmentation_mask` with one per class. They equal, bit for bit, those of
     `InstanceMasksToDenseMasks`, `AddSegmentationMaskFromInstanceMask`, `AddEmptyMasks` and then
-    `PrepareMask`. `instance_category` is dropped.
+    `PrepareMask`. `instance_category` is dropped. So is `instance_class`, which takes its place
+    where the sample has it, and makes the tensors int32 if ids pass 255.
 
     Args:
         size: The short side, or height and width. None keeps the size.
@@ -141,20 +142,20 @@ class PrepareInstanceMasks(Deterministic):
         self._resize = PrepareMask(size, "dense", crop)
 
     def __call__(self, sample: Sample) -> Sample:
-        made = {name: value for name, value in sample.items() if name != "instance_category"}
+        made = {k: v for k, v in sample.items() if k not in ("instance_category", "instance_class")}
         if self.ignore_key and self.ignore_key in sample:
             made[self.ignore_key] = self._resize(sample[self.ignore_key]).bool()
         if "instance_mask" not in sample:
             empty = self._resize(np.zeros((1, *sample["image"].shape[:2], 1), np.uint8))
             return made | {"instance_mask": empty, "segmentation_mask": empty.clone()}
-        planes, categories = sample["instance_mask"], dense_categories(sample["instance_category"])
+        planes, categories = sample["instance_mask"], dense_categories(sample)
         objects = (self._resize(planes).numpy() != 0).view(np.uint8) * categories[:, None, None]
         merged, classes = objects.max(axis=0, initial=0), []
         for category in sorted(set(categories.tolist())):
             plane = merged == category
             # A class gets a plane if it is visible at full size, even if resizing removes it.
             if plane.any() or _is_visible(planes, categories, category):
-                classes.append(plane.view(np.uint8) * np.uint8(category))
+                classes.append(plane.view(np.uint8) * categories.dtype.type(category))
         stacked = torch.from_numpy(np.stack(classes or [merged]))
         return made | {"instance_mask": torch.from_numpy(objects), "segmentation_mask": stacked}
 

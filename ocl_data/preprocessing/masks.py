@@ -33,12 +33,18 @@ def split_dense(dense: Array) -> Array:
     return planes
 
 
-def dense_categories(categories: Any) -> Array:
-    found = np.ravel(categories)
+def dense_categories(sample: Sample, key: str = "instance_category") -> Array:
+    """The value with which each object fills its plane, as uint8.
+
+    If ids pass 255 or begin at 0, `convert coco-json` stores those values as `instance_class`.
+    """
+    if key == "instance_category" and "instance_class" in sample:
+        return np.ravel(sample["instance_class"])
+    found = np.ravel(sample[key])
     if ((found < 1) | (found > 255)).any():
         raise ValueError(
-            f"A dense mask holds categories from 1 to 255, not {found.tolist()}. Renumber them in "
-            "an earlier step."
+            f"A dense mask holds categories from 1 to 255, not {found.tolist()}. Convert it "
+            "again and add `instance_class` to the step's fields, or renumber them in a step."
         )
     return found.astype(np.uint8)
 
@@ -247,7 +253,7 @@ class InstanceMasksToDenseMasks(Deterministic):
     def __call__(self, sample: Sample) -> Sample:
         if self.instance_mask_key not in sample:
             return sample
-        categories = dense_categories(sample[self.category_key]).reshape(-1, 1, 1, 1)
+        categories = dense_categories(sample, self.category_key).reshape(-1, 1, 1, 1)
         planes = sample[self.instance_mask_key].astype(np.uint8, copy=False)
         return sample | {self.instance_mask_key: planes * categories}
 

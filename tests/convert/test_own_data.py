@@ -20,6 +20,7 @@ from tests.support.data import (
     npy,
     picture,
     snapshot,
+    write,
 )
 
 SQUARE = np.zeros((12, 16), np.uint8)
@@ -40,13 +41,6 @@ SEGMENTATIONS = {
     "empty": ([], 0 * SQUARE),
     "null": (None, 0 * SQUARE),
 }
-
-
-def write(root, files):
-    for name, data in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data)
-    return root
 
 
 def export(tmp_path, images, annotations, files, encoding="utf-8", ok=True):

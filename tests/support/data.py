@@ -99,6 +99,13 @@ def assert_described(value, entry, where=""):
         assert value == wanted, where
 
 
+def write(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    return root
+
+
 def snapshot(folder):
     """Every file below a folder, by checksum."""
     files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -108,7 +115,7 @@ def snapshot(folder):
 def cli(*args, ok=True):
     """Run a command in this process. A failure must be a message and not an exception."""
     result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
-    assert (result.exit_code == 0) == ok, result.output
+    assert ok in (None, result.exit_code == 0), result.output
     return result
 
 

@@ -5,7 +5,7 @@ eval_transforms:
   03a_preprocessing:
     _target_: ocl_data.transforms.Map
     batch_transform: false
-    fields: [image, instance_mask, instance_category]
+    fields: [image, instance_mask, instance_category, instance_class]
     transform:
       _target_: ocl_data.preprocessing.PrepareInstanceMasks
       size: ${dataset.mask_size}

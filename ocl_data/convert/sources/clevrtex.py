@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from ocl_data.convert import pictures
-from ocl_data.convert.files import Files
-from ocl_data.convert.source import Download, Job, Raw, Source
+from ocl_data.convert import notes
+from ocl_data.convert.masks import MaskReader
+from ocl_data.convert.pictures import read_picture
+from ocl_data.convert.source import PICTURES_AND_MASKS, Download, Job, Raw, Source
 from ocl_data.convert.text import as_utf8_json
 from ocl_data.types import Sample
 
@@ -14,20 +15,20 @@ _HOST = "https://thor.robots.ox.ac.uk/datasets/clevrtex"
 _KEEP = ("*[0-9].json", "*_flat.png", "*_" + "[0-9]" * 6 + ".png")  # Not the other render passes.
 
 
-def _make(record: tuple[int, Files, str]) -> Sample:
-    number, files, stem = record
-    image = files.read(f"{stem}.png")
-    mask = files.parse(f"{stem}_flat.png", pictures.read_ids)
-    pictures.check_size(image, mask.shape[0], mask.shape[1], files.where(f"{stem}.png"))
-    scene = files.parse(f"{stem}.json", as_utf8_json)
-    named = {"__key__": f"{number:06d}", "__origin__": f"{stem}.png"}
-    return named | {"image.png": image, "mask.npy.gz": mask, "scene.json": scene}
+def _make(record: tuple[int, MaskReader, str]) -> Sample:
+    number, masks, stem = record
+    mask = masks(f"{stem}_flat.png")
+    image = read_picture(masks.files, f"{stem}.png", masks.exif, [mask.annotated])
+    scene = masks.files.parse(f"{stem}.json", as_utf8_json)
+    origin = notes.origin(f"{stem}.png", image.note, mask.note)
+    named = {"__key__": f"{number:06d}", "__origin__": origin}
+    return named | {"image.png": image.data, "mask.npy.gz": mask.ids, "scene.json": scene}
 
 
 class ClevrTex(Source):
     """ClevrTex, in its authors' splits."""
 
-    name, aliases = "clevrtex", ("clevrtex_full",)
+    name, aliases, picture_options = "clevrtex", ("clevrtex_full",), PICTURES_AND_MASKS
     variant: ClassVar[str] = "clevrtex_full"
     count: ClassVar[int] = 50_000
 
@@ -40,12 +41,12 @@ class ClevrTex(Source):
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         parts = list(dict.fromkeys(map(raw.open, self.downloads(""))))
-        found = {
-            int(match[2]): (int(match[2]), files, match[1])
-            for files in parts
-            for path in files.list(self.variant)
-            if (match := re.fullmatch(r"(.*_(\d{6}))\.png", path))
-        }
+        found: dict[int, tuple[int, MaskReader, str]] = {}
+        for files in parts:
+            paths = files.list(self.variant)
+            masks = raw.mask_reader(files, [path for path in paths if path.endswith("_flat.png")])
+            matches = filter(None, (re.fullmatch(r"(.*_(\d{6}))\.png", path) for path in paths))
+            found |= {int(match[2]): (int(match[2]), masks, match[1]) for match in matches}
         scenes = [found[number] for number in sorted(found)]
         raw.expect(len(scenes), self.count, str(raw.root / self.variant))
         tenth, fifth = int(0.1 * len(scenes)), int(0.2 * len(scenes))

@@ -4,14 +4,16 @@ import functools
 import logging
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
+from typing import Any
 
-from ocl_data.convert import coco_format, pictures
+from ocl_data.convert import coco_format
 from ocl_data.convert.coco_format import Annotations, Image, MakeSample, Record
 from ocl_data.convert.files import Files
-from ocl_data.convert.source import Download, Job, Raw, Source, choose, option
+from ocl_data.convert.pictures import Annotated, read_picture
+from ocl_data.convert.source import PICTURES, Download, Job, Raw, Source, choose, option
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import DataError
 from ocl_data.types import Sample
@@ -58,12 +60,12 @@ def _zip(folder: str, name: str, provides: str) -> Download:
     return Download(f"{_HOST}/{folder}/{name}.zip", size, checksum, provides, official=official)
 
 
-def _make_with_class_map(images: Files, maps: Files, record: Record) -> Sample:
-    path = f"val2017/{record.image.file_name.rpartition('.')[0]}.png"
-    data = maps.read(path)
-    if record.image.height and record.image.width:
-        pictures.check_size(data, record.image.height, record.image.width, path)
-    return MakeSample(images, "val2017")(record) | {"stuffthings_mask.png": data}
+def _make_with_class_map(make: MakeSample, maps: Files, record: Record) -> Sample:
+    image = record.image
+    size = (image.height, image.width) if image.height and image.width else None
+    path = f"val2017/{image.file_name.rpartition('.')[0]}.png"
+    found = read_picture(maps, path, "ignore", [Annotated("its annotation", size)])
+    return make(record) | {"stuffthings_mask.png": found.data}
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Coco(Source):
     aliases = ("coco2017", "coco_nocrowd")
     splits = ("train", "val", "val_nocrowd", "test", "unlabeled")
     on_request = ("unlabeled",)
+    picture_options = PICTURES
 
     annotations: str | None = option(
         None, "Any of instances,stuff,captions, or none. Default: all that can be had."
@@ -119,24 +122,34 @@ class Coco(Source):
                 elif kind != "image_info":
                     log.warning("%s has no %s; converting without it.", raw.root, file.provides)
             inputs = [images.stamp(subset), {k: f.stamp(path) for k, (f, path) in found.items()}]
-            make: Callable[[Record], Sample] = MakeSample(images, subset)
+            make: Any = MakeSample(images, subset, raw.exif)
             if split == "val_nocrowd" and raw.has(_MAPS):
                 maps = raw.open(_MAPS)
-                make = functools.partial(_make_with_class_map, images, maps)
+                make = functools.partial(_make_with_class_map, make, maps)
                 inputs.append(maps.stamp("val2017"))
             elif split == "val_nocrowd":
                 log.warning("%s has no %s; converting without its masks.", raw.root, _MAPS.name)
-            records = functools.partial(self._records, raw, split, images, found)
-            yield Job.of(split, records, make, inputs, 500, metadata_fields=coco_format.METADATA)
+            labels: dict[str, Any] = {}  # Filled when the annotations are read, which is slow.
+            records = functools.partial(self._records, raw, split, images, found, labels)
+            metadata = coco_format.METADATA
+            yield Job.of(split, records, make, inputs, 500, metadata_fields=metadata, labels=labels)
 
     def _records(
-        self, raw: Raw, split: str, images: Files, found: dict[str, tuple[Files, str]]
+        self,
+        raw: Raw,
+        split: str,
+        images: Files,
+        found: dict[str, tuple[Files, str]],
+        labels: dict[str, Any],
     ) -> list[Record]:
         subset, annotations = self._subset(split), Annotations()
         for kind, (files, path) in found.items():
             prefix = "stuff" if kind == "stuff" else "instance"
             crowds, where = split != "val_nocrowd", files.where(path)
             annotations.add(files.parse(path, decode_text), where, prefix, crowds)
+            if kind in ("instances", "stuff"):
+                labels[f"{prefix}_category"] = annotations.labels()["instance_category"]
+                annotations.categories = {}
         listed = annotations.images.values() if found else _images_by_file_name(images, subset)
         ordered = sorted(listed, key=lambda image: (len(str(image.id)), str(image.id)))
         random.Random(_ORDER_SEED).shuffle(ordered)

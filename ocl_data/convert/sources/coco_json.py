@@ -1,42 +1,106 @@
 """A user's own export in COCO's format."""
 
+import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ocl_data.convert.coco_format import METADATA, Annotations, MakeSample
+from ocl_data.convert.coco_format import METADATA, Annotations, Image, MakeSample
 from ocl_data.convert.files import Files
-from ocl_data.convert.source import Job, OwnSource, Raw, option
+from ocl_data.convert.source import PICTURES, Job, OwnSource, Raw, option
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, DataError, NotFoundError
+
+log = logging.getLogger(__name__)
+
+
+def _tail_in(files: Files, name: str) -> str | None:
+    """The longest end of a path that is a file in `files`."""
+    parts = name.split("/")
+    tails = ("/".join(parts[start:]) for start in range(len(parts)) if parts[start])
+    inside = (files.spelled(tail) for tail in tails if ".." not in tail.split("/"))
+    return next(filter(files.exists, inside), None)
+
+
+def _locate(files: Files, images: Sequence[Image], where: str) -> None:
+    """Make file names relative to `files`. Tools write them as they were on their own machine."""
+    names = [image.file_name.replace("\\", "/").removeprefix("./") for image in images]
+    tails = [_tail_in(files, name) for name in names]
+    plain = [
+        tail is not None and tail.count("/") == name.count("/")
+        for tail, name in zip(tails, names, strict=True)
+    ]
+    owners, some_plain = dict[str, str](), any(plain)
+    for image, name, tail, is_plain in zip(images, names, tails, plain, strict=True):
+        is_absolute = name.startswith("/") or name[1:3] == ":/" or "://" in name
+        if os.path.isabs(name) and Path(name).parent.resolve().is_relative_to(files.root):
+            tail = (
+                Path(name).parent.resolve().relative_to(files.root) / Path(name).name
+            ).as_posix()
+        elif tail is None and is_absolute:
+            raise NotFoundError(
+                f"{where} names the absolute path {image.file_name!r}, and no end of it is a file "
+                f"in {files.root}. Give --images the folder that holds it."
+            )
+        elif tail is None or (some_plain and not (is_plain or is_absolute)):
+            continue  # Reading it says what is wrong.
+        if (other := owners.setdefault(tail, name)) != name:
+            raise DataError(
+                f"{where} names {other!r} and {name!r}, which both come down to {tail} in "
+                f"{files.root}. Give --images a folder that holds both under their own folders."
+            )
+        image.file_name = tail
 
 
 @dataclass(frozen=True)
 class CocoJson(OwnSource):
     """Your own images with annotations in COCO's format, keyed by image id."""
 
-    name = "coco-json"
+    name, revision, picture_options = "coco-json", 2, PICTURES
     example = "--annotations train.json --images images --out outputs/mine/train"
 
     annotations: str | None = option(None, "The JSON file.")
-    images: str | None = option(None, "The folder or zip that its file names are relative to.")
+    images: str | None = option(None, "The folder or zip that holds the files that it names.")
+    fill_boxes: bool = option(False, "An object without an outline fills its box.", added=True)
 
-    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+    def _read(self, raw: Raw) -> tuple[Path, Files, Annotations]:
         if self.annotations is None or self.images is None:
             raise ConfigError("`convert coco-json` needs --annotations FILE and --images DIR.")
         path, files = Path(self.annotations).resolve(), Files(Path(self.images).resolve())
         if not (path.is_file() and files.root.exists()):
             raise NotFoundError(f"{files.root if path.is_file() else path} does not exist.")
-        found = Annotations()
-        found.add(decode_text(path.read_bytes(), str(path)), str(path))
-        if not (images := list(found.images.values())):
-            raise DataError(f"{path} lists no images. Check that it is the right file.")
+        if "annotations" not in raw.found:
+            found = raw.found["annotations"] = Annotations()
+            found.add(decode_text(path.read_bytes(), str(path)), str(path))
+            if not found.images:
+                raise DataError(f"{path} lists no images. Check that it is the right file.")
+            _locate(files, list(found.images.values()), str(path))
+        return path, files, raw.found["annotations"]
+
+    def describe(self, raw: Raw) -> Iterator[str]:
+        path, files, found = self._read(raw)
+        first = next(iter(found.images.values())).file_name
+        yield f"Images: {len(found.images):,}, such as {files.where(first)}"
+        yield f"Objects: {found.objects:,} in {len(found.categories):,} named categories"
+        if found.zero_class is not None:
+            yield f"In masks of classes, 0 is the background and category 0 is {found.zero_class}"
+        if found.outlined < found.objects and not self.fill_boxes:
+            log.warning(
+                "%s: %d of %d objects have no outline, so their masks are empty. With "
+                "--fill-boxes, their boxes become their masks.",
+                *(path, found.objects - found.outlined, found.objects),
+            )
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        path, files, found = self._read(raw)
+        images = list(found.images.values())
         yield Job.of(
             "",
             lambda: found.records(images),
-            MakeSample(files),
+            MakeSample(files, "", raw.exif, self.fill_boxes),
             [Files(path).stamp(), files.stamp(*(i.file_name.replace("\\", "/") for i in images))],
             samples_per_shard=500,
             metadata_fields=METADATA,
-            labels={"instance_category": {str(n): name for n, name in found.categories.items()}},
+            labels=found.labels(),
         )

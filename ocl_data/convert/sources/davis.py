@@ -6,9 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from ocl_data.convert import pictures
-from ocl_data.convert.files import Files
-from ocl_data.convert.source import Download, Job, Raw, Source, as_key
+from ocl_data.convert import notes
+from ocl_data.convert.masks import MaskReader
+from ocl_data.convert.pictures import read_picture, video_entry
+from ocl_data.convert.source import PICTURES_AND_MASKS, Download, Job, Raw, Source, as_key
 from ocl_data.convert.text import read_list
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.types import Sample
@@ -17,26 +18,28 @@ _HOST = "https://data.vision.ee.ethz.ch/csergi/share/davis"
 _COUNTS = {"train": 60, "val": 30}
 
 
-def _make(files: Files, masks: str, sequence: str) -> Sample:
-    folder = f"DAVIS/JPEGImages/480p/{sequence}"
+def _make(masks: MaskReader, annotations: str, sequence: str) -> Sample:
+    files, folder = masks.files, f"DAVIS/JPEGImages/480p/{sequence}"
     if not (paths := files.list(folder)):
         raise NotFoundError(f"{files.where(folder)} has no frames, but is listed. Restore it.")
-    frames, planes = [], []
+    frames, found = [], []
     for number, path in enumerate(paths):
         if path != f"{folder}/{number:05d}.jpg":
             raise DataError(f"{files.where(folder)} lacks frame {number:05d}.jpg. Restore it.")
-        frames.append(files.read(path))
-        planes.append(files.parse(f"{masks}/{sequence}/{number:05d}.png", pictures.read_ids))
-        for height, width, _ in (planes[0].shape, planes[-1].shape):
-            pictures.check_size(frames[-1], height, width, files.where(path))
-    named = {"__key__": as_key(sequence), "__origin__": folder}
-    return named | {"video.jpg": frames, "segmentations": np.stack(planes)}
+        found.append(masks(f"{annotations}/{sequence}/{number:05d}.png"))
+        frames.append(
+            read_picture(files, path, masks.exif, [found[0].annotated, found[-1].annotated])
+        )
+    origin = notes.origin(folder, *(one.note for one in (*frames, *found)))  # type: ignore[attr-defined]
+    named = {"__key__": as_key(sequence), "__origin__": origin}
+    ids = np.stack([mask.ids for mask in found])
+    return named | video_entry("video", frames, files.where(folder)) | {"segmentations": ids}
 
 
 class Davis(Source):
     """DAVIS 2017 with the masks of its semi-supervised task."""
 
-    name, splits = "davis", tuple(_COUNTS)
+    name, splits, picture_options = "davis", tuple(_COUNTS), PICTURES_AND_MASKS
     archive: ClassVar[Download] = Download(
         f"{_HOST}/DAVIS-2017-trainval-480p.zip",
         832766765,
@@ -49,7 +52,8 @@ class Davis(Source):
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         files = raw.open(self.archive)
-        make, inputs = functools.partial(_make, files, self.archive.provides), files.stamp("DAVIS")
+        masks = raw.mask_reader(files, files.list(self.archive.provides))
+        make, inputs = functools.partial(_make, masks, self.archive.provides), files.stamp("DAVIS")
         for split in splits:
             path = f"DAVIS/ImageSets/2017/{split}.txt"
             sequences = files.parse(path, read_list)

@@ -1,22 +1,27 @@
 """Pascal VOC (Everingham et al., 2010), and its extension by SBD (Hariharan et al., 2011)."""
 
+import contextlib
 import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from ocl_data.convert import pictures
+from ocl_data.convert import notes
 from ocl_data.convert.files import Files
-from ocl_data.convert.source import Download, Job, Raw, Source, as_key
+from ocl_data.convert.masks import Mask, MaskReader
+from ocl_data.convert.pictures import Annotated, Size, read_picture
+from ocl_data.convert.source import PICTURES_AND_MASKS, Download, Job, Raw, Source, as_key
 from ocl_data.convert.text import read_list, read_xml
 from ocl_data.errors import DataError, import_extra
-from ocl_data.types import Array, Sample
+from ocl_data.types import Sample
 
 _CLASSES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse
 motorbike person pottedplant sheep sofa train tvmonitor""".split()  # noqa: SIM905
+_MASKS = {"class": ("Class", "cls"), "instance": ("Object", "inst")}  # In VOC, and in SBD.
 _POSES = ["frontal", "rear", "left", "right", "unspecified"]
 _HOST = "https://thor.robots.ox.ac.uk/pascal/VOC"
 _SBD_ROOT = "benchmark_RELEASE/dataset"
@@ -65,18 +70,38 @@ def _flag(element: Element, name: str) -> bool:
     return text == "true" or (text not in ("false", "unspecified") and float(text) != 0)
 
 
-def _objects(root: Element | None) -> Sample:
+def _number(name: str, known: Sequence[str], what: str) -> int:
+    if name not in known:
+        raise ValueError(f"{name!r} is none of VOC's {what}, which are {', '.join(known)}")
+    return known.index(name)
+
+
+def _size(root: Element) -> Size | None:
+    """None if it is absent or 0, as some tools write it."""
+    height, width = (int(float(_text(root, f"size/{side}", "0"))) for side in ("height", "width"))
+    return (height, width) if height and width else None
+
+
+@contextlib.contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError) as error:
+        raise DataError(f"{where} cannot be used: {error}. Correct it.") from None
+
+
+def _objects(root: Element | None, size: Size) -> Sample:
     """An annotation's objects. A person's parts, which are nested in it, are left out."""
     found = [] if root is None else root.findall("object")
     boxes = np.zeros((len(found), 4), np.float32)
     for box, entry in zip(boxes, found, strict=True):
-        assert root is not None
         corners = [float(_text(entry, f"bndbox/{c}")) for c in ("ymin", "xmin", "ymax", "xmax")]
-        size = [float(_text(root, f"size/{side}")) for side in ("height", "width")]
         box[:] = np.divide(corners, size * 2)
-    labels = np.array([_CLASSES.index(_text(entry, "name")) for entry in found], np.int64)
+    if not np.isfinite(boxes).all():
+        raise ValueError("a corner of a box is not a number")
+    labels = np.array([_number(_text(one, "name"), _CLASSES, "classes") for one in found], np.int64)
     difficult = np.array([_flag(entry, "difficult") for entry in found], bool)
-    poses = [_POSES.index(_text(entry, "pose", "unspecified")) for entry in found]
+    poses = [_number(_text(entry, "pose", "unspecified"), _POSES, "poses") for entry in found]
     return {
         "labels": np.unique(labels).tolist(),
         "labels_no_difficult": np.unique(labels[~difficult]).tolist(),
@@ -90,19 +115,60 @@ def _objects(root: Element | None) -> Sample:
     }
 
 
-def _sbd_mask(sbd: Files, kind: str, image_id: str) -> Array:
+def _sbd_mask(sbd: Files, kind: str, image_id: str) -> Mask:
     path = f"{_SBD_ROOT}/{kind}/{image_id}.mat"
     load, data = import_extra("scipy.io", "sbd").loadmat, sbd.read(path)
     try:
         ids = load(io.BytesIO(data))[f"GT{kind}"]["Segmentation"][0][0]
-        return np.asarray(ids, np.uint8)[..., None]
+        return Mask(np.asarray(ids, np.uint8)[..., None], Annotated(f"its mask {path}", ids.shape))
     except Exception as error:
         raise DataError(
             f"{sbd.where(path)} is not an SBD mask ({error!r}). Fetch it again."
         ) from error
 
 
+@dataclass(frozen=True)
+class _MakeSample:
+    voc: Files
+    root: str
+    labelled: bool
+    official: bool
+    exif: str | None
+    readers: Mapping[str, MaskReader]
+
+    def __call__(self, record: tuple[str, Files | None]) -> Sample:
+        image_id, sbd = record
+        path = f"{self.root}/JPEGImages/{image_id}.jpg"
+        xml = f"{self.root}/Annotations/{image_id}.xml"
+        root = self.voc.parse(xml, read_xml) if self.labelled else None
+        with _reading(self.voc.where(xml)):
+            size = None if root is None else _size(root)
+        masks = {
+            field: _sbd_mask(sbd, kind, image_id)
+            if sbd
+            else self.readers[field](f"{self.root}/Segmentation{folder}/{image_id}.png")
+            for field, (folder, kind) in _MASKS.items()
+            if field in self.readers
+        }
+        annotations = [mask.annotated for mask in masks.values()]
+        if root is not None and not self.official:
+            annotations.append(Annotated(f"the size in {xml}", size))
+        image = read_picture(self.voc, path, self.exif, annotations)
+        with _reading(self.voc.where(xml)):
+            sample = _objects(root, size or image.size)
+        sample |= {f"segmentation-{field}.npy.gz": mask.ids for field, mask in masks.items()}
+        noted = [image.note, *(mask.note for mask in masks.values())]
+        if root is not None and size != image.size:
+            noted.append(notes.OTHER_SIZE if size else notes.NO_SIZE)
+        sample |= {"__key__": as_key(image_id), "__origin__": notes.origin(path, *noted)}
+        return sample | {
+            "image-filename": f"{image_id}.jpg",
+            f"image.{image.extension}": image.data,
+        }
+
+
 class _Voc(Source):
+    picture_options = PICTURES_AND_MASKS
     root: ClassVar[str] = "VOCdevkit/VOC2012"
     task: ClassVar[str] = "Segmentation"
     counts: ClassVar[Mapping[str, int]]
@@ -118,16 +184,26 @@ class _Voc(Source):
             return [_TRAINVAL_2012, _SBD]
         return [_TEST_2012 if split == "test" else _TRAINVAL_2012]
 
+    def lacking(self, raw: Raw) -> str | None:
+        lists, archive = f"{self.root}/ImageSets/{self.task}", self.downloads("val")[0]
+        return lists if raw.has(archive) and not raw.open(archive).list(lists) else None
+
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
         if "trainaug" in splits:
             import_extra("scipy.io", "sbd")
         for split in splits:
             voc, *rest = map(raw.open, self.downloads(split))
             sbd = rest[0] if rest else None
+            labelled = split != "test" or self.root.endswith("2007")
+            readers = {
+                field: raw.mask_reader(voc, voc.list(f"{self.root}/Segmentation{folder}"))
+                for field, (folder, _) in _MASKS.items()
+                if self.task == "Segmentation"
+            }
             yield Job.of(
                 split,
                 functools.partial(self._records, raw, voc, sbd, split),
-                functools.partial(self._make, voc, split),
+                _MakeSample(voc, self.root, labelled, raw.official, raw.exif, readers),
                 inputs=[voc.stamp(self.root), sbd and sbd.stamp(_SBD_ROOT)],
                 metadata_fields=("labels", "labels_no_difficult"),
                 labels={"labels": _CLASSES, "objects.pose": _POSES},
@@ -146,28 +222,6 @@ class _Voc(Source):
             records += [(name, sbd) for name in dict.fromkeys(train + val) if name not in taken]
         raw.expect(len(records), self.counts[split], f"The {split} list in {voc.where(lists)}")
         return records
-
-    def _make(self, voc: Files, split: str, record: tuple[str, Files | None]) -> Sample:
-        image_id, sbd = record
-        path = f"{self.root}/JPEGImages/{image_id}.jpg"
-        xml = f"{self.root}/Annotations/{image_id}.xml"
-        name, image = pictures.image_entry("image", path, voc.read(path), voc.where(path))
-        labelled = split != "test" or self.root.endswith("2007")
-        root = voc.parse(xml, read_xml) if labelled else None
-        try:
-            sample = _objects(root)
-        except ValueError as error:
-            raise DataError(
-                f"{voc.where(xml)} is not a VOC annotation: {error}. Correct it."
-            ) from None
-        kinds = {"class": ("Class", "cls"), "instance": ("Object", "inst")}
-        for field, (folder, kind) in kinds.items() if self.task == "Segmentation" else ():
-            png = f"{self.root}/Segmentation{folder}/{image_id}.png"
-            mask = _sbd_mask(sbd, kind, image_id) if sbd else voc.parse(png, pictures.read_ids)
-            pictures.check_size(image, mask.shape[0], mask.shape[1], voc.where(path))
-            sample[f"segmentation-{field}.npy.gz"] = mask
-        sample |= {"__key__": as_key(image_id), "__origin__": path}
-        return sample | {"image-filename": f"{image_id}.jpg", name: image}
 
 
 class Voc2007(_Voc):

@@ -7,10 +7,11 @@ from typing import ClassVar
 import msgspec
 import numpy as np
 
-from ocl_data.convert import pictures, rle
+from ocl_data.convert import notes, rle
 from ocl_data.convert.coco_format import Category
 from ocl_data.convert.files import Files
-from ocl_data.convert.source import Download, Job, Raw, Source
+from ocl_data.convert.pictures import Annotated, read_picture, video_entry
+from ocl_data.convert.source import PICTURES, Download, Job, Raw, Source
 from ocl_data.convert.text import decode_text, read_json
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.types import Sample
@@ -40,12 +41,12 @@ class _File(msgspec.Struct):
     categories: list[Category] = []
 
 
-def _make(files: Files, record: tuple[_Video, list[_Track]]) -> Sample:
+def _make(files: Files, exif: str | None, record: tuple[_Video, list[_Track]]) -> Sample:
     video, tracks = record
     paths = [f"train/JPEGImages/{name}" for name in video.file_names]
-    frames = list(map(files.read, paths))
-    for path, frame in zip(paths, frames, strict=True):
-        pictures.check_size(frame, video.height, video.width, files.where(path))
+    annotated = [Annotated("its annotation", (video.height, video.width))]
+    frames = [read_picture(files, path, exif, annotated) for path in paths]
+    folder = paths[0].rpartition("/")[0]
     tracks = tracks or [_Track(video.id, 0, [msgspec.Raw(b"null")] * len(frames))]
     masks = np.zeros((len(frames), len(tracks), video.height, video.width), np.uint8)
     boxes = np.zeros((len(frames), len(tracks), 4), np.float32)
@@ -66,8 +67,8 @@ def _make(files: Files, record: tuple[_Video, list[_Track]]) -> Sample:
             ) from error
     return {
         "__key__": str(video.id),
-        "__origin__": paths[0].rpartition("/")[0],
-        "video.jpg": frames,
+        "__origin__": notes.origin(folder, *(frame.note for frame in frames)),
+        **video_entry("video", frames, files.where(folder)),
         "segmentations": masks[..., None],
         "instance_bbox": boxes,
         "instance_category": np.array([track.category_id for track in tracks], np.uint8),
@@ -78,7 +79,7 @@ def _make(files: Files, record: tuple[_Video, list[_Track]]) -> Sample:
 class Ytvis2021(Source):
     """YouTube-VIS 2021, in VideoSAUR's splits. It must be fetched by hand."""
 
-    name = "ytvis2021"
+    name, picture_options = "ytvis2021", PICTURES
     splits: ClassVar[tuple[str, ...]] = ("train", "val")
     counts: ClassVar[Mapping[str, int]] = {"train": 2685, "val": 300}
     annotations: ClassVar[str] = "train/instances.json"
@@ -112,7 +113,7 @@ class Ytvis2021(Source):
                 yield Job.of(
                     split,
                     chosen.copy,
-                    functools.partial(_make, files),
+                    functools.partial(_make, files, raw.exif),
                     inputs=[files.stamp(_ARCHIVE.provides), holder.stamp(self.annotations)],
                     samples_per_shard=32,
                     frame_fields=("segmentations",),

@@ -1,0 +1,55 @@
+"""Notes on what a conversion did to a sample's files, or found odd in them.
+
+A note is part of the sample's origin. So it stays in the index, where `ocl-data get` shows it, and
+can be counted at the end, whichever process or earlier run made the sample.
+"""
+
+import logging
+import os
+
+from ocl_data.shards.index import Index
+
+log = logging.getLogger(__name__)
+TURNED = "turned upright"
+SIDEWAYS = "EXIF orientation not applied"
+CUT_TO_8_BITS = "cut to 8 bits"
+WHITE_IS_1 = "mask value 255 stored as 1"
+ONLY_VOID = "mask of only 0 and 255"
+FROM_COLOURS = "mask colours stored as ids"
+OTHER_PALETTE = "mask with another palette"
+NO_SIZE = "no size in the annotation"
+OTHER_SIZE = "another size in the annotation"
+_MEANINGS = {
+    TURNED: "had an EXIF orientation, and are stored upright as lossless PNG, which is larger. "
+    "`--exif ignore` keeps the files and their pixels as they are",
+    SIDEWAYS: "have an EXIF orientation that is not applied, so they do not load upright",
+    CUT_TO_8_BITS: "have 16-bit colour, of which the upper 8 bits are stored. To keep all, save "
+    "them as PNG",
+    WHITE_IS_1: "have masks of 0 and 255, stored as 0 and 1, since 255 means void. If it is void "
+    "here too, pass `--mask-values ids`",
+    ONLY_VOID: "have masks of only 0 and 255 among masks of ids, and 255 is kept as void. If it "
+    "marks an object, pass `--mask-values binary`",
+    FROM_COLOURS: "have masks in colour, stored as the ids that those colours have in the palette",
+    OTHER_PALETTE: "have masks whose palette differs from that of the first mask. Their indices "
+    "are stored. If the colours carry the meaning, list them in `--mask-values`",
+    NO_SIZE: "have no size in their annotation, so boxes are relative to the picture's own",
+    OTHER_SIZE: "have another size in their annotation, to which their boxes are relative",
+}
+
+
+def origin(source: str, *notes: str) -> str:
+    """A sample's `__origin__`. Empty notes are left out."""
+    text = os.fsencode(source).decode(errors="backslashreplace")  # A name may not be UTF-8.
+    return text + "".join(f" [{note}]" for note in dict.fromkeys(notes) if note)
+
+
+def report(index: Index, where: str) -> None:
+    """Warn once of each kind of note in a split."""
+    origins = index.arrays["origins"].tobytes()
+    for note, meaning in _MEANINGS.items():
+        if (at := origins.find(tag := f" [{note}]".encode())) >= 0:
+            row = int(index.arrays["origins_starts"].searchsorted(at, "right")) - 1
+            first = index.text("origins", row).partition(" [")[0]
+            log.warning(
+                "%s: %d sample(s), such as %s, %s.", where, origins.count(tag), first, meaning
+            )
