@@ -40,7 +40,7 @@ class Annotation(msgspec.Struct, gc=False):
 
 class Category(msgspec.Struct):
     id: int
-    name: str = ""
+    name: str | None = None
 
 
 class _File(msgspec.Struct):
@@ -84,7 +84,7 @@ class Annotations:
             twice = next(image.id for image in file.images if own[str(image.id)] is not image)
             raise DataError(f"{where} has two images with the id {twice!r}. Renumber one.")
         self.images = own | self.images
-        self.categories |= {category.id: category.name for category in file.categories or ()}
+        self.categories |= {category.id: category.name or "" for category in file.categories or ()}
         for number, entry in enumerate(file.annotations or ()):
             at = f"{where}: annotation {number}"
             if str(entry.image_id) not in own:

@@ -11,6 +11,7 @@ import msgspec
 from ocl_data.errors import DataError
 
 T = TypeVar("T")
+_NOT_A_NUMBER = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity')  # Or a whole string.
 
 
 def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
@@ -37,7 +38,12 @@ def read_list(data: bytes, where: str) -> list[str]:
 
 
 def read_json(text: str, where: str, shape: type[T] | Any = Any) -> T:
-    """Parse JSON into `shape`, a msgspec type. Numbers may be written as `3.0` or `"3"`."""
+    """Parse JSON into `shape`, a msgspec type. Numbers may be written as `3.0` or `"3"`.
+
+    NaN and Infinity, which Python writes although JSON lacks them, are read as null.
+    """
+    if "NaN" in text or "Infinity" in text:
+        text = _NOT_A_NUMBER.sub(lambda match: match[1] or "null", text)
     try:
         parsed: T = msgspec.json.decode(text, type=shape, strict=False)
         return parsed

@@ -294,6 +294,13 @@ def test_cocos_own_class_names(coco):
     assert len(labels["instance_category"]) == 80 and "1" not in labels["stuff_category"]
 
 
+def test_nan_in_an_export_is_an_absent_number(tmp_path):
+    tree = in_coco(tmp_path, picture(), saved(IDS), area=float("nan"), caption='a "NaN", NaN')
+    converted(tmp_path, tree)
+    [sample] = open_shards(tmp_path / "out")
+    assert sample["instance_area"].tolist() == [24] and sample["caption"] == ['a "NaN", NaN']
+
+
 def test_json_with_nan_beside_a_picture(tmp_path):
     raw = write(tmp_path / "raw", {"p.jpg": picture(), "p.json": b'{"depth": NaN}'})
     convert("folder", raw=raw, out=tmp_path / "out")

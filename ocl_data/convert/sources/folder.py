@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ def _other_file(files: Files, field: str, path: str) -> tuple[str, Any]:
     name = extension if extension.partition(".")[0] == field else f"{field}.{extension}"
     kind = "" if extension.endswith(".gz") else codec_of(name).kind
     if kind in ("text", "int"):
-        return name, TextFile(decode_text(data, where).replace("\r\n", "\n").encode())
+        return name, TextFile(re.sub("\r\n?", "\n", decode_text(data, where)).encode())
     return name, as_utf8_json(data, where) if kind == "json" else data
 
 

@@ -32,7 +32,7 @@ class _Track(msgspec.Struct):
     category_id: int
     segmentations: list[msgspec.Raw]
     bboxes: list[tuple[float, float, float, float] | None] = []
-    iscrowd: bool = False
+    iscrowd: bool | float | None = None
 
 
 class _File(msgspec.Struct):
@@ -72,7 +72,7 @@ def _make(files: Files, exif: str | None, record: tuple[_Video, list[_Track]]) -
         "segmentations": masks[..., None],
         "instance_bbox": boxes,
         "instance_category": np.array([track.category_id for track in tracks], np.uint8),
-        "instance_iscrowd": np.array([track.iscrowd for track in tracks]),
+        "instance_iscrowd": np.array([bool(track.iscrowd) for track in tracks]),
     }
 
 
@@ -117,7 +117,9 @@ class Ytvis2021(Source):
                     inputs=[files.stamp(_ARCHIVE.provides), holder.stamp(self.annotations)],
                     samples_per_shard=32,
                     frame_fields=("segmentations",),
-                    labels={"instance_category": {str(c.id): c.name for c in found.categories}},
+                    labels={
+                        "instance_category": {str(c.id): c.name or "" for c in found.categories}
+                    },
                 )
 
 
