@@ -10,9 +10,8 @@ from ocl_data.loading.chain import apply_steps, by_kind, may_draw, named_steps
 from ocl_data.loading.collate import collate, map_leaves
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
-from ocl_data.plan.seeds import derive_seed
 from ocl_data.transforms.base import Transform
-from ocl_data.transforms.context import Context
+from ocl_data.transforms.context import Context, seed_of_key
 from ocl_data.transforms.functions import Map
 from ocl_data.transforms.streams import batched
 from ocl_data.types import Sample
@@ -50,7 +49,7 @@ class Compute:
     def _group(self, samples: list[Sample], monitor: Monitor) -> list[Sample]:
         (sample_steps, steps), made = by_kind(self.steps), []
         for sample in samples:
-            reseed(derive_seed(sample["__key__"]))
+            reseed(seed_of_key(sample["__key__"]))
             made.append(apply_steps(sample_steps, sample, monitor))
         results = list(map(self._added, samples, made))
         if not steps:

@@ -10,14 +10,28 @@ from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.shards.catalog import Table, field_of
 from ocl_data.shards.encoding import Encoded, encode_sample, key_text
 from ocl_data.shards.index import Row
+from ocl_data.shards.naming import BARE, Naming, group_of
 from ocl_data.storage import Store, urls
 from ocl_data.types import Url
 
 log = logging.getLogger(__name__)
 
 
-def _lost_fields(old: Row, new: Encoded) -> set[str]:
-    return {field_of(m.name) for m in old.members} - {field_of(blob.name) for blob in new.blobs}
+def _fields_by_name(table: Table, new: Iterable[Encoded]) -> dict[str, str]:
+    """The field of each old and new member, so that a new `0.jpg` can replace an old `0.png`."""
+    old, samples = table.naming([""]), {tuple(blob.name for blob in one.blobs) for one in new}
+    names = sorted(set(old.names).union(*samples))
+    crowded = old.crowded.union(*(Naming.of_sample(sample).crowded for sample in samples))
+    used = {group_of(name) for name in old.names if name not in old.as_bytes}
+    as_bytes = old.as_bytes | {name for name in names if group_of(name) not in used}
+    if len({field_of(name) for name in old.pictures}) < 2:  # A new format may be a mask.
+        crowded |= {BARE}
+    codecs = Naming(tuple(names), crowded, as_bytes).unasked()
+    return {name: codec.field for name, codec in codecs.items()}
+
+
+def _lost_fields(old: Row, new: Encoded, fields: Mapping[str, str]) -> set[str]:
+    return {fields[m.name] for m in old.members} - {fields[blob.name] for blob in new.blobs}
 
 
 def _encode(table: Table, sample: Any) -> Encoded:
@@ -36,11 +50,14 @@ def _encode(table: Table, sample: Any) -> Encoded:
 
 
 def _edited(
-    old: Iterable[Encoded], edits: Mapping[str, Encoded | None], merge: bool
+    old: Iterable[Encoded],
+    edits: Mapping[str, Encoded | None],
+    merge: bool,
+    fields: Mapping[str, str],
 ) -> Iterator[Encoded]:
     for sample in old:
         if (new := edits.get(sample.key, sample)) is not None:
-            merged = {field_of(blob.name): blob for blob in sample.blobs + new.blobs}
+            merged = {fields[blob.name]: blob for blob in sample.blobs + new.blobs}
             blobs = sorted(merged.values()) if merge else new.blobs
             yield Encoded(new.key, blobs, new.origin or sample.origin)
 
@@ -74,6 +91,7 @@ def update(
     added: list[Encoded] = []
     lost: dict[str, set[str]] = {}
     given = [(new.key, new) for new in (_encode(table, sample) for sample in samples)]
+    fields = _fields_by_name(table, (new for _, new in given))
     unwanted = [remove] if isinstance(remove, str | bytes) else remove
     for key, new in (*given, *((key_text(key), None) for key in unwanted)):
         rows = table.indexes[""].find(key)
@@ -84,7 +102,8 @@ def update(
         seen.add(key)
         if rows:
             edits[int(table.starts.searchsorted(rows[0], "right")) - 1][key] = new
-            if new and not merge and (gone := _lost_fields(table.indexes[""].row(rows[0]), new)):
+            old = table.indexes[""].row(rows[0])
+            if new and not merge and (gone := _lost_fields(old, new, fields)):
                 lost[key] = gone
         elif new is not None:
             added.append(new)
@@ -100,7 +119,7 @@ def update(
         if number in more:
             return change.rewrite("", number, more[number])
         old = change.stored("", number, table.rows("", number))
-        return change.rewrite("", number, _edited(old, edits[number], merge))
+        return change.rewrite("", number, _edited(old, edits[number], merge, fields))
 
     with Change(store, table) as change:
         change.replace("", [*edits, *more], make)

@@ -22,7 +22,7 @@ from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import UNFINISHED, Shard
 from ocl_data.shards.selection import Selection
 from ocl_data.shards.stored import read_stored
-from ocl_data.shards.stream import StreamReader
+from ocl_data.shards.stream import decode_members
 from ocl_data.shards.turn import Turn, in_turn, pending_deletions
 from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.store import Store
@@ -48,6 +48,7 @@ class _ColumnShard:
 
     store: Store
     derivation: Derivation
+    selection: Selection
     inputs: Sequence[tuple[File, list[Row]]]
     fresh: tuple[File, list[Row]] | None
     taken: Mapping[str, str]  # For each field that exists already, where it is stored.
@@ -64,11 +65,12 @@ class _ColumnShard:
             for n, (file, _) in enumerate(self.inputs)
         )
         url = self.inputs[0][0].url
-        reader = StreamReader(fields, self.store, self.derivation.limits)
 
         def decoded(parts: Sequence[Encoded]) -> Sample:
             files = {b.name: list(b.files().values()) for part in parts for b in part.blobs}
-            return reader.decode(url, parts[0].key, files)
+            key = parts[0].key
+            where = f"{urls.redact(url)}, sample {key!r}"
+            return decode_members(where, key, files, self.selection, self.derivation.limits)
 
         computed = iter(self.derivation.compute(map(decoded, zip(*layers, strict=True)), url))
         for rows in samples:
@@ -98,10 +100,10 @@ def open_column(store: Store, folder: str, name: str) -> Table:
 
 def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[str]:
     others = {layer: index for layer, index in table.indexes.items() if layer != name}
-    members = [member for index in others.values() for member in index.names]
-    selection = Selection(members, fields)
+    selection = Selection(table.naming(others), fields)
     for unknown in selection.unmatched:
-        raise missing_field(unknown, list(map(field_of, members)), urls.redact(table.folder))
+        present = Selection(selection.naming, None).fields
+        raise missing_field(unknown, sorted(present), urls.redact(table.folder))
     wanted = set(selection.codecs if fields else ())
     used = [layer for layer, index in others.items() if layer and wanted & set(index.names)]
     for layer in used:
@@ -149,6 +151,8 @@ def derive_column(
             "replace. Give the column another name, or move that split."
         )
     reads = _layers_read(table, name, derivation.fields)
+    others = [layer for layer in table.indexes if layer != name] if derivation.fields else [""]
+    selection = Selection(table.naming(others), derivation.fields)
     numbers = list(range(len(found.base.shards)))
     if refresh:
         column = found.columns.get(name)  # It may have changed since its settings were read.
@@ -167,7 +171,8 @@ def derive_column(
         for stored in other.fields
         if layer != name
     }
-    if (image := derivation.record.get("aligned_with")) and image not in taken:
+    image = derivation.record.get("aligned_with")
+    if image and image not in {*taken, *selection.fields}:
         raise missing_field(image, list(taken), urls.redact(table.folder))
     metadata, frames = derivation.metadata_fields, list(derivation.frame_fields)
     kinds: dict[str, Any] = {"frame_fields": frames, "metadata_fields": metadata and list(metadata)}
@@ -176,7 +181,7 @@ def derive_column(
         inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
         kept = [row for row in table.rows(name, number) if not row.stale] if refresh else []
         fresh = (table.files[name][number], kept) if refresh else None
-        samples = _ColumnShard(store, derivation, inputs, fresh, taken)
+        samples = _ColumnShard(store, derivation, selection, inputs, fresh, taken)
         path = change.path(name, number, resumable=True)
         return ShardTask(store, folder, path, receipts[number], metadata, samples)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ocl_data.effect import Effect, effects_of
 from ocl_data.errors import ConfigError, OclDataError, TransformError
-from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.monitor import BadSampleError, Monitor
 from ocl_data.loading.randomness import seed_own
 from ocl_data.transforms.base import OneToOne, Transform
 from ocl_data.transforms.pipe import Pipe
@@ -63,7 +63,14 @@ class Step(NamedTuple):
 
     def failure(self, sample: Any, error: Exception, monitor: Monitor) -> TransformError:
         what, is_batch = f"S{str(self)[1:]}", self.transform.is_batch_transform
-        return monitor.origins.failure(what, sample, is_batch, error)
+        lacks_field = isinstance(error, KeyError) and not is_batch and self._lacks(sample, error)
+        return monitor.origins.failure(what, sample, is_batch, error, lacks_field)
+
+    def _lacks(self, sample: Any, error: KeyError) -> bool:
+        """Whether the error is about a field that the step declares and the sample lacks."""
+        declared = {field for effect in effects([self]) for field in effect.reads}
+        absent = declared - set(sample) if isinstance(sample, Mapping) else set()
+        return any(repr(field) in str(error) for field in absent)
 
 
 def named_steps(steps: Steps) -> list[Step]:
@@ -135,11 +142,17 @@ def run_on_stream(
     def outputs() -> Iterator[Any]:
         last: Any = None
         upstream: list[Exception] = []
+        needed = names(step.transform.fields) if step.transform._needs_its_fields else ()
 
         def inputs() -> Iterator[Sample]:
             nonlocal last
             try:
                 for sample in samples:
+                    if monitor.bad.skip and (absent := [f for f in needed if f not in sample]):
+                        where = monitor.origins.where(sample, is_batch=False)
+                        problem = f"The {where} lacks the field {absent[0]!r} of the {step}."
+                        monitor.bad.skip_or_raise(BadSampleError(problem))
+                        continue
                     last = {"__key__": sample.get("__key__")} if isinstance(sample, dict) else None
                     step.enter(last, monitor)
                     yield sample

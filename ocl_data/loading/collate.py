@@ -1,18 +1,28 @@
 """Samples into batches, written straight into memory that the loader supplies."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ocl_data.loading import absent
 from ocl_data.types import Array, Sample
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 CollateFn = Callable[[list[Sample]], Any]
 _EARLY_BYTES = 1 << 15
 _ABSENT: Any = object()
+_JSON_KINDS = {
+    bool: "number",
+    int: "number",
+    float: "number",
+    str: "text",
+    list: "list",
+    dict: "dict",
+}
 
 
 def private(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -49,6 +59,11 @@ def _copied(value: Any, row: Array) -> bool:
         return False
     row[...] = array
     return True
+
+
+def _are_mixed(kinds: set[type]) -> bool:
+    """Whether values are of different JSON types, such as a number here and a text there."""
+    return len(kinds) > 1 and len({_JSON_KINDS.get(kind) for kind in kinds} - {None}) > 1
 
 
 class Collator:
@@ -98,6 +113,16 @@ class Collator:
             self._lent.clear()
         self.samples.append(sample)
 
+    def remove_lacking(self, promised: Collection[str]) -> list[tuple[Sample, str]]:
+        """Take out the samples that lack a field which others have, or one that was `promised`."""
+        samples, found = dict(enumerate(self.samples)), dict[int, str]()
+        for row, field in absent.lacking(samples, self._pad, promised) if samples else ():
+            found.setdefault(row, field)
+        if found:
+            self.samples = [sample for row, sample in samples.items() if row not in found]
+            self._early.clear()  # Its rows no longer match. `finish` copies those that are left.
+        return [(samples[row], found[row]) for row in sorted(found)]
+
     def finish(self) -> Sample:
         if not self.samples:
             raise ValueError("Cannot collate an empty batch.")
@@ -107,17 +132,24 @@ class Collator:
         return dict(sorted(batch.items(), key=lambda entry: _tensor_rank(entry[1])))
 
     def _mapping(self, values: Sequence[Any], path: str, done: Sample) -> Sample:
-        names = dict.fromkeys(n for value in (values if self._pad else values[:1]) for n in value)
-        columns = ((name, [value.get(name, _ABSENT) for value in values]) for name in names)
-        return {n: done[n] if n in done else self._collate(v, f"{path}{n}") for n, v in columns}
+        batch = {}
+        for name in dict.fromkeys(itertools.chain.from_iterable(values)):
+            if name in done:
+                batch[name] = done[name]
+                continue
+            column = [value.get(name, _ABSENT) for value in values]
+            if any(value is _ABSENT for value in column):
+                column = self._fill(column, f"{path}{name}", nested=bool(path))
+            batch[name] = self._collate(column, f"{path}{name}")
+        return batch
 
     def _collate(self, values: list[Any], path: str) -> Any:
-        if any(value is _ABSENT for value in values):
-            values = self._fill(values, path)
-        first = values[0]
-        if first is not None and any(value is None for value in values):
+        first, kinds = values[0], set(map(type, values))
+        if type(None) in kinds:
+            if not any(issubclass(kind, np.ndarray | torch.Tensor) for kind in kinds):
+                return values
             first = None
-        if isinstance(first, str | bytes):
+        if isinstance(first, str | bytes) or _are_mixed(kinds):
             return values
         if isinstance(first, np.ndarray) and first.dtype.kind in "US":
             return [value.tolist() for value in values]
@@ -126,13 +158,16 @@ class Collator:
         if isinstance(first, np.generic):
             return torch.from_numpy(np.array(values))
         if isinstance(first, bool | int | float):
-            floats = any(isinstance(value, float) for value in values)
+            floats = any(issubclass(kind, float) for kind in kinds)
+            low, high = (-(2**53), 2**53) if floats else (-(2**63), 2**63 - 1)
+            if int in kinds and any(type(v) is int and not low <= v <= high for v in values):
+                return values  # A tensor cannot hold them exactly.
             return torch.tensor(values, dtype=torch.float64 if floats else None)
         if isinstance(first, Mapping):
             size = {"batch_size": len(values)} if self._pad else {}
             return self._mapping(values, f"{path}.", {}) | size
         if isinstance(first, list | tuple):
-            if all(isinstance(item, str) for value in values for item in value) and any(values):
+            if all(isinstance(v, str | None) for value in values for v in value) and any(values):
                 return [list(value) for value in values]
             if len(lengths := set(map(len, values))) > 1:
                 raise RuntimeError(
@@ -144,18 +179,11 @@ class Collator:
             f"Cannot collate the {type(first).__name__} in {path!r}. Convert or drop it."
         )
 
-    def _fill(self, values: list[Any], path: str) -> list[Any]:
-        present = next(value for value in values if value is not _ABSENT)
-        if self._pad and isinstance(present, np.ndarray | torch.Tensor) and present.ndim:
-            empty: Any = present[(slice(0),) * present.ndim]
-        elif self._pad and isinstance(present, list) and all(isinstance(x, str) for x in present):
-            empty = []
-        else:
-            lacking = [value is _ABSENT for value in values].index(True)
-            raise KeyError(
-                f"Sample {self.samples[lacking].get('__key__', lacking)!r} lacks {path!r}, which "
-                "others in its batch have. Add it with a step or, for arrays, set use_autopadding."
-            )
+    def _fill(self, values: list[Any], path: str, nested: bool) -> list[Any]:
+        present = [value for value in values if value is not _ABSENT]
+        if (empty := absent.stand_in(path, present, self._pad, nested)) is absent.REFUSED:
+            row = [value is _ABSENT for value in values].index(True)
+            raise KeyError(absent.lacks(f"Sample {self.samples[row].get('__key__', row)!r}", path))
         return [empty if value is _ABSENT else value for value in values]
 
     def _stack(self, values: list[Any], path: str) -> torch.Tensor:
@@ -208,7 +236,7 @@ def collate_with_batch_size(batch: Sequence[Sample]) -> Sample:
 
 
 def collate_with_autopadding(batch: Sequence[Sample]) -> Sample:
-    """Also pad the end of every axis with zeros. An array that a sample lacks counts as empty."""
+    """Also pad the end of each axis with zeros. An absent array is empty, unless a picture."""
     return collate(batch, pad=True)
 
 
@@ -221,6 +249,9 @@ class _UsersCollator(Collator):
 
     def add(self, sample: Sample) -> None:
         self.samples.append(sample)
+
+    def remove_lacking(self, promised: Collection[str]) -> list[tuple[Sample, str]]:
+        return []
 
     def finish(self) -> Any:
         return self._function([dict(sample) for sample in self.samples])

@@ -48,7 +48,7 @@ class Origins:
         if len(self._shards) > _REMEMBERED_KEYS:
             self._shards.popitem(last=False)
 
-    def _shard(self, key: str) -> str:
+    def shard(self, key: str) -> str:
         while key and key not in self._shards:  # A clip's key is its video's with a suffix.
             key = key.rpartition("_")[0]
         return _redacted(self._shards.get(key, self._last_shard))
@@ -57,14 +57,16 @@ class Origins:
         """A batch that holds no keys is taken for the one that was collated last."""
         key = sample.get("__key__") if isinstance(sample, Mapping) else None
         if key is not None and not isinstance(key, list):
-            return f"sample {key!r} of {self._shard(str(key))}"
+            return f"sample {key!r} of {self.shard(str(key))}"
         if key := key or (self.batch_keys if is_batch else None):
-            shards = list(dict.fromkeys(self._shard(str(one)) for one in key))
+            shards = list(dict.fromkeys(self.shard(str(one)) for one in key))
             return f"the batch with the keys {key[:8]} from {', '.join(shards[:3])}"
-        return f"a sample without a key from {self._shard('')}"
+        return f"a sample without a key from {self.shard('')}"
 
-    def failure(self, what: str, sample: Any, is_batch: bool, error: Exception) -> TransformError:
-        kind = BadSampleError if isinstance(error, DataError) else TransformError
+    def failure(
+        self, what: str, sample: Any, is_batch: bool, error: Exception, lacks_field: bool = False
+    ) -> TransformError:
+        kind = BadSampleError if lacks_field or isinstance(error, DataError) else TransformError
         where = self.where(sample, is_batch)
         return kind(f"{what} failed on {where}: {type(error).__name__}: {error}")
 

@@ -10,7 +10,7 @@ from typing import Any
 from ocl_data.effect import still_holds
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
-from ocl_data.loading.fields import check_alignment, fields_to_read, required_fields
+from ocl_data.loading.fields import check_alignment, fields_to_read, required_fields, stored_name
 from ocl_data.loading.mix import Mix, MixPart
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.planning import PlannedChain, plan_chain
@@ -82,6 +82,13 @@ class Pipeline:
     @property
     def planned(self) -> bool:
         return self.streamed_because is None
+
+    @cached_property
+    def promised_fields(self) -> frozenset[str]:
+        """Those of the user's `fields` that every input has and that no sample step changes."""
+        earlier = effects(by_kind(self.all_steps)[0])
+        kept = {field for field in self.options.fields if stored_name(field, earlier) == field}
+        return frozenset(kept.intersection(*(one.source.known_fields() for one in self.inputs)))
 
     @property
     def endless(self) -> bool:

@@ -1,16 +1,19 @@
 """The indexed samples at a location, numbered through all its shards."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ocl_data.errors import DataError, MissingFieldError, suggest
 from ocl_data.shards import manifest
-from ocl_data.shards.codecs import codec_of, parse_layout
+from ocl_data.shards.codecs import Codec, codec_of, parse_layout
 from ocl_data.shards.index import Index, Row
 from ocl_data.shards.manifest import Manifest, Stored
+from ocl_data.shards.naming import Naming, crowded_groups
+from ocl_data.shards.selection import Selection
 from ocl_data.shards.writer import file_checksum
 from ocl_data.storage import File, Store, local, urls
 from ocl_data.storage.retry import retrying
@@ -58,6 +61,14 @@ class Table:
     def rows(self, layer: str, shard: int) -> list[Row]:
         return list(map(self.indexes[layer].row, range(*self.starts[shard : shard + 2])))
 
+    def naming(self, layers: Collection[str]) -> Naming:
+        """A member stays bytes if the manifest lists its field without a dtype."""
+        indexes = [self.indexes[layer] for layer in layers]
+        names = sorted({name for index in indexes for name in index.names})
+        entries = (e for layer in layers for e in self.manifest.layers[layer].fields.values())
+        as_bytes = (n for entry in entries if "dtype" not in entry for n in entry["members"])
+        return Naming(tuple(names), crowded_groups(indexes), frozenset(as_bytes))
+
 
 class Shapes(NamedTuple):
     """What the index knows of one field, for every row."""
@@ -92,6 +103,18 @@ class Catalog:
     def names(self) -> list[str]:
         indexes = (index for table in self.tables for index in table.indexes.values())
         return sorted({name for index in indexes for name in index.names})
+
+    @cached_property
+    def naming(self) -> Naming:
+        parts = [table.naming(table.indexes) for table in self.tables]
+        crowded = frozenset(group for part in parts for group in part.crowded)
+        as_bytes = frozenset(name for part in parts for name in part.as_bytes)
+        return Naming(tuple(self.names), crowded, as_bytes)
+
+    @property
+    def fields(self) -> list[str]:
+        """What reading gives when no fields are named."""
+        return sorted(Selection(self.naming, None).fields)
 
     def shard_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1
@@ -130,10 +153,14 @@ class Catalog:
     def shapes(self, field: str) -> Shapes:
         distinct: list[tuple[int, ...]] = []
         by_table, framed, largest = [], True, 0
+        codecs = Selection(self.naming, [field]).codecs.values()
+        stored = {
+            codec.name for codec in codecs if codec.field == field and type(codec) is not Codec
+        }
         for table in self.tables:
             of_row = np.full(table.starts[-1], -1, np.int32)
             for layer, index in table.indexes.items():
-                named = [n for n, name in enumerate(index.names) if field_of(name) == field]
+                named = [n for n, name in enumerate(index.names) if name in stored]
                 members = index.arrays["members"]
                 chosen = np.flatnonzero(np.isin(members["name"], named))
                 used, inverse = np.unique(members["layout"][chosen], return_inverse=True)

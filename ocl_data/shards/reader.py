@@ -1,5 +1,6 @@
 """Reads chosen fields and frames of indexed samples, verifying every byte that it decodes."""
 
+import itertools
 import logging
 import shlex
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError, NotFoundError
-from ocl_data.shards.catalog import Catalog, Table, field_of, missing_field
+from ocl_data.shards.catalog import Catalog, Table, missing_field
 from ocl_data.shards.codecs.base import Codec, as_slice
 from ocl_data.shards.index import Index, checksum
 from ocl_data.shards.limits import Limits
@@ -55,7 +56,7 @@ class Reader:
     ) -> None:
         self.catalog, self.ranges, self.limits = catalog, ranges, limits
         self.fields, self.metadata = fields, metadata
-        self.selection = Selection(catalog.names, fields)
+        self.selection = Selection(catalog.naming, fields)
         self.layers = [self._layers_of(table) for table in catalog.tables]
 
     def __setstate__(self, old: dict[str, Any]) -> None:
@@ -65,8 +66,8 @@ class Reader:
 
     def _layers_of(self, table: Table) -> list[_Layer]:
         layers = []
-        for name, index in table.indexes.items():
-            chosen = self.selection.codecs
+        choices = self.selection.codecs, self.selection.also_bytes
+        for (name, index), chosen in itertools.product(table.indexes.items(), choices):
             wanted = {n: chosen[member] for n, member in enumerate(index.names) if member in chosen}
             if wanted:
                 is_wanted = np.isin(np.arange(len(index.names)), list(wanted))
@@ -76,7 +77,7 @@ class Reader:
     def expect_random_access(self) -> None:
         """If the cache is too small, stop evicting, or every sample would fetch a whole shard."""
         store = self.ranges.store
-        files = (f for ls in self.layers for layer in ls for f in layer.files)
+        files = {f for ls in self.layers for layer in ls for f in layer.files}
         if not store.caches_shards:
             return
         if (size := sum(f.size for f in files if not urls.is_local(f.url))) > store.cache_size:
@@ -91,8 +92,7 @@ class Reader:
         """Those of the reader's `fields` that no sample has, each with its error."""
         absent = [f for f in self.selection.unmatched if f in fields and len(self.catalog)]
         where = absent and urls.redact(urls.parent(self.catalog.files[0].url))
-        present = sorted(set(map(field_of, self.catalog.names)))
-        return {field: missing_field(field, present, str(where)) for field in absent}
+        return {field: missing_field(field, self.catalog.fields, str(where)) for field in absent}
 
     def fetch(
         self, rows: Array, frames: Sequence[range] = (), frame_fields: Collection[str] = ()

@@ -12,7 +12,7 @@ import xxhash
 from ocl_data.errors import ConfigError, ConflictError, DataError, StorageError
 from ocl_data.progress import progress_bar
 from ocl_data.shards import manifest, tars, writer
-from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs import decoder_of
 from ocl_data.shards.codecs.base import Blob, join_frames
 from ocl_data.shards.index import Index, Row
 from ocl_data.shards.limits import Limits
@@ -21,11 +21,12 @@ from ocl_data.shards.turn import Turn
 from ocl_data.storage import Store, local, urls
 
 log = logging.getLogger(__name__)
+_SCAN = 2  # Raise it when a scan finds more than before, so that cached indexes are made again.
 
 
 def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:
     """A member of a tar, unchanged. If it is damaged, only decoding it raises an error."""
-    codec, files = codec_of(name), [entry.data for entry in entries]
+    codec, files = decoder_of(name), [entry.data for entry in entries]
     blob = Blob(name, files[0])
     with contextlib.suppress(Exception):
         blob = codec.describe(files[0])
@@ -73,7 +74,11 @@ def _index(
 
 def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[str, Manifest]:
     """The cache folder with the index of some local tars, scanning them if they have changed."""
-    stamps: list[Any] = [manifest.FORMAT_VERSION, *((url, *store.stat(url)) for url in files)]
+    stamps: list[Any] = [
+        manifest.FORMAT_VERSION,
+        _SCAN,
+        *((url, *store.stat(url)) for url in files),
+    ]
     name = xxhash.xxh3_128_hexdigest(json.dumps(stamps).encode())
     folder = store.cache_dir / "indexes" / name
     try:

@@ -1,10 +1,11 @@
 """Which members a list of fields asks for."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs import Codec, codec_of, decoder_of
+from ocl_data.shards.naming import BARE, Naming
 from ocl_data.types import Sample
 
 
@@ -13,13 +14,23 @@ class Selection:
 
     A field matches a whole name or a name up to a dot. Failing that, `objects.bbox` is the entry
     `bbox` of `objects.npz` or `objects.json`. Failing that too, it is a bare prefix, as in OCLF.
+
+    Attributes:
+        codecs: For each chosen member, the codec that reads it. Its `field` names the result.
+        also_bytes: A second codec for members that are asked for both decoded and as bytes.
+        unmatched: The fields that match nothing.
     """
 
-    def __init__(self, names: Sequence[str], fields: Collection[str] | None) -> None:
-        stored = list(map(codec_of, names))
-        chosen = {codec for codec in stored if fields is None or codec.name.startswith("_")}
+    def __init__(self, naming: Naming, fields: Collection[str] | None) -> None:
+        self.naming = naming
         self._entries: dict[str, str] = {}  # Such as `objects.bbox`, with `objects`.
-        self.unmatched = []
+        self.unmatched: list[str] = []
+        stored = list(map(codec_of, naming.names))
+        always = {codec.name: codec for codec in stored if codec.name.startswith("_")}
+        decoded: dict[str, Codec] = {}
+        plain = naming.unasked() if fields is None else always
+        one_picture = naming.pictures and BARE not in naming.crowded
+        picture = naming.picture_asked(fields or ()) if one_picture else None
         for field in fields or ():
             found = [c for c in stored if f"{c.name}.".startswith(f"{field}.") or c.field == field]
             holders = [c for c in stored if c.has_entries and field.startswith(f"{c.field}.")]
@@ -27,12 +38,28 @@ class Selection:
                 self._entries[field] = holders[0].field
                 continue
             found = found or [codec for codec in stored if codec.name.startswith(field)]
-            chosen.update(found)
-            if not found and field != "__key__":
+            if field == picture:
+                decoded |= {n: decoder_of(n)._replace(field=field) for n in naming.pictures}
+                found = [codec for codec in found if codec.name not in naming.pictures]
+            elif not found and field != "__key__":
                 self.unmatched.append(field)
-        self._holders_only = set(self._entries.values()) - {codec.field for codec in chosen}
-        chosen.update(codec for codec in stored if codec.field in self._entries.values())
-        self.codecs = {codec.name: codec for codec in chosen}
+            for codec in found:
+                decoder = naming.decoder(codec.name)
+                if decoder.bytes_in_format_1 and decoder.field == field != codec.field:
+                    decoded[codec.name] = decoder
+                else:
+                    plain[codec.name] = codec
+        chosen = {codec.field for codec in (*plain.values(), *decoded.values())}
+        self._holders_only = set(self._entries.values()) - chosen
+        plain |= {codec.name: codec for codec in stored if codec.field in self._entries.values()}
+        self.codecs: dict[str, Codec] = plain | decoded
+        self.also_bytes = {n: c for n, c in plain.items() if n in decoded and type(c) is Codec}
+
+    @property
+    def fields(self) -> set[str]:
+        """The fields of a sample that has every member and entry."""
+        read = {codec.field for codec in (*self.codecs.values(), *self.also_bytes.values())}
+        return read - self._holders_only | set(self._entries)
 
     def finish(self, sample: Sample) -> Sample:
         """Lift the entries that were asked for out of the members that hold them."""
@@ -48,7 +75,15 @@ class Selection:
         return sample
 
 
-select = functools.lru_cache(maxsize=1024)(Selection)  # For tuples, once for each sample.
+@functools.lru_cache(maxsize=1024)
+def select(
+    names: tuple[str, ...], fields: tuple[str, ...] | None, pictures_apart: bool = False
+) -> Selection:
+    """For the members of one sample. With `pictures_apart`, no bare picture stands for another."""
+    naming = Naming.of_sample(names)
+    if pictures_apart:
+        naming = naming._replace(crowded=naming.crowded | {BARE})
+    return Selection(naming, fields)
 
 
 def stored_twice(where: str, field: str) -> DataError:

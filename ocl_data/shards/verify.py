@@ -9,7 +9,8 @@ from ocl_data.errors import DataError, NotFoundError
 from ocl_data.progress import progress_bar
 from ocl_data.shards import tars
 from ocl_data.shards.catalog import Table
-from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs import decoder_of
+from ocl_data.shards.codecs.image import SeveralFramesError
 from ocl_data.shards.index import checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
@@ -49,8 +50,10 @@ def _foreign_problems(store: Store, url: str) -> Iterator[str]:
         for key, entries in tars.walk(store, url, Limits()):
             for name, _, data in entries:
                 try:
-                    if not codec_of(name).runs_code:
-                        codec_of(name).decode(data, Limits())
+                    if not decoder_of(name).runs_code:
+                        decoder_of(name).decode(data, Limits())
+                except SeveralFramesError:
+                    pass  # It is whole, and can be read as bytes.
                 except Exception as error:
                     yield f"sample {key!r}: member {name!r} cannot be decoded: {error}"
     except (DataError, NotFoundError) as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, MissingFieldError
 from ocl_data.shards import locations, manifest
-from ocl_data.shards.catalog import Catalog, field_of
+from ocl_data.shards.catalog import Catalog
 from ocl_data.shards.encoding import key_text
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.reader import Reader
@@ -78,7 +78,7 @@ class Shards(Sequence[Sample]):
     @property
     def fields(self) -> list[str]:
         """The names of all stored fields, those of columns included."""
-        return sorted(set(map(field_of, self._catalog.names)))
+        return self._catalog.fields
 
     @property
     def labels(self) -> dict[str, Any]:

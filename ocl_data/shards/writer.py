@@ -12,11 +12,12 @@ import numpy as np
 import xxhash
 
 from ocl_data.errors import DataError, suggest
-from ocl_data.shards.codecs import Blob, codec_of, parse_layout
+from ocl_data.shards.codecs import Blob, Codec, codec_of, parse_layout
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index, Member, Row, checksum
 from ocl_data.shards.index_writer import IndexWriter
 from ocl_data.shards.manifest import Layer, Shard, Stored, index_name
+from ocl_data.shards.naming import naming_of_index
 from ocl_data.storage import urls
 
 log = logging.getLogger(__name__)
@@ -137,15 +138,16 @@ def summarise_fields(index: Index) -> dict[str, dict[str, Any]]:
     """Per field: its members, sample count, bytes, dtype and shape (None where axes vary)."""
     fields: dict[str, dict[str, Any]] = {}
     layouts: dict[str, list[tuple[str, tuple[int, ...]]]] = {}
-    members = index.arrays["members"]
+    members, codecs = index.arrays["members"], naming_of_index(index).unasked()
     for number, name in enumerate(index.names):
-        field, chosen = codec_of(name).field, members["name"] == number
+        field, chosen = codecs[name].field, members["name"] == number
         entry = fields.setdefault(field, {"members": [], "samples": 0, "bytes": 0})
         entry["members"] = sorted([*entry["members"], name])
         entry["samples"] += int(chosen.sum())
         entry["bytes"] += int(members["size"][chosen].sum())
         used = (index.text("layouts", layout) for layout in np.unique(members["layout"][chosen]))
-        layouts.setdefault(field, []).extend(map(parse_layout, filter(None, used)))
+        if type(codecs[name]) is not Codec:  # Bytes have no shape, whatever they would decode to.
+            layouts.setdefault(field, []).extend(map(parse_layout, filter(None, used)))
     for field, found in layouts.items():
         if found:
             fields[field]["dtype"] = "|".join(sorted({np.dtype(kind).name for kind, _ in found}))

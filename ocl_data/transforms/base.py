@@ -72,6 +72,8 @@ class Transform(ABC):
     fields: tuple[str, ...] = ()
     is_batch_transform: bool = False
     one_to_one: bool = False
+    # A stream ends at its first error, so samples that lack `fields` are skipped before it.
+    _needs_its_fields = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -32,6 +32,8 @@ class Bucket(Batcher):
         buffer_size: When streamed: the samples that are sorted at a time.
     """
 
+    _needs_its_fields = True
+
     def __init__(
         self,
         field: str,

@@ -21,6 +21,8 @@ def _floats(value: Any) -> Any:
 
 
 class _Combining(Stream):
+    _needs_its_fields = True
+
     def effect(self) -> Effect:
         return Effect(requires=True, draws=False)
 

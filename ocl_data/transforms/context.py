@@ -15,6 +15,11 @@ from ocl_data.plan.seeds import EpochSeed, derive_seed
 T = TypeVar("T")
 
 
+def seed_of_key(key: str) -> int:
+    """A sample's own seed, also if its name in the tar is not UTF-8."""
+    return derive_seed(key.encode("utf-8", "backslashreplace").decode())
+
+
 @dataclass
 class Context:
     seed: int

@@ -87,7 +87,9 @@ class Pipe:
         if isinstance(opened, Catalog):
             return cls(Shards(checked_reader(opened, fields, RangeReader(store), limits)))
         reader, tars = StreamReader(fields, store, limits), opened.urls
-        return cls(lambda: (reader.decode(u, *got) for u in tars for got in reader.undecoded(u)))
+        for error in reader.survey(tars, fields).missing.values() if fields else ():
+            raise error
+        return cls(lambda: (reader.decode(u, *got) for u in tars for got in reader.selected(u)))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._make()) if context.active() else self._run()

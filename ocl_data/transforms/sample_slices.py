@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ocl_data.errors import ConfigError, require_positive
-from ocl_data.plan.seeds import derive_seed
-from ocl_data.transforms.context import current
+from ocl_data.transforms.context import current, seed_of_key
 from ocl_data.transforms.slicer import Slicer
 
 
@@ -69,6 +68,6 @@ class SampleSlices(Slicer):
         try:
             number = int(key)
         except ValueError:
-            number = derive_seed(key)
+            number = seed_of_key(key)
         frame = _choice(self.seed + number, length, self.count(length), self._epoch())[slot]
         return frame, range(frame, frame + 1)

@@ -36,6 +36,7 @@ class Slicer(Transform):
     """
 
     keeps_axis = True
+    _needs_its_fields = True
 
     def __init__(self, fields: Sequence[str], dim: int, shuffle_buffer_size: int) -> None:
         self.fields, self.dim = names(fields), dim

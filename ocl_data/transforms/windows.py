@@ -33,6 +33,8 @@ class SpatialSlidingWindow(Deterministic, Transform):
         expected_n_windows: Refuse any other count.
     """
 
+    _needs_its_fields = True
+
     def __init__(
         self,
         window_size: Sequence[int],

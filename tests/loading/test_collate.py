@@ -46,8 +46,9 @@ def test_padding_fills_every_axis_and_absent_arrays(side):
         (collate_with_batch_size, [np.ones(1), np.ones(2)], RuntimeError),
         (collate_with_autopadding, [np.ones(1), np.ones((1, 1))], ValueError),
         (collate_with_autopadding, [[1], [1, 2]], RuntimeError),
-        (collate_with_batch_size, [None, None], TypeError),
-        (collate_with_batch_size, [{"k": 1}, {}], KeyError),
+        (collate_with_batch_size, [{1}, {2}], TypeError),
+        (collate_with_batch_size, [{"k": np.ones(1)}, {}], KeyError),
+        (collate_with_batch_size, [{}, {"k": np.ones(1)}], KeyError),
     ],
 )
 def test_what_cannot_be_collated_names_its_field(collate, values, error):
@@ -58,3 +59,49 @@ def test_what_cannot_be_collated_names_its_field(collate, values, error):
 def test_none_beside_an_array_is_a_type_error():
     with pytest.raises(TypeError, match="NoneType in 'a'"):
         collate_with_batch_size([{"a": np.zeros(1)}, {"a": None}])
+
+
+@pytest.mark.parametrize("collate", [collate_with_batch_size, collate_with_autopadding])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [None, None],
+        [None, 0.5],
+        ["a", None],
+        [{"k": 1}, None],
+        [None, [1, 2]],
+        [1, "1"],
+        [["a"], "bc"],
+        [["a", None], ["b", "c"]],
+        [2**64, 1],
+        [2**53 + 1, 0.5],
+    ],
+)
+def test_json_that_cannot_be_stacked_stays_a_value_per_sample(collate, values):
+    assert collate([{"json": {"v": value}} for value in values])["json"]["v"] == values
+
+
+def test_an_absent_json_key_is_none_and_nan_is_a_number():
+    got = collate_with_batch_size([{"j": {"a": float("nan")}}, {"j": {"a": 1, "b": 2}}])["j"]
+    assert got["b"] == [None, 2]
+    assert got["a"].isnan().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("left", np.ones((4, 5, 3), np.uint8)),
+        ("x", torch.full((2, 3, 8, 8), 0.5)),
+        ("grey_image", np.ones((4, 5))),
+    ],
+)
+def test_padding_makes_no_picture(name, value):
+    with pytest.raises(KeyError, match=f"Sample 0 lacks the field '{name}'"):
+        collate_with_autopadding([{}, {name: value}])
+
+
+def test_three_masks_and_points_are_no_picture():
+    full = {"objects": torch.ones(3, 8, 8), "points": np.ones((2, 17, 3))}
+    full["image_mask"] = np.ones((4, 5, 3), np.uint8)
+    batch = collate_with_autopadding([{}, full])
+    assert [batch[name].flatten(1).any(1).tolist() for name in full] == [[False, True]] * 3

@@ -13,7 +13,7 @@ from ocl_data.shards.codecs.npy import VIDEO_RANK
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
-from ocl_data.shards.selection import Selection
+from ocl_data.shards.stream_selection import StreamSelection
 from ocl_data.storage import urls
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,11 @@ class Repack(OwnSource):
     def _records(self, raw: Raw, files: Sequence[str]) -> Iterator[Encoded]:
         fields, seen = self.fields.split(",") if self.fields else None, Counter[str]()
         unmatched, present = set(fields or ()), set[str]()
+        chooser = StreamSelection(fields, provisional=True)
         for url in files:
             for key, entries in tars.walk(raw.store, url, Limits()):
                 groups, origin = tars.group_frames(entries), f"{urls.name(url)}, sample {key}"
-                selection = Selection(list(groups), fields)
+                selection = chooser.of(groups, urls.name(url), key)
                 if not (kept := selection.codecs):
                     raise ConfigError(f"{origin} has {list(groups)} and none of --fields.")
                 if unmatched:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ocl_data.errors import ConfigError
+from ocl_data.loading.absent import lacks
 from ocl_data.loading.chain import may_draw
 from ocl_data.loading.collate import Collation, Collator
-from ocl_data.loading.monitor import BadSamples, Monitor, Origins, Timings
+from ocl_data.loading.monitor import BadSampleError, BadSamples, Monitor, Origins, Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import Generators, isolated, seed_own
 from ocl_data.loading.workers.pool import Batches, Worker
@@ -36,7 +37,7 @@ class Task(NamedTuple):
 class Result(NamedTuple):
     batches: list[Any]  # One or, if there are only bad or left-over samples to report, none.
     bad: list[str]
-    rest: Sequence[Sample] = ()  # A streamed worker's last samples, too few for a batch.
+    rest: Sequence[tuple[Sample, str]] = ()  # A streamed worker's last few samples, with shards.
 
 
 @dataclass(eq=False)
@@ -90,6 +91,12 @@ class Epoch(ABC):
         finally:
             pipeline.close()
 
+    def _remove_lacking(self, collator: Collator, monitor: Monitor) -> None:
+        """Skip, or raise for, each sample that lacks a field which its batch needs."""
+        for sample, field in collator.remove_lacking(self.pipeline.promised_fields):
+            where = monitor.origins.where(sample, is_batch=False)
+            monitor.bad.skip_or_raise(BadSampleError(lacks(f"The {where}", field)))
+
     def _collated(self, collator: Collator, monitor: Monitor) -> Any:
         origins = monitor.origins
         origins.batch_keys = [sample.get("__key__") for sample in collator.samples]
@@ -102,18 +109,24 @@ class Epoch(ABC):
         monitor.timings.lap("collate")
         return batch
 
-    def _received(self, task: Task, producer: BatchProducer, rest: list[Sample]) -> Batches:
+    def _received(
+        self, task: Task, producer: BatchProducer, rest: list[tuple[Sample, str]]
+    ) -> Batches:
         """The workers' batches. Bad samples are logged, and left-over ones go to `rest`."""
-        expected = -(-self.pipeline.items.size // task.share.world)
         with contextlib.closing(producer.results(task)) as results:
             for batches, bad, left_over in results:
                 rest += left_over
-                for problem in bad:
-                    self.skipped += 1
-                    log.warning("Skipped bad sample %d of this pass: %s", self.skipped, problem)
                 self._seen += len(batches) * task.share.batch + len(left_over) + len(bad)
-                if bad:
-                    exact = self.pipeline.planned and not self.pipeline.endless
-                    total = expected if exact else max(expected or self.skipped + 1, self._seen)
-                    self.pipeline.options.check_errors(self.skipped, total, bad[-1])
+                self._report(task, bad)
                 yield from batches
+
+    def _report(self, task: Task, bad: Sequence[str]) -> None:
+        """Log skipped samples, and give up if there are too many."""
+        for problem in bad:
+            self.skipped += 1
+            log.warning("Skipped bad sample %d of this pass: %s", self.skipped, problem)
+        if bad:
+            expected = -(-self.pipeline.items.size // task.share.world)
+            exact = self.pipeline.planned and not self.pipeline.endless
+            total = expected if exact else max(expected or self.skipped + 1, self._seen)
+            self.pipeline.options.check_errors(self.skipped, total, bad[-1])

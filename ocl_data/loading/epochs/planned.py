@@ -9,6 +9,7 @@ import numpy as np
 from ocl_data import batch_rows
 from ocl_data.errors import DataError
 from ocl_data.loading.chain import apply_steps, effects, may_draw
+from ocl_data.loading.collate import private
 from ocl_data.loading.epochs.base import Epoch, Result, Task
 from ocl_data.loading.fetching import Fetched, ahead
 from ocl_data.loading.monitor import BadSamples, Monitor
@@ -51,6 +52,7 @@ class PlannedEpoch(Epoch):
                     monitor.timings.lap("collate")
             finally:
                 batch_rows.offered.reset(token)
+            self._remove_lacking(collator, monitor)
             if not collator.samples:
                 if not seed.training:
                     return Result([], monitor.bad.take())
@@ -76,6 +78,9 @@ class PlannedEpoch(Epoch):
             items = pipeline.items.take(np.array([position]), seed)
             fetched = Fetched(pipeline.inputs, items, seed, monitor)
             for sample in fetched.samples(steps, Monitor(BadSamples(True), monitor.origins), True):
-                return sample
+                alone = self.collation.collator(1, private, set())
+                alone.add(sample)
+                if not alone.remove_lacking(pipeline.promised_fields):
+                    return sample
         last = monitor.bad.messages[-1]
         raise DataError(f"The {pipeline.options.name} split has no sound sample left: {last}")

@@ -12,7 +12,7 @@ from ocl_data.loading.chain import may_draw, run_on_stream, stream_steps
 from ocl_data.loading.collate import Allocate, Collator, private
 from ocl_data.loading.epochs.base import Epoch, Result, Task
 from ocl_data.loading.epochs.readers import Reader, Streams
-from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
 from ocl_data.loading.workers.pool import Batches, Worker
 from ocl_data.loading.workers.producer import BatchProducer
@@ -49,19 +49,25 @@ class StreamedEpoch(Epoch):
         rank = (share.rank + task.round) % share.world  # One that has run out reads another's.
         reader = Reader(rank, share.world, worker.number, worker.total, share.batch, task.round)
         samples = Streams(pipeline, seed, monitor).samples(reader)
-        collators: Iterable[Collator] = self._filled(samples, share.batch, worker.allocate, rest)
+        collators = self._filled(samples, share.batch, worker.allocate, rest, monitor)
         if batcher := pipeline.batcher:
             form = batcher.transform.batches  # type: ignore[attr-defined]
             groups = run_on_stream(batcher, lambda s: form(s, share.batch), samples, monitor)
             done = (list(stream_steps(pipeline.steps_in_batch, Pipe(g), monitor)) for g in groups)
-            collators = self._of_groups(done, worker.allocate)
+            collators = self._of_groups(done, worker.allocate, monitor)
         key = seed.key(share.rank, worker.number, task.round)
         for batch in self._finished(collators, task, key, monitor):
             yield Result([batch], monitor.bad.take())
-        yield Result([], monitor.bad.take(), rest)
+        shards = (monitor.origins.shard(str(sample.get("__key__", ""))) for sample in rest)
+        yield Result([], monitor.bad.take(), list(zip(rest, shards, strict=True)))
 
     def _filled(
-        self, samples: Iterable[Sample], size: int, allocate: Allocate, rest: list[Sample]
+        self,
+        samples: Iterable[Sample],
+        size: int,
+        allocate: Allocate,
+        rest: list[Sample],
+        monitor: Monitor,
     ) -> Iterator[Collator]:
         """Full batches. The samples that are left over go to `rest`."""
         uneven: set[str] = set()
@@ -69,12 +75,23 @@ class StreamedEpoch(Epoch):
         for sample in samples:
             collator.add(sample)
             if len(collator.samples) == size:
+                self._remove_lacking(collator, monitor)
+            if len(collator.samples) == size:
                 yield collator
                 collator = self.collation.collator(size, allocate, uneven)
+        self._remove_lacking(collator, monitor)
         rest += collator.samples
 
-    def _of_groups(self, groups: Iterable[list[Sample]], allocate: Allocate) -> Iterator[Collator]:
-        return (one for group in groups for one in self._filled(group, len(group), allocate, []))
+    def _of_groups(
+        self, groups: Iterable[list[Sample]], allocate: Allocate, monitor: Monitor
+    ) -> Iterator[Collator]:
+        for group in groups:
+            collator = self.collation.collator(len(group), allocate, set())
+            for sample in group:
+                collator.add(sample)
+            self._remove_lacking(collator, monitor)
+            if collator.samples:
+                yield collator
 
     def _finished(
         self, collators: Iterable[Collator], task: Task, key: int, monitor: Monitor
@@ -92,16 +109,20 @@ class StreamedEpoch(Epoch):
 
     def _own_share(self, task: Task, producer: BatchProducer) -> Batches:
         """Once through this rank's share. What its workers leave over is batched together."""
-        rest, monitor = list[Sample](), Monitor()
+        rest, monitor = list[tuple[Sample, str]](), Monitor()
         yield from self._received(task, producer, rest)
-        groups = batched(rest, task.share.batch, drop_last=task.seed.training)
+        for sample, shard in rest:
+            monitor.origins.note_reading(str(sample.get("__key__", "")), shard)
+        groups = batched((one for one, _ in rest), task.share.batch, drop_last=task.seed.training)
+        checking = Monitor(BadSamples(self.pipeline.options.reading.skip_bad), monitor.origins)
         key = task.seed.key("rest", task.share.rank, task.round)
         batches = isolated(
             Context.of(task.seed, key),
-            lambda: self._finished(self._of_groups(groups, private), task, key, monitor),
+            lambda: self._finished(self._of_groups(groups, private, checking), task, key, monitor),
             Generators(may_draw(self.pipeline.batch_steps) or self.collation.function is not None),
         )
         yield from producer.watched(batches, monitor.origins.activity)
+        self._report(task, checking.bad.take())
 
     def batches(self, task: Task, producer: BatchProducer) -> Batches:
         """A resumed epoch is replayed up to its position."""

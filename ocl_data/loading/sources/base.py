@@ -33,6 +33,10 @@ class Source:
         """Those of the fields that no sample has, each with its error. Empty if that is unknown."""
         return {}
 
+    def known_fields(self) -> set[str]:
+        """Fields that reading is known to give, for some samples at least."""
+        return set()
+
     def aligned_fields(self) -> Iterator[tuple[str, str, set[str]]]:
         """Each column that lies over an image, that image, and the fields that must move alike."""
         return iter(())

@@ -16,6 +16,7 @@ from ocl_data.shards import locations
 from ocl_data.shards.catalog import Catalog, Shapes, field_of
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.reader import Fetch, Reader
+from ocl_data.shards.selection import Selection
 from ocl_data.shards.summary import summarise
 from ocl_data.shards.view import Shards
 from ocl_data.storage import RangeReader, urls
@@ -62,13 +63,20 @@ class ShardSource(IndexedSource):
     def missing(self, fields: Collection[str]) -> dict[str, Exception]:
         return self._reader.missing(fields)
 
+    def known_fields(self) -> set[str]:
+        return self._reader.selection.fields
+
     def aligned_fields(self) -> Iterator[tuple[str, str, set[str]]]:
-        read = {codec.field for codec in self._reader.selection.codecs.values()}
+        codecs = self._reader.selection.codecs
+        read = {codec.field for codec in codecs.values()}
         for manifest in (table.manifest for table in self._catalog.tables):
             for name, column in manifest.columns.items():
                 image = column.derived.get("aligned_with")
                 if image and read & (features := _with_derived(set(column.fields), manifest)):
-                    yield name, image, read & (features | _with_derived({image}, manifest))
+                    stored = Selection(self._catalog.naming, [image]).codecs.values()
+                    members = {codec.name for codec in stored if codec.field == image}
+                    images = {codecs[n].field for n in members & codecs.keys()}  # By any name.
+                    yield name, image, read & (features | images | _with_derived({image}, manifest))
 
     def summary(self) -> dict[str, Any]:
         return summarise(self._catalog)

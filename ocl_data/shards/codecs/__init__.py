@@ -5,14 +5,14 @@ from typing import Any
 
 # Importing a module registers its codecs.
 from ocl_data.shards.codecs import image, integer, json, npy, npz, pickle, text  # noqa: F401
-from ocl_data.shards.codecs.base import BY_EXTENSION, FRAME, Blob, Codec, parse_layout
+from ocl_data.shards.codecs.base import BY_EXTENSION, DECODERS, FRAME, Blob, Codec, parse_layout
 
-__all__ = ["FRAME", "Blob", "Codec", "codec_for", "codec_of", "parse_layout"]
+__all__ = ["FRAME", "Blob", "Codec", "codec_for", "codec_of", "decoder_of", "parse_layout"]
 
 
 @functools.lru_cache(maxsize=4096)
 def codec_of(name: str) -> Codec:
-    """The codec of a member. Its field is the name without one `.gz` and one known extension."""
+    """A member's codec in format 1. Its field is the name without `.gz` and a known extension."""
     if name.startswith("_"):
         return text.Text(name, name, False, FRAME in name)
     field = name
@@ -24,6 +24,15 @@ def codec_of(name: str) -> Codec:
     if known := BY_EXTENSION.get(last.lower()):
         return known(name, stem or last.lower(), zipped, FRAME in name)
     return Codec(name, field, zipped, FRAME in name)
+
+
+@functools.lru_cache(maxsize=4096)
+def decoder_of(name: str) -> Codec:
+    """Like `codec_of`, but it also decodes what format 1 leaves as bytes, such as `image.webp`."""
+    codec, (stem, _, last) = codec_of(name), name.rpartition(".")
+    if type(codec) is Codec and (known := DECODERS.get(last.lower())):
+        return known(name, stem or last.lower(), False)
+    return codec
 
 
 def codec_for(name: str, value: Any, framed: bool) -> Codec:

@@ -15,6 +15,7 @@ from ocl_data.types import Array, Bytes
 
 FRAME = ".*."  # In the index, `video.*.jpg` stands for video.000000.jpg, video.000001.jpg, ...
 BY_EXTENSION: dict[str, type["Codec"]] = {}
+DECODERS: dict[str, type["Codec"]] = {}  # By extension, those with `bytes_in_format_1`.
 
 
 class Blob(NamedTuple):
@@ -52,9 +53,14 @@ class Codec(_MemberName):
     has_entries = False  # Whether `fields` may name one entry of the value, as in `objects.bbox`.
     has_frames = False  # Whether a single file can be a frame field.
     runs_code = False  # Whether it decodes only with `allow_pickle`.
+    # Format 1 writes and reads its members as bytes, under a name such as `image.webp`. That name
+    # still gives the bytes, and `image` gives what this codec decodes.
+    bytes_in_format_1 = False
+    decodes_unasked = True  # With the above: whether it also decodes when no fields are named.
 
     def __init_subclass__(cls) -> None:
-        BY_EXTENSION.update(dict.fromkeys(vars(cls).get("extensions", ()), cls))
+        known = DECODERS if cls.bytes_in_format_1 else BY_EXTENSION
+        known.update(dict.fromkeys(vars(cls).get("extensions", ()), cls))
 
     def decode(self, data: Bytes, limits: Limits) -> Any:
         """The value of a whole file, which may be gzipped."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageMode, TiffImagePlugin, UnidentifiedImageError
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import base
@@ -28,30 +28,45 @@ _PNG = b"\x89PNG"
 _LAST_BYTES = (b"\xff\xd9", b"IEND\xaeB`\x82")  # Of a JPEG and of a PNG.
 
 
+class SeveralFramesError(DataError):
+    """A sound file, but an animation or a stack of pages."""
+
+
 class ImageFile(base.Codec):
     kind = "image"
-    extensions = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm")
+    extensions: tuple[str, ...] = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm")
 
     def load(self, data: Bytes, limits: Limits) -> Any:
-        """H,W,3 in RGB, without EXIF rotation. uint8, or uint16 for a 16-bit file."""
+        """H,W,3 in RGB, without EXIF rotation. uint8, unless the file has deeper values."""
         jpeg = _jpeg_size(data)
         height, width = jpeg or image_size(data)
         limits.check("image_pixels", height * width)
         if jpeg:
             with contextlib.suppress(ValueError):  # Pillow, below, reads more kinds of JPEG.
                 return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
-        if _is_deep_png(data):
-            pixels = decode_png(data)
-            return np.repeat(pixels, 3 // pixels.shape[2], axis=2)
         with open_image(data) as image:
-            if image.mode.startswith(("I", "F")):
-                return np.repeat(np.asarray(image)[..., None], 3, axis=2)
-            return np.array(image.convert("RGB"))
+            if _has_several_frames(image):
+                raise SeveralFramesError(
+                    "it holds several frames, and a picture has one; store them as a video"
+                    + f", or ask for {self.name!r} to get the file's bytes" * self.bytes_in_format_1
+                )
+            dtype = _dtype(image)
+            if _is_deep_png(data) or (dtype.itemsize > 1 and not _is_deep_grey(image)):
+                pixels = decode_png(data)
+                return np.repeat(pixels, 3 // pixels.shape[2], axis=2)
+            if _is_deep_grey(image):
+                return np.repeat(np.asarray(image).astype(dtype)[..., None], 3, axis=2)
+            return np.array(image.convert("RGB")).view(dtype)
 
     def describe(self, data: bytes) -> base.Blob:
         if self.zipped:
             return base.Blob(self.name, data)
-        dtype = np.dtype(np.uint16 if _is_deep_png(data) else np.uint8)
+        dtype: np.dtype[Any] = np.dtype(np.uint16 if _is_deep_png(data) else np.uint8)
+        if not data.startswith((_PNG, b"\xff\xd8")):
+            with open_image(data) as image:
+                if _has_several_frames(image):
+                    return base.Blob(self.name, data)
+                dtype = _dtype(image)
         return base.Blob(self.name, data, base.format_layout(dtype, (*image_size(data), 3)))
 
     @staticmethod
@@ -85,7 +100,33 @@ class ImageFile(base.Codec):
     def check_file(self, data: bytes) -> None:
         """Decoding is slow, so a proper ending is enough. `describe` checks the header."""
         if self.zipped or not data.endswith(_LAST_BYTES):
-            super().check_file(data)
+            with contextlib.suppress(SeveralFramesError):
+                super().check_file(data)
+
+
+class OtherImageFile(ImageFile):
+    """WebP, TIFF and the rest of `EXTENSIONS`."""
+
+    extensions = tuple(end for end in EXTENSIONS if end not in ImageFile.extensions)
+    bytes_in_format_1 = True
+
+
+def _has_several_frames(image: Image.Image) -> bool:
+    """The further frames of a camera's JPEG (MPO) are previews and depth maps, and do not count."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _dtype(image: Image.Image) -> np.dtype[Any]:
+    """The type that keeps the file's values. Pillow's mode does not tell it for every TIFF."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        bits = max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
+        kind = {2: "i", 3: "f"}.get(image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0], "u")
+        return np.dtype(f"{kind}{-(-bits // 8)}")
+    return np.dtype(ImageMode.getmode(image.mode).typestr if _is_deep_grey(image) else np.uint8)
 
 
 @contextlib.contextmanager
@@ -126,12 +167,12 @@ def _is_deep_png(data: Bytes) -> bool:
 
 
 def decode_png(data: Bytes) -> Array:
-    """A grey or RGB PNG as H,W,1 or H,W,3 at its own bit depth, which Pillow would cut to 8."""
+    """A grey or RGB PNG or TIFF as H,W,1 or H,W,3 at its bit depth, which Pillow would cut to 8."""
     import cv2
 
     image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if image is None:
-        raise DataError("it is not a whole PNG file")
+        raise DataError(f"it is not a whole {'PNG' if data[:4] == _PNG else 'TIFF'} file")
     if image.ndim == 2:
         return image[..., None]
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB if image.shape[2] == 3 else cv2.COLOR_BGRA2RGB)
