@@ -4,12 +4,22 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
 
-from ocl_data.errors import OclDataError, suggest
+from ocl_data.errors import ConfigError, OclDataError, require_known, suggest
+from ocl_data.shards import limits
+from ocl_data.storage.store import parse_size
+
+_READ_NO_SAMPLES = ("list", "log", "migrate")
+_PATH_FIXES: dict[type, str] = {
+    FileExistsError: "Name a folder, not a file.",
+    NotADirectoryError: "A part of this path is a file. Name a folder.",
+    IsADirectoryError: "Name a file, not a folder.",
+    PermissionError: "Change its permissions, or name another place.",
+}
 
 
 @contextmanager
@@ -27,8 +37,14 @@ def plain_errors() -> Iterator[None]:
     except (OclDataError, OSError) as error:
         if os.environ.get("OCL_DATA_DEBUG"):
             raise
-        click.echo(f"Error: {error}", err=True)
+        click.echo(f"Error: {_message(error)}", err=True)
         sys.exit(1)
+
+
+def _message(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.filename and error.strerror):
+        return str(error)
+    return f"{error.filename}: {error.strerror}. {_PATH_FIXES.get(type(error), '')}".strip()
 
 
 def example(*lines: str) -> str:
@@ -36,7 +52,35 @@ def example(*lines: str) -> str:
     return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
 
 
+def _apply_limits(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> None:
+    flags = {}
+    for text in given:
+        name, _, value = text.partition("=")
+        require_known("--limit", [name], limits.DEFAULTS)
+        flags[name] = 0
+        with suppress(ConfigError):
+            flags[name] = parse_size(value)
+        if flags[name] <= 0:
+            raise click.BadParameter(f"{text!r} needs a number above zero, such as 200 or 500M.")
+    ctx.find_root().with_resource(limits.flags_applied(flags))
+
+
+LIMIT = click.option(
+    "--limit",
+    metavar="NAME=N",
+    multiple=True,
+    expose_value=False,
+    callback=_apply_limits,
+    help="Change member_bytes, image_pixels or json_depth, as in image_pixels=500M.",
+)
+
+
 class _Commands(click.Group):
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        if cmd.name not in _READ_NO_SAMPLES and not isinstance(cmd, click.Group):
+            LIMIT(cmd)
+        super().add_command(cmd, name)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # In the order of their definition, not sorted.
 

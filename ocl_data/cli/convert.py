@@ -8,7 +8,7 @@ from typing import Any
 import click
 from rich.filesize import decimal as size_text
 
-from ocl_data.cli.app import example, main
+from ocl_data.cli.app import LIMIT, example, main
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import prepare
 from ocl_data.convert.executors import Executor, available_cores
@@ -24,6 +24,7 @@ _COMMON_OPTIONS = (
     click.option("--splits", metavar="A,B", help="Convert only these."),
     WORKERS,
     SCHEDULER,
+    LIMIT,
     click.option("--mirror", metavar="URL", help="Replaces scheme and host of the official URLs."),
     click.option("--no-download", is_flag=True, help="Use only what is in the raw folder."),
     click.option("--partial", is_flag=True, help="An excerpt: skip official checksums and counts."),

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import cloudpickle
 
 from ocl_data.errors import ConfigError, OclDataError, import_extra
 from ocl_data.processes import become_worker, flush_prints, signals_held
+from ocl_data.shards import limits
 
 T = TypeVar("T")
 
@@ -23,9 +24,10 @@ def available_cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def _run_pickled(pickled: bytes) -> Any:
+def _run_pickled(pickled: bytes, limit_flags: Mapping[str, int] | None) -> Any:
     try:
-        return cloudpickle.loads(pickled)()
+        with limits.flags_applied(limit_flags):
+            return cloudpickle.loads(pickled)()
     finally:
         flush_prints()
 
@@ -80,6 +82,9 @@ class Executor:
     def _on_dask(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         distributed = import_extra("distributed", "dask")
         try:
+            # A client that fails on the address would print a traceback when it is collected.
+            scheme, _ = distributed.comm.parse_address(self.scheduler)
+            distributed.comm.registry.get_backend(scheme)
             client = distributed.Client(self.scheduler, set_as_default=False)
         except (OSError, ValueError) as error:
             raise ConfigError(
@@ -94,12 +99,12 @@ class Executor:
 
 
 def _run_in_order(
-    tasks: Iterable[Callable[[], T]], submit: Callable[[bytes], Any], slots: Callable[[], int]
+    tasks: Iterable[Callable[[], T]], submit: Callable[..., Any], slots: Callable[[], int]
 ) -> Iterator[T]:
     pending: deque[Any] = deque()
     try:
         for task in tasks:
-            pending.append(submit(cloudpickle.dumps(task)))
+            pending.append(submit(cloudpickle.dumps(task), limits.FLAGS.get()))
             del task  # It may hold a shard's worth of records.
             limit = slots()
             while sum(not future.done() for future in pending) > limit:

@@ -155,7 +155,8 @@ class Store:
             if urls.is_local(url):
                 with open(url, "rb") as file:
                     file.seek(start)
-                    return file.read(stop - start)
+                    left = max(os.fstat(file.fileno()).st_size - start, 0)
+                    return file.read(min(stop - start, left))  # `read` allocates all it is asked.
             if urls.is_http(url):
                 return bytes(self.client(url).read_and_wait(url, start, stop).data)
             return bytes(self.client(url).cat_file(url, start=start, end=stop))
@@ -328,5 +329,5 @@ def parse_size(size: int | str) -> int:
     power = "KMGT".find(text[-1:] or "?") + 1
     try:
         return int(float(text[:-1] if power else text) * base**power)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ConfigError(f"{size!r} is not a size. Write bytes, or '500MB' or '2TB'.") from None
