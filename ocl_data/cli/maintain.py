@@ -40,7 +40,9 @@ def get(shards: str, key: str, out: Path | None) -> None:
         source = sample.source and f" ({sample.source})"
         click.echo(f"From: {sample.origin or 'not recorded'}{source}")
         for name, data in sample.files.items():
-            path = Path(out or "", str(number) if len(found) > 1 else "", name)
+            # A key in another program's tar may be an absolute path, or lead upwards.
+            inside = (part for part in name.split("/") if part != "..")
+            path = Path(out or "", str(number) if len(found) > 1 else "", *inside)
             if out is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)

@@ -1,5 +1,6 @@
 """`derive`: from a function or a YAML chain to a stored column."""
 
+import io
 import logging
 import pkgutil
 import uuid
@@ -7,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_plugins.ocl_data_configs import CONFIGS
 from ocl_data.columns.change import open_for_change
 from ocl_data.columns.writing import Derivation, derive_column, open_column
+from ocl_data.config import mistakes
 from ocl_data.config.compose import instantiate, shipped
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.text import decode_text
@@ -25,7 +26,13 @@ if TYPE_CHECKING:
     from ocl_data.transforms.base import Transform
 
 log = logging.getLogger(__name__)
-_SETTINGS = ("fields", "batch_size", "frame_fields", "metadata_fields", "aligned_with")
+_SETTINGS = {
+    "fields": mistakes.NAMES,
+    "batch_size": (int | None, "a whole number"),
+    "frame_fields": mistakes.NAMES,
+    "metadata_fields": mistakes.NAMES,
+    "aligned_with": (str | None, "the name of a field"),
+}
 
 
 def _load_chain(name: str) -> tuple[dict[str, Any], str]:
@@ -37,14 +44,22 @@ def _load_chain(name: str) -> tuple[dict[str, Any], str]:
         )
     text = decode_text(path.read_bytes(), str(path))
     try:
-        config = OmegaConf.create(text)
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML. Correct it: {error}") from None
+        config = OmegaConf.load(io.StringIO(text))
+    except mistakes.UNLOADABLE as error:
+        raise mistakes.unloadable(str(path), error) from None
     if not isinstance(config, DictConfig):
         raise ConfigError(f"{path} must map names to steps, at its top or under `transforms`.")
     whole = config if "transforms" in config else OmegaConf.create({"transforms": config})
-    built: dict[str, Any] = instantiate(whole)
-    require_known(path, built, ("transforms", *_SETTINGS))
+    try:
+        built: dict[str, Any] = instantiate(whole)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error
+    require_known(path, map(str, built), ("transforms", *_SETTINGS))
+    for key, expected in _SETTINGS.items():
+        mistakes.require_type(f"{path}: `{key}`", built.get(key), *expected)
+    steps = built["transforms"]
+    if not steps or (isinstance(steps, dict) and all(step is None for step in steps.values())):
+        raise ConfigError(f"{path} has no steps. Map names to steps, each with a `_target_`.")
     return built, text
 
 
@@ -57,9 +72,10 @@ def _resolve(transform: Any) -> tuple[Any, str | None, dict[str, Any], str]:
     elif ":" in (label := str(transform)) and not Path(label).exists():
         try:
             given = pkgutil.resolve_name(label)
-        except (ImportError, AttributeError, ValueError) as error:
+        except Exception as error:  # The user's module may raise anything.
             raise ConfigError(
-                f"Cannot import {label!r} ({error}). Write it as module:function."
+                f"Cannot import {label!r} ({mistakes.import_problem(error)}). Write it as "
+                "module:function, for a module that Python can import."
             ) from error
     else:
         settings, text = _load_chain(label)

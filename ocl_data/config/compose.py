@@ -1,9 +1,8 @@
 """From Hydra overrides to a DataModule, with errors that name the cause."""
 
 import contextlib
-import importlib
-import inspect
 import re
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.ocl_data_configs import CONFIGS
+from ocl_data.config import mistakes
 from ocl_data.config.resolvers import register_resolvers
 from ocl_data.errors import ConfigError, OclDataError, suggest
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ocl_data.datasets import WebdatasetDataModule
 
 
+_GROUP = r"(dataset|recipe|hydra\.searchpath)="
 _NO_DATASET = "Name a dataset, as in dataset=shapes. `ocl-data list` shows them all."
 
 
@@ -53,7 +54,20 @@ def compose(*overrides: str) -> DictConfig:
                 "`ocl-data list` shows them all."
             ) from None
         except HydraException as error:
+            if not str(error) and error.__cause__:  # It only stands for an error of OmegaConf's.
+                raise mistakes.unloadable(_failed_file(error, overrides), error.__cause__) from None
             raise ConfigError(_explain_override(str(error), overrides)) from None
+        except mistakes.UNLOADABLE as error:
+            raise mistakes.unloadable(_failed_file(error, overrides), error) from None
+
+
+def _failed_file(error: BaseException, overrides: tuple[str, ...]) -> str:
+    """The file that Hydra was loading. Few of its errors name it, but their frames hold it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    paths = [frame.f_locals["full_path"] for frame in frames if "full_path" in frame.f_locals]
+    if paths and not isinstance(error, RecursionError):
+        return str(paths[-1])
+    return f"The config of `{' '.join(overrides)}`"
 
 
 def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
@@ -66,11 +80,14 @@ def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
             return f"Hydra takes no dotted name with a leading digit. Write '{match[1]}={nested}'."
     if not (match := re.search(r"Could not override '([^']+)'", message)):
         return message
-    groups = [override for override in overrides if re.match(r"(dataset|recipe)=", override)]
+    groups = [override for override in overrides if re.match(_GROUP, override)]
     holder, _, name = match[1].rpartition(".")
     known = ["dataset", "recipe"]
     if holder and any(group.startswith("dataset") for group in groups):
-        known = list(OmegaConf.select(hydra.compose("ocl_data", groups), holder) or ())
+        node = OmegaConf.select(
+            hydra.compose("ocl_data", groups), holder, throw_on_resolution_failure=False
+        )
+        known = list(map(str, node)) if isinstance(node, DictConfig) else []
     if not holder and name in hydra.compose("ocl_data", ["dataset=base"]).dataset:
         return f"There is no setting {name!r}. Did you mean 'dataset.{name}'?"
     return (
@@ -78,43 +95,31 @@ def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
     )
 
 
-def _explain_target(node: Any, path: str) -> str | None:
-    """A mistyped `_target_` or argument somewhere in a config."""
-    children = node.items() if isinstance(node, dict) else enumerate(node)
-    for name, child in children:
-        if isinstance(child, dict | list) and (found := _explain_target(child, f"{path}.{name}")):
-            return found
-    if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
-        return None
-    module, _, name = node["_target_"].rpartition(".")
-    with contextlib.suppress(ImportError, ValueError, TypeError):
-        home = importlib.import_module(module)
-        if not hasattr(home, name):
-            return f"{path}: {module} has no {name!r}.{suggest(name, dir(home))}"
-        known = inspect.signature(getattr(home, name)).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            for given in (key for key in node if key not in known and not key.startswith("_")):
-                return f"{path}: {name} has no argument {given!r}.{suggest(given, known)}"
-    return None
+def _explain_value(config: DictConfig, error: OmegaConfBaseException) -> ConfigError:
+    if match := re.search(r"Environment variable '(\w+)' not found", str(error)):
+        return ConfigError(
+            f"The environment variable {match[1]} is not set. Set it to the folder or URL "
+            f"that `ocl-data convert` wrote to, as in `export {match[1]}=outputs`."
+        )
+    try:
+        OmegaConf.to_container(config, resolve=True)  # Unlike Hydra, this names the key.
+    except OmegaConfBaseException as named:
+        error = named
+    return ConfigError(f"{error.full_key or 'The config'}: {str(error).splitlines()[0]}")
 
 
 def instantiate(config: DictConfig) -> Any:
     """`hydra.utils.instantiate` for a dataset config, raising errors that are meant for users."""
     register_resolvers()
     try:
+        mistakes.check_arguments(config)
         return hydra.utils.instantiate(config, _convert_="all")
     except OmegaConfBaseException as error:
-        if match := re.search(r"Environment variable '(\w+)' not found", str(error)):
-            raise ConfigError(
-                f"The environment variable {match[1]} is not set. Set it to the folder or URL "
-                f"that `ocl-data convert` wrote to, as in `export {match[1]}=outputs`."
-            ) from None
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        raise _explain_value(config, error) from error
     except HydraException as error:
         if isinstance(error.__cause__, OclDataError):
             raise error.__cause__ from None
-        explained = _explain_target(OmegaConf.to_container(config), "dataset")
-        raise ConfigError(explained or str(error)) from error
+        raise ConfigError(mistakes.explain_target(config) or str(error)) from error
 
 
 def from_config(*overrides: str) -> "WebdatasetDataModule":
@@ -123,5 +128,17 @@ def from_config(*overrides: str) -> "WebdatasetDataModule":
     Example:
         `from_config("dataset=coco", "recipe=dinosaur_coco", "dataset.batch_size=64")`
     """
-    module: WebdatasetDataModule = instantiate(compose(*overrides).dataset)
+    config = compose(*overrides)
+    dataset, recipe = config.get("dataset"), config.get("recipe")
+    if not isinstance(dataset, DictConfig) or "_target_" not in dataset:
+        raise ConfigError(
+            f"`{' '.join(overrides)}` gives no dataset with a `_target_`. A dataset's file is a "
+            "dict of settings that begins with `defaults: [base, _self_]`."
+        )
+    if isinstance(recipe, DictConfig) and "dataset" in recipe:
+        raise ConfigError(
+            f"The recipe in `{' '.join(overrides)}` would have no effect. Begin its file with the "
+            "line `# @package _global_`, and save it as UTF-8 without a byte order mark."
+        )
+    module: WebdatasetDataModule = instantiate(dataset)
     return module

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from ocl_data.config.mistakes import unloadable
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.storage import local
@@ -157,7 +158,7 @@ def _migrate_file(path: Path, own_clevr6: bool) -> Migration:
     try:
         roots = list(yaml.compose_all(before, yaml.SafeLoader))
     except yaml.YAMLError as error:
-        raise DataError(f"{path} is not valid YAML, so nothing was changed: {error}") from None
+        raise DataError(f"{unloadable(str(path), error)} Nothing was changed.") from None
     edits = [edit for root in roots for edit in (*editor.edits(root), *editor.defaults(root))]
     for edit in sorted(edits, reverse=True):
         after = after[: edit.start] + edit.text + after[edit.stop :]

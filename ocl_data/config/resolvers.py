@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from ocl_data.config.mistakes import unloadable
 from ocl_data.errors import ConfigError, require_choice
 
 
@@ -52,7 +53,10 @@ def _slice(text: str, separator: str, index: int | str) -> str:
 def _read_yaml(path: str) -> Any:
     from hydra.utils import to_absolute_path
 
-    return yaml.safe_load(Path(to_absolute_path(path)).read_bytes())
+    try:
+        return yaml.safe_load(Path(to_absolute_path(path)).read_bytes())
+    except yaml.YAMLError as error:
+        raise unloadable(path, error) from None
 
 
 def _when_testing(testing: Any, otherwise: Any) -> Any:

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from isal import igzip
+from isal import igzip, isal_zlib
 
-from ocl_data.errors import DataError
+from ocl_data.errors import ConfigError, DataError
 
 
 def read_lines(file: BinaryIO, where: str, encoding: str | None = None) -> Iterator[str]:
@@ -16,13 +16,19 @@ def read_lines(file: BinaryIO, where: str, encoding: str | None = None) -> Itera
         stream: Any = file
         if stream.peek(2).startswith(b"\x1f\x8b"):
             stream = igzip.open(stream)
-        encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
         number = 0
         try:
+            encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
             for line in io.TextIOWrapper(stream, encoding):
                 number += 1
                 yield line.removesuffix("\n")
-        except (UnicodeDecodeError, EOFError) as error:
+        except LookupError as error:
+            raise ConfigError(f"{where} cannot be read: {error}. Check `encoding`.") from None
+        except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:
+            raise DataError(
+                f"{where} is cut or damaged after line {number} ({error}). Fetch it again."
+            ) from None
+        except UnicodeError as error:
             raise DataError(
                 f"{where} cannot be read as {encoding} after line {number} ({error}). Save it as "
                 "UTF-8, or pass its `encoding`."

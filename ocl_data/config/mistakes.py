@@ -1,0 +1,116 @@
+"""Says in plain words what is wrong with a user's YAML, `_target_` or module."""
+
+import contextlib
+import importlib
+import inspect
+import pkgutil
+import traceback
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ocl_data.errors import ConfigError, suggest
+
+# What PyYAML, OmegaConf and Hydra raise for a file that they cannot load.
+UNLOADABLE = (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError, RecursionError)
+
+_FLAG = (bool | int | None, "true or false, without quotes")
+NAMES = (str | list[str] | None, "a list of names")
+_STEPS = (dict[Any, Any] | list[Any] | None, "a dict of steps")
+# By annotation: arguments whose wrong values would otherwise be taken, or fail only much later.
+_EXPECTED: list[tuple[Any, tuple[Any, str]]] = [
+    (bool, _FLAG),
+    (bool | None, _FLAG),
+    *((kind[str], NAMES) for kind in (Sequence, Collection)),  # type: ignore[index]
+    *((kind[str] | None, NAMES) for kind in (Sequence, Collection)),  # type: ignore[index]
+]
+
+
+def unloadable(where: str, error: BaseException) -> ConfigError:
+    """The error for one of `UNLOADABLE`."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
+        problem = ", ".join(filter(None, [error.context and error.context + start, error.problem]))
+        fix = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct it."
+        return ConfigError(f"{where} is not valid YAML at line {mark.line + 1}: {problem}. {fix}")
+    if isinstance(error, UnicodeDecodeError):
+        return ConfigError(f"{where} is not UTF-8, which Hydra needs. Save it as UTF-8.")
+    if isinstance(error, RecursionError):
+        return ConfigError(f"{where} includes itself, by its `defaults` or an alias. Remove that.")
+    key = f", at {key}," if (key := getattr(error, "full_key", None)) else ""
+    first = str(error).partition("\n")[0].rstrip(".")
+    return ConfigError(f"{where}{key} cannot be loaded: {first}. Correct it.")
+
+
+def import_problem(error: BaseException) -> str:
+    """What went wrong in importing a user's module, and in which line of it."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"
+    ]
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
+    return f"{place}{type(error).__name__}: {error}"
+
+
+def require_type(where: str, value: Any, kind: Any, wanted: str) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise ConfigError(f"{where} must be {wanted}, but it is {value!r}.") from None
+
+
+def _targets(node: Any) -> Iterator[tuple[DictConfig, str]]:
+    """Each node that has a `_target_`, and that target. Inner ones come first."""
+    if isinstance(node, DictConfig | ListConfig):
+        for key in node if isinstance(node, DictConfig) else range(len(node)):
+            if not (OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key)):  # type: ignore[arg-type]
+                yield from _targets(node[key])  # type: ignore[index]
+    if isinstance(node, DictConfig) and isinstance(target := node.get("_target_"), str):
+        yield node, target
+
+
+def _place(node: DictConfig, key: str = "_target_") -> str:
+    return node._get_full_key(key).removesuffix("._target_")
+
+
+def check_arguments(config: DictConfig) -> None:
+    """Refuse values of a wrong type for our own targets, such as the text "no" for a flag."""
+    for node, target in _targets(config):
+        parameters: Any = {}
+        if target.startswith("ocl_data."):
+            with contextlib.suppress(ImportError, AttributeError, ValueError, TypeError):
+                parameters = inspect.signature(pkgutil.resolve_name(target)).parameters
+        for name in (name for name in parameters if name in node):
+            by_annotation = (e for kind, e in _EXPECTED if parameters[name].annotation == kind)
+            if expected := _STEPS if name.endswith("_transforms") else next(by_annotation, None):
+                value = node[name]
+                plain = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+                if isinstance(plain, str | int | float | list):  # Not what is yet to be built.
+                    require_type(_place(node, name), plain, *expected)
+
+
+def explain_target(config: DictConfig) -> str | None:
+    """A mistyped `_target_` or argument somewhere in a config, or a module that does not load."""
+    for node, target in _targets(config):
+        module, _, name = target.rpartition(".")
+        try:
+            home = importlib.import_module(module)
+        except Exception as error:  # The user's module may raise anything.
+            if not module or f"{module}.".startswith(f"{getattr(error, 'name', '')}."):
+                continue  # There is no such module. It may be a class, or else Hydra says so.
+            return f"{_place(node)}: cannot import {module} ({import_problem(error)})."
+        if not hasattr(home, name):
+            return f"{_place(node)}: {module} has no {name!r}.{suggest(name, dir(home))}"
+        with contextlib.suppress(ValueError, TypeError):
+            known = inspect.signature(getattr(home, name)).parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+                for given in (key for key in map(str, node) if key not in known and key[:1] != "_"):
+                    return (
+                        f"{_place(node)}: {name} has no argument {given!r}.{suggest(given, known)}"
+                    )
+    return None
