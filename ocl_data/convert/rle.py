@@ -25,7 +25,7 @@ def _numbers(values: Any, what: str) -> Array:
 
 def _parse_counts(text: str | bytes, pixels: int) -> Array:
     """Run lengths from the compressed form: five bits a character, as differences."""
-    raw = text.encode() if isinstance(text, str) else text
+    raw = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     codes = np.frombuffer(raw, np.uint8).astype(np.int64) - 48
     if ((codes < 0) | (codes > 63)).any():
         raise ValueError("its `counts` text has characters other than those from '0' to 'o'")

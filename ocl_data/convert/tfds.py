@@ -1,13 +1,16 @@
 """The folder layout of TensorFlow Datasets: feature definitions, and the default read order."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_data.convert.tfrecord import Feature
-from ocl_data.shards.codecs.image import decode_png
+from ocl_data.shards.codecs.image import decode_png, image_size
+from ocl_data.shards.limits import Limits
+from ocl_data.types import Array
 
 _CYCLE = _BLOCK = 16
 
@@ -56,17 +59,33 @@ def leaves(
         yield path, Leaf(kind, dtype, tuple(sizes), lengths)
 
 
+def _only(values: Any, key: str) -> Any:
+    if len(values) != 1:
+        raise ValueError(f"{key!r} has {len(values)} values instead of one")
+    return values[0]
+
+
+def _frame(png: memoryview) -> Array:
+    if png[:4] != b"\x89PNG" or png[12:16] != b"IHDR":
+        raise ValueError("a frame is not a PNG file")
+    Limits().check("image_pixels", math.prod(image_size(png)))
+    return decode_png(png)
+
+
 def decode(features: Mapping[str, Feature], key: str, leaf: Leaf) -> Any:
     if len(leaf.lengths) > 1:
         flat = decode(features, f"{key}/ragged_flat_values", leaf._replace(lengths=(-1,)))
-        return Ragged(flat, features[f"{key}/ragged_row_lengths_0"].ints(np.int64))
+        rows = features[f"{key}/ragged_row_lengths_0"].ints(np.int64)
+        if (rows < 0).any() or sum(rows.tolist()) != len(flat):
+            raise ValueError(f"the rows of {key!r} do not add up to its {len(flat)} values")
+        return Ragged(flat, rows)
     feature = features[key]
     if leaf.kind in ("Video", "Image"):  # The bit depth is the PNG's; definitions may lack it.
-        frames = np.stack([decode_png(png) for png in feature.strings()])
-        return frames if leaf.kind == "Video" or leaf.lengths else frames[0]
+        frames = np.stack(list(map(_frame, feature.strings())))
+        return frames if leaf.kind == "Video" or leaf.lengths else _only(frames, key)
     if leaf.kind == "Text":
         texts = [str(text, "utf-8") for text in feature.strings()]
-        return np.array(texts, dtype=str) if leaf.lengths else texts[0]
+        return np.array(texts, dtype=str) if leaf.lengths else _only(texts, key)
     values = feature.floats() if leaf.dtype.startswith("float") else feature.ints(leaf.dtype)
     return values.reshape((*leaf.lengths, *leaf.shape))
 

@@ -11,13 +11,17 @@ from isal import igzip, isal_zlib
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs.compression import BROKEN
+from ocl_data.shards.limits import LimitError
 from ocl_data.storage import Store, urls
 from ocl_data.storage.store import as_file
 from ocl_data.types import Array
 
 _HEADER, _FOOTER = 12, 4
 _MAX_RECORD = 1 << 31  # Protobuf's own limit.
+_READ_AT_ONCE = 64 << 20
 _BYTES, _FLOATS, _INTS = 1, 2, 3
+_VARINT, _DELIMITED, _FIXED32 = 0, 2, 5  # Protobuf's wire types.
+_LONGEST_VARINT = 10
 
 
 def masked_crc(data: bytes | memoryview) -> bytes:
@@ -61,6 +65,15 @@ def _inflate_zlib(file: IO[bytes]) -> Generator[bytes, None, None]:
             raise EOFError("the compressed stream is cut")
 
 
+def _read(stream: IO[bytes], size: int) -> bytes:
+    """In pieces, so that a wrong length allocates no more than the file holds."""
+    pieces = []
+    while size and (piece := stream.read(min(size, _READ_AT_ONCE))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
+
+
 def read_records(path: Path) -> Iterator[memoryview]:
     """The verified records of a plain, gzip or zlib file. Offsets in errors are uncompressed."""
     offset = 0
@@ -74,7 +87,7 @@ def read_records(path: Path) -> Iterator[memoryview]:
                 if not (header := stream.read(_HEADER)):
                     return
                 length = _length(header, str(path), number, offset)
-                data = stream.read(length + _FOOTER)
+                data = _read(stream, length + _FOOTER)
             except BROKEN as error:
                 raise damaged(str(path), number, f"at byte {offset}, {error}") from None
             yield _payload(data, length, str(path), number, offset)
@@ -114,19 +127,28 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     while data[at] & 0x80:
         value |= (data[at] & 0x7F) << shift
         at, shift = at + 1, shift + 7
+        if shift == 7 * _LONGEST_VARINT:
+            raise ValueError("an integer has more than 64 bits")
     return value | data[at] << shift, at + 1
 
 
-def _fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """A message's fields by number. A lone number is given as its bytes, like a packed one."""
+def _fields(
+    data: memoryview, highest: int = 1, lone: int = _DELIMITED
+) -> Iterator[tuple[int, memoryview]]:
+    """A message's fields, which are numbered from 1 to `highest`.
+
+    `lone` is the wire type of a number that is not packed. It is given as its bytes too.
+    """
     at = 0
     while at < len(data):
         tag, start = _varint(data, at)
-        if tag & 7 == 2:
+        if not 1 <= tag >> 3 <= highest or tag & 7 not in (_DELIMITED, lone):
+            raise ValueError(f"an Example has no field with the tag {tag}")
+        if tag & 7 == _DELIMITED:
             length, start = _varint(data, start)
             at = start + length
         else:
-            at = _varint(data, start)[1] if tag & 7 == 0 else start + {1: 8, 5: 4}[tag & 7]
+            at = _varint(data, start)[1] if lone == _VARINT else start + 4
         if at > len(data):
             raise ValueError("a field runs past the end of its message")
         yield tag >> 3, data[start:at]
@@ -142,7 +164,9 @@ def decode_varints(data: bytes | memoryview) -> Array:
         return np.zeros(0, np.uint64)
     lengths = np.diff(ends, prepend=0)
     starts = ends - lengths
-    if lengths.max() > 3:
+    if (longest := lengths.max()) > _LONGEST_VARINT:
+        raise ValueError("an integer has more than 64 bits")
+    if longest > 3:
         shifts = (7 * (np.arange(len(data)) - np.repeat(starts, lengths))).astype(np.uint64)
         return np.add.reduceat((raw[:-3] & 0x7F).astype(np.uint64) << shifts, starts)
     words = np.ndarray(len(data), "<u4", raw, strides=(1,))[starts]  # Four bytes from each start.
@@ -155,24 +179,35 @@ class Feature(NamedTuple):
     kind: int
     content: memoryview
 
-    def _values(self, kind: int) -> list[memoryview]:
+    def _values(self, kind: int, lone: int = _DELIMITED) -> list[memoryview]:
         if self.content and self.kind != kind:
             raise ValueError("it is another kind of list than its definition says")
-        return [value for _, value in _fields(self.content)]
+        return [value for _, value in _fields(self.content, lone=lone)]
 
     def strings(self) -> list[memoryview]:
         return self._values(_BYTES)
 
     def floats(self) -> Array:
-        return np.frombuffer(b"".join(self._values(_FLOATS)), "<f4")
+        runs = self._values(_FLOATS, _FIXED32)
+        if any(len(run) % 4 for run in runs):
+            raise ValueError("a list of floats is cut")
+        return np.frombuffer(b"".join(runs), "<f4")
 
     def ints(self, dtype: Any) -> Array:
-        return decode_varints(b"".join(self._values(_INTS))).astype(dtype)
+        runs = self._values(_INTS, _VARINT)
+        if any(run[-1] & 0x80 for run in runs if run):
+            raise ValueError("a list of integers is cut")
+        stored = decode_varints(b"".join(runs))
+        values = stored.astype(dtype)
+        # A negative number is stored as its 64 bits, which casting it back gives again.
+        if (values.astype(stored.dtype) != stored).any():
+            raise ValueError(f"it holds an integer that does not fit {values.dtype}")
+        return values
 
     def pixels(self) -> Array:
         """uint8 values, which are stored as one string, or as a list of one-byte strings."""
         count = len(self.content) // 3
-        if count and len(self.content) == 3 * count:
+        if self.kind == _BYTES and count and len(self.content) == 3 * count:
             tags = np.ndarray(count, "<u2", self.content, strides=(3,))
             if (tags == 0x010A).all():
                 return np.frombuffer(self.content, np.uint8)[2::3].copy()
@@ -184,8 +219,10 @@ def parse_example(payload: memoryview) -> dict[str, Feature]:
     features = {}
     for _, content in _fields(payload):
         for _, entry in _fields(content):
-            parts = dict(_fields(entry))
-            lists = list(_fields(parts.get(2, memoryview(b""))))
+            parts = dict(pairs := list(_fields(entry, 2)))
+            lists = list(_fields(parts.get(2, memoryview(b"")), _INTS))
+            if len(parts) < len(pairs) or len(lists) > 1:
+                raise ValueError("a feature has more than one name or list")
             features[str(parts[1], "utf-8")] = Feature(*lists[0] if lists else (0, memoryview(b"")))
     return features
 
@@ -196,6 +233,8 @@ def decoded(
     """Call `decode` on a record's features. If that fails, the error names the record."""
     try:
         return decode(parse_example(payload))
+    except LimitError as error:
+        raise LimitError(f"{urls.redact(where)}, record {number}: {error}") from None
     except (ValueError, KeyError, IndexError) as error:
         problem = f"it does not hold this dataset's fields ({type(error).__name__}: {error})"
         raise damaged(where, number, problem) from error

@@ -1,10 +1,13 @@
 """The index: an address, a checksum and a layout for every member and frame of a split.
 
 It is an uncompressed `.npz` that is memory-mapped in place. `docs/format.md` lists its arrays.
+A small index is checked when it is opened. A large one is checked a block of rows at a time, when
+they are first read, so that opening it does not touch its pages.
 """
 
 import mmap
 import struct
+import tokenize
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -14,13 +17,36 @@ import msgspec
 import numpy as np
 import xxhash
 
-from ocl_data.shards.codecs import codec_of, npy
+from ocl_data.errors import DataError
+from ocl_data.shards.codecs import codec_of, npy, parse_layout
 from ocl_data.storage.retry import retrying
 from ocl_data.types import Array
 
 FRAME = np.dtype([("offset", "<u8"), ("size", "<u8"), ("checksum", "<u8")])
 MEMBER = np.dtype([*FRAME.descr, ("name", "<u4"), ("layout", "<u4")])
 _RESIDENT_BYTES = 32 << 20
+_BLOCK = 512  # Rows that are checked together.
+_LARGEST_FILE = 1 << 60
+_RAGGED_BY_ROW = ("keys", "origins", "members")
+_RAGGED_BY_MEMBER = ("frames", "inline")
+_RAGGED = (*_RAGGED_BY_ROW, *_RAGGED_BY_MEMBER, "names", "layouts")
+_BY_ROW = {
+    **dict.fromkeys(("key_hashes", "lookup_hashes", "inputs"), "<u8"),
+    "lookup_rows": "<i8",
+    "stale": "?",
+}
+_DTYPES: dict[str, Any] = {
+    **dict.fromkeys(_RAGGED, "u1"),
+    **{f"{name}_starts": "<i8" for name in _RAGGED},
+    **_BY_ROW,
+    "members": MEMBER,
+    "frames": FRAME,
+}
+# What zipfile and NumPy raise for headers and dtypes that they cannot parse.
+_MALFORMED = (
+    *(zipfile.BadZipFile, NotImplementedError, struct.error, tokenize.TokenError),
+    *(ValueError, TypeError, IndexError, OverflowError, SyntaxError),
+)
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -62,6 +88,37 @@ def ragged(name: str, items: Sequence[bytes]) -> dict[str, Array]:
     return {name: joined, f"{name}_starts": _starts(map(len, items))}
 
 
+def _damaged(path: str | None, problem: object) -> DataError:
+    return DataError(
+        f"{path} is damaged: {problem}. Restore it, or convert or index the split again."
+    )
+
+
+def _map_arrays(archive: zipfile.ZipFile, mapped: mmap.mmap) -> dict[str, Array]:
+    """The arrays of an index file, if they have the right dtypes and lengths."""
+    found = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
+    arrays = {}
+    for name, dtype in _DTYPES.items():
+        if (entry := found.get(name)) is None:
+            raise ValueError(f"it lacks the array {name!r}")
+        lengths = struct.unpack_from("<HH", mapped, entry.header_offset + 26)
+        start = entry.header_offset + 30 + sum(lengths)
+        header = npy.read_header(mapped[start : start + 1024])
+        if header.dtype != dtype or len(header.shape) != 1 or header.total != entry.file_size:
+            raise ValueError(f"its array {name!r} has the wrong dtype or shape")
+        arrays[name] = np.frombuffer(mapped, dtype, header.shape[0], start + header.size)
+    rows, members = len(arrays["stale"]), len(arrays["members"])
+    wanted = dict.fromkeys(_BY_ROW, rows) | {f"{name}_starts": rows + 1 for name in _RAGGED_BY_ROW}
+    wanted |= {f"{name}_starts": members + 1 for name in _RAGGED_BY_MEMBER}
+    for name in (name for name, length in wanted.items() if len(arrays[name]) != length):
+        raise ValueError(f"its array {name!r} has {len(arrays[name])} items, not {wanted[name]}")
+    for name in _RAGGED:
+        starts = arrays[f"{name}_starts"]
+        if not len(starts) or starts[0] != 0 or starts[-1] != len(arrays[name]):
+            raise ValueError(f"'{name}_starts' does not cover {name!r}")
+    return arrays
+
+
 class Index:
     """Row i describes sample i of a split, counted through its shards in order."""
 
@@ -70,6 +127,7 @@ class Index:
         self._path: str | None = None
         self._map: mmap.mmap | None = None
         self._layouts: dict[int, str] = {}
+        self._unchecked: set[int] = set()  # Blocks of rows.
 
     @classmethod
     def from_rows(cls, rows: Sequence[Row]) -> "Index":
@@ -102,19 +160,56 @@ class Index:
     @classmethod
     def open(cls, path: str) -> "Index":
         """Map a local file whose checksum the caller has verified."""
-        content: dict[str, Array] = {}
         file = retrying(path, lambda: open(path, "rb"))  # noqa: SIM115
-        with file, zipfile.ZipFile(file) as archive:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            for entry in archive.infolist():
-                lengths = struct.unpack_from("<HH", mapped, entry.header_offset + 26)
-                start = entry.header_offset + 30 + sum(lengths)
-                header = npy.read_header(mapped[start : start + 1024])
-                array = np.frombuffer(mapped, header.dtype, header.shape[0], start + header.size)
-                content[entry.filename.removesuffix(".npy")] = array
-        index = cls(content)
+        try:
+            with file, zipfile.ZipFile(file) as archive:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                index = cls(_map_arrays(archive, mapped))
+        except _MALFORMED as error:
+            raise _damaged(path, error) from error
         index._path, index._map = path, mapped
+        index._unchecked = set(range(-(-len(index) // _BLOCK)))
+        if len(mapped) <= _RESIDENT_BYTES:
+            index.check()
         return index
+
+    def check(self, start: int = 0, stop: int | None = None) -> None:
+        """Raise if these rows point outside their arrays. Call it before using `arrays` itself."""
+        stop = len(self) if stop is None else stop
+        blocks = range(start // _BLOCK, -(-stop // _BLOCK))
+        if self._unchecked.isdisjoint(blocks):
+            return
+        rows = blocks.start * _BLOCK, blocks.stop * _BLOCK
+        starts = {name: self._checked_starts(name, *rows) for name in _RAGGED_BY_ROW}
+        first, last = starts["members"][[0, -1]]
+        starts |= {name: self._checked_starts(name, first, last) for name in _RAGGED_BY_MEMBER}
+        members = self.arrays["members"][first:last]
+        frames = self.arrays["frames"][starts["frames"][0] : starts["frames"][-1]]
+        for table in (members, frames):
+            if (table["offset"] | table["size"]).max(initial=0) >= _LARGEST_FILE:
+                raise _damaged(self._path, "an offset or a size is larger than any file")
+        for name in ("name", "layout"):
+            if (members[name] >= len(self.arrays[f"{name}s_starts"]) - 1).any():
+                raise _damaged(self._path, f"a member's {name} is not among its {name}s")
+        if len(frames):
+            self._check_frames(members["layout"], np.diff(starts["frames"]))
+        self._unchecked.difference_update(blocks)
+
+    def _checked_starts(self, name: str, first: int, last: int) -> Array:
+        starts = self.arrays[f"{name}_starts"][first : last + 1]
+        if starts[0] < 0 or starts[-1] > len(self.arrays[name]) or (starts[1:] < starts[:-1]).any():
+            raise _damaged(self._path, f"'{name}_starts' is out of order")
+        return starts
+
+    def _check_frames(self, layouts: Array, counts: Array) -> None:
+        """Frames are decoded by their member's layout alone, so it has to fit them."""
+        framed = counts > 0
+        pairs = zip(layouts[framed].tolist(), counts[framed].tolist(), strict=True)
+        for number, count in set(pairs):
+            if layout := self.layout(number):
+                dtype, shape = parse_layout(layout)
+                if shape[:1] != (count,) or np.dtype(dtype).hasobject:
+                    raise _damaged(self._path, f"{count} frames have the layout {layout!r}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (Index.open, (self._path,)) if self._path else (Index, (self.arrays,))
@@ -129,11 +224,18 @@ class Index:
 
     def part(self, name: str, number: int) -> Array:
         """Item `number` of a ragged array."""
-        starts = self.arrays[f"{name}_starts"]
-        return self.arrays[name][starts[number] : starts[number + 1]]
+        starts, data = self.arrays[f"{name}_starts"], self.arrays[name]
+        if 0 <= number < len(starts) - 1:
+            start, stop = starts[number : number + 2].tolist()
+            if 0 <= start <= stop <= len(data):
+                return data[start:stop]
+        raise _damaged(self._path, f"its array {name!r} has no item {number}")
 
     def bounds(self, name: str, numbers: Array) -> tuple[Array, Array]:
         """Where some items of a ragged array start and stop."""
+        if self._unchecked and name in _RAGGED_BY_ROW:
+            for block in self._unchecked.intersection((numbers // _BLOCK).tolist()):
+                self.check(block * _BLOCK, (block + 1) * _BLOCK)
         starts = self.arrays[f"{name}_starts"]
         return starts[numbers], starts[numbers + 1]
 
@@ -152,7 +254,14 @@ class Index:
 
     def layout(self, number: int) -> str:
         if number not in self._layouts:
-            self._layouts[number] = self.text("layouts", number)
+            layout = self.text("layouts", number)
+            try:
+                dtype, shape = parse_layout(layout)
+                if layout and (np.dtype(dtype).str != dtype or min(shape, default=0) < 0):
+                    raise ValueError(layout)
+            except _MALFORMED:
+                raise _damaged(self._path, f"{layout!r} is not a dtype and a shape") from None
+            self._layouts[number] = layout
         return self._layouts[number]
 
     def find(self, key: str) -> list[int]:
@@ -164,6 +273,7 @@ class Index:
 
     def row(self, number: int) -> Row:
         members = []
+        self.check(number, number + 1)
         first = int(self.arrays["members_starts"][number])
         for at, entry in enumerate(self.part("members", number).tolist(), first):
             offset, size, digest, name, layout = entry

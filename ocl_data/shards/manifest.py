@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from datetime import datetime, timezone
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import xxhash
@@ -19,15 +20,18 @@ STARTED = f"{UNFINISHED}/job"  # Without a manifest, it says that the shards are
 FORMAT_VERSION = 1
 VERSION_NAME = r"0\d{5}\.json"  # The zero rules out a user's file that is named after a date.
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+_Version = Annotated[int, msgspec.Meta(ge=1, le=999_999)]
+
 
 class Stored(msgspec.Struct, frozen=True):
     path: str  # Relative to the split's folder.
-    size: int
-    checksum: str
+    size: _Count
+    checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+\Z")]
 
 
 class Shard(Stored, frozen=True):
-    samples: int
+    samples: _Count
 
 
 class Layer(msgspec.Struct, frozen=True):
@@ -45,10 +49,10 @@ class Manifest(msgspec.Struct, frozen=True):
     base: Layer
     source: dict[str, Any]
     columns: dict[str, Layer] = {}  # A column comes after those that it reads.
-    version: int = 1
+    version: _Version = 1
     change: str = "written"
     time: str = ""  # Empty until a change, so that converting twice gives the same bytes.
-    oldest: int = 1  # The earliest version whose files still exist.
+    oldest: _Version = 1  # The earliest version whose files still exist.
     compacting: bool = False  # Whether files are being copied to their plain names.
     parent: str | msgspec.UnsetType = msgspec.UNSET  # The `stamp` of the version before.
 
@@ -88,6 +92,52 @@ class Manifest(msgspec.Struct, frozen=True):
     def paths(self) -> set[str]:
         layers = self.layers.values()
         return {file.path for layer in layers for file in (layer.index, *layer.shards)}
+
+
+# What readers rely on in the manifest's open dicts, which may hold more.
+class _Source(msgspec.Struct):
+    command: str = ""
+    labels: dict[str, Any] = {}
+    indexed: list[str] = []
+
+
+class _Field(msgspec.Struct):
+    members: list[str]
+    samples: _Count
+    bytes: _Count
+    dtype: str | msgspec.UnsetType = msgspec.UNSET
+    shape: list[_Count | None] | msgspec.UnsetType | None = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        if (self.dtype is msgspec.UNSET) != (self.shape is msgspec.UNSET):
+            raise ValueError("a field has only one of dtype and shape")
+
+
+class _Derived(msgspec.Struct):
+    fields: list[str] | None
+    reads: list[str]
+    transform: str | None = None
+    identity: str | None = None
+    earlier_identities: list[str] = []
+    aligned_with: str | None = None
+
+
+def _check(manifest: Manifest) -> None:
+    """Raise a ValueError if the parts of a manifest do not fit together."""
+    source = msgspec.convert(manifest.source, _Source)
+    for path in {*manifest.paths(), *source.indexed}:
+        if not path or path.startswith("/") or ".." in path.split("/") or 0 in os.fsencode(path):
+            raise ValueError(f"{path!r} is not a file in its folder")
+    counts = [shard.samples for shard in manifest.base.shards]
+    if len(source.indexed) > len(counts):
+        raise ValueError("it names more indexed tars than it has shards")
+    for layer in manifest.layers.values():
+        msgspec.convert(layer.fields, dict[str, _Field])
+    for name, column in manifest.columns.items():
+        if not name or [shard.samples for shard in column.shards] != counts:
+            raise ValueError(f"the column {name!r} does not match the shards of the base")
+        if not set(msgspec.convert(column.derived, _Derived).reads) <= set(manifest.layers):
+            raise ValueError(f"the column {name!r} reads one that is not there")
 
 
 def fingerprint(digests: Iterable[str]) -> str:
@@ -138,8 +188,9 @@ def parse(data: bytes, url: str) -> Manifest:
         if content.pop("checksum") != _seal(content):
             raise ValueError("its checksum does not match")
         manifest = msgspec.convert(content, Manifest)
-        if any(path.startswith("/") or ".." in path.split("/") for path in manifest.paths()):
-            raise ValueError("it names a file outside its folder")
+        _check(manifest)
+        if content["samples"] != manifest.samples:
+            raise ValueError("the samples of its shards do not add up to its total")
         return manifest
     except DataError:
         raise
@@ -157,7 +208,10 @@ def _read_version(store: Store, folder: str, version: int) -> Manifest | None:
         json.loads(data or b"")
     except (ValueError, RecursionError):
         return None  # Absent, or cut short, as the first release left it when a disk was full.
-    return parse(data or b"", url)
+    found = parse(data or b"", url)
+    if found.version != version:
+        raise DataError(f"{urls.redact(url)} holds version {found.version}. Restore or delete it.")
+    return found
 
 
 def _descends(later: Manifest, earlier: Manifest) -> bool:

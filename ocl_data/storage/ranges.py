@@ -76,7 +76,7 @@ class RangeReader:
         for position, (file, offset, size) in enumerate(ranges):
             if file.url in self._open or urls.is_local(file.url):
                 self._prefetch(file, offset, size)
-            elif size and not self._start_caching(file):
+            elif size and offset + size <= file.size and not self._start_caching(file):
                 remote.append(position)
         requested: dict[int, tuple[Future[bytes], int]] = {}
         for start, stop, members in merge(ranges, remote):
@@ -163,6 +163,8 @@ class RangeReader:
         if not size:
             return b""
         descriptor = self._descriptor(file)
+        if offset + size > file.size:
+            raise file.changed(f"ends before byte {offset + size}")
         if descriptor is None:
             return self._request(file, offset, offset + size).result()
         data = os.pread(descriptor, size, offset)

@@ -97,3 +97,8 @@ def test_any_other_json_is_drawn_or_raises_a_value_error(segmentation):
     with contextlib.suppress(ValueError):
         rle.draw(segmentation, mask)
     assert mask.max() <= 1
+
+
+def test_half_of_a_surrogate_pair_is_a_wrong_character():
+    with pytest.raises(ValueError, match="characters other than"):
+        rle.draw({"counts": "\ud800"}, np.zeros((5, 7), np.uint8))

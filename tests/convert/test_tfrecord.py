@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -205,3 +206,51 @@ def test_movi_fields(shared, tmp_path):
     convert("movi_c", **options, fields="video,depth")
     assert open_shards(tmp_path / "movi_c_16/train").fields == ["depth", "metadata", "video"]
     assert "Did you mean 'video'" in convert("movi_c", False, **options, fields="vidoe")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "content", "message"),
+    [
+        ("int64", records.field(3, b"\x08" + b"\xff" * 10 + b"\1"), "more than 64 bits"),
+        ("int64", records.field(3, records.field(1, b"\xff" * 10 + b"\1")), "more than 64 bits"),
+        ("int64", records.field(3, records.field(1, b"\x80") + b"\x08\1"), "is cut"),
+        ("int64", records.field(3, b"\x10\1"), "no field with the tag 16"),
+        ("int64", records.field(3, b"\x08\1") * 2, "more than one"),
+        ("uint16", records.field(3, b"\x08" + records.varint(65_536)), "does not fit uint16"),
+        ("uint16", records.field(3, b"\x08" + records.varint(-1)), "does not fit uint16"),
+        ("float32", records.field(2, records.field(1, b"ab") * 2), "is cut"),
+    ],
+)
+def test_a_wrong_list_is_refused_and_not_misread(dtype, content, message):
+    payload, leaf = memoryview(records.example({"n": content})), tfds.Leaf("Tensor", dtype, (), ())
+    with pytest.raises(DataError, match=f"a.tfrecord, record 3: .*{message}"):
+        tfrecord.decoded(payload, lambda found: tfds.decode(found, "n", leaf), "a.tfrecord", 3)
+
+
+def test_wrong_rows_and_frames_are_refused():
+    def decode(leaf, features):
+        parsed = tfrecord.parse_example(memoryview(records.example(features)))
+        return tfds.decode(parsed, "n", leaf)
+
+    two = records.field(3, b"\x08\2")
+    rows = {"n/ragged_flat_values": two, "n/ragged_row_lengths_0": two}
+    with pytest.raises(ValueError, match="do not add up"):
+        decode(tfds.Leaf("Tensor", "int32", (), (-1, -1)), rows)
+    huge = b"\x89PNG" + bytes(8) + b"IHDR" + b"\0\1\0\0" * 2
+    for png, message in ((b"", "not a PNG"), (huge, "limit image_pixels")):
+        with pytest.raises(ValueError, match=message):
+            decode(tfds.Leaf("Video", "", (), ()), {"n": records.field(1, records.field(1, png))})
+
+
+def test_a_wrong_length_with_a_right_crc_allocates_little(tmp_path):
+    length = (1 << 31).to_bytes(8, "little")
+    (path := tmp_path / "a").write_bytes(length + tfrecord.masked_crc(length) + b"x")
+    by_range = map(tfrecord.RecordFile(Store(), str(path), 1).read, [0])
+    tracemalloc.start()
+    try:
+        for reader in (tfrecord.read_records(path), by_range):
+            with pytest.raises(DataError, match="ends inside it"):
+                next(reader)
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
