@@ -25,8 +25,8 @@ _STEPS = (dict[Any, Any] | list[Any] | None, "a dict of steps")
 _EXPECTED: list[tuple[Any, tuple[Any, str]]] = [
     (bool, _FLAG),
     (bool | None, _FLAG),
-    *((kind[str], NAMES) for kind in (Sequence, Collection)),  # type: ignore[index]
-    *((kind[str] | None, NAMES) for kind in (Sequence, Collection)),  # type: ignore[index]
+    *((kind[str], NAMES) for kind in (Sequence, Collection)),
+    *((kind[str] | None, NAMES) for kind in (Sequence, Collection)),
 ]
 
 

@@ -66,7 +66,7 @@ def _only(values: Any, key: str) -> Any:
 
 
 def _frame(png: memoryview) -> Array:
-    if png[:4] != b"\x89PNG" or png[12:16] != b"IHDR":
+    if bytes(png[:4]) != b"\x89PNG" or bytes(png[12:16]) != b"IHDR":
         raise ValueError("a frame is not a PNG file")
     Limits().check("image_pixels", math.prod(image_size(png)))
     return decode_png(png)

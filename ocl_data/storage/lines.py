@@ -9,6 +9,8 @@ from isal import igzip, isal_zlib
 
 from ocl_data.errors import ConfigError, DataError
 
+_BROKEN_GZIP: Any = (EOFError, igzip.BadGzipFile, isal_zlib.IsalError)
+
 
 def read_lines(file: BinaryIO, where: str, encoding: str | None = None) -> Iterator[str]:
     """Lines without their ends. Gzip, a byte order mark and UTF-16 are recognised."""
@@ -24,7 +26,7 @@ def read_lines(file: BinaryIO, where: str, encoding: str | None = None) -> Itera
                 yield line.removesuffix("\n")
         except LookupError as error:
             raise ConfigError(f"{where} cannot be read: {error}. Check `encoding`.") from None
-        except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:
+        except _BROKEN_GZIP as error:
             raise DataError(
                 f"{where} is cut or damaged after line {number} ({error}). Fetch it again."
             ) from None
