@@ -15,6 +15,7 @@ from ocl_data.convert.files import Files
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import image as images
 from ocl_data.shards.codecs import npy
+from ocl_data.shards.limits import LimitError
 
 Size = tuple[int, int]  # Height and width.
 _KEPT = ("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm")  # Any WebDataset reader decodes these.
@@ -54,7 +55,9 @@ def opened(data: bytes, where: str) -> Iterator[Image.Image]:
             if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
                 raise ValueError("it holds several frames; save them singly, or as a video")
             yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except LimitError as error:
+        raise LimitError(f"{where}: {error}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise DataError(f"{where} cannot be read: {error}. Replace it.") from error
 
 

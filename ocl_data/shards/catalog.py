@@ -52,6 +52,12 @@ class Table:
         self.files: dict[str, list[File]] = {}
         for name, layer in found.layers.items():
             self.indexes[name] = open_index(store, folder, layer.index)
+            if len(self.indexes[name]) != found.samples:
+                raise DataError(
+                    f"{urls.redact(urls.join(folder, layer.index.path))} has "
+                    f"{len(self.indexes[name])} rows for {found.samples} samples. Restore the "
+                    "split, or convert or index it again."
+                )
             places = tars or [urls.join(folder, shard.path) for shard in layer.shards]
             self.files[name] = [
                 File(url, shard.size, shard.checksum)
@@ -160,6 +166,7 @@ class Catalog:
         for table in self.tables:
             of_row = np.full(table.starts[-1], -1, np.int32)
             for layer, index in table.indexes.items():
+                index.check()
                 named = [n for n, name in enumerate(index.names) if name in stored]
                 members = index.arrays["members"]
                 chosen = np.flatnonzero(np.isin(members["name"], named))

@@ -43,6 +43,7 @@ class IndexWriter(ExitStack):
     def add(self, index: Index, start: int = 0, stop: int | None = None) -> None:
         """Append the rows from `start` to `stop`."""
         stop = len(index) if stop is None else stop
+        index.check(start, stop)
         for name in ("key_hashes", "inputs", "stale"):
             self._append(name, index.arrays[name][start:stop])
         for name in ("keys", "origins"):

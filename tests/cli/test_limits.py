@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ocl_data import open_shards, write_shards
 from ocl_data.cli import main
@@ -84,3 +85,11 @@ def test_the_flag_reaches_dask_workers_for_one_command_only():
         [after] = executor.run([Limits])
     assert (during.json_depth, during.from_command) == (7, True)
     assert (after.json_depth, after.from_command) == (100, False)
+
+
+def test_a_raised_limit_is_not_undercut_by_pillows_own(tmp_path, monkeypatch):
+    write_shards([{"image.ppm": np.zeros((30, 30, 3), np.uint8)}], tmp_path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(LimitError, match="900 is past the limit image_pixels=899"):
+        open_shards(tmp_path, limits={"image_pixels": 899})[0]
+    assert open_shards(tmp_path, limits={"image_pixels": 900})[0]["image"].shape == (30, 30, 3)

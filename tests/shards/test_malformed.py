@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from ocl_data import open_shards
+from ocl_data import open_shards, write_shards
 from ocl_data.errors import DataError
 from ocl_data.shards import index, manifest
 from tests.fuzz.split import sealed, store_index, write_split
@@ -113,3 +113,17 @@ def test_a_wrong_manifest_is_named(tmp_path, content, path, value):
 def test_a_version_under_another_number_is_named(tmp_path, content):
     shutil.copy(tmp_path / manifest.NAME, tmp_path / manifest.version_path(1))
     assert "000001.json holds version 2" in cli("log", tmp_path, ok=False).output
+
+
+def test_an_index_of_other_samples_is_named(tmp_path, content):
+    write_shards([{"label": 1}], other := tmp_path / "other")
+    store_index(tmp_path, content, content["base"], next(other.glob("index-*")).read_bytes())
+    with pytest.raises(DataError, match=r"changed\.npz has 1 rows for 6 samples"):
+        open_shards(tmp_path)
+
+
+def test_shapes_of_a_large_index_are_checked(tmp_path, content, monkeypatch):
+    monkeypatch.setattr(index, "_RESIDENT_BYTES", 0)
+    change_index(tmp_path, content, ["members_starts", 3], 2**40)
+    with pytest.raises(DataError, match=r"changed\.npz is damaged"):
+        open_shards(tmp_path)._catalog.shapes("video")

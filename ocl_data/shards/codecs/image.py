@@ -39,12 +39,12 @@ class ImageFile(base.Codec):
     def load(self, data: Bytes, limits: Limits) -> Any:
         """H,W,3 in RGB, without EXIF rotation. uint8, unless the file has deeper values."""
         jpeg = _jpeg_size(data)
-        height, width = jpeg or image_size(data)
+        height, width = jpeg or image_size(data, limits)
         limits.check("image_pixels", height * width)
         if jpeg:
             with contextlib.suppress(ValueError):  # Pillow, below, reads more kinds of JPEG.
                 return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
-        with open_image(data) as image:
+        with open_image(data, limits) as image:
             if _has_several_frames(image):
                 raise SeveralFramesError(
                     "it holds several frames, and a picture has one; store them as a video"
@@ -130,7 +130,7 @@ def _dtype(image: Image.Image) -> np.dtype[Any]:
 
 
 @contextlib.contextmanager
-def open_image(data: Bytes) -> Iterator[Image.Image]:
+def open_image(data: Bytes, limits: Limits | None = None) -> Iterator[Image.Image]:
     """Open an image in the format that its bytes show, whatever its extension says."""
     try:
         with warnings.catch_warnings():
@@ -138,6 +138,11 @@ def open_image(data: Bytes) -> Iterator[Image.Image]:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
         raise DataError("it is not an image file") from None
+    except Image.DecompressionBombError as error:  # Pillow's own limit follows ours upward.
+        pixels = int(re.findall(r"\d+", str(error))[0])
+        (limits or Limits()).check("image_pixels", pixels)
+        Image.MAX_IMAGE_PIXELS = pixels
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
     with image:
         yield image
 
@@ -152,13 +157,13 @@ def _jpeg_size(data: Bytes) -> tuple[int, int] | None:
     return None
 
 
-def image_size(data: Bytes) -> tuple[int, int]:
+def image_size(data: Bytes, limits: Limits | None = None) -> tuple[int, int]:
     """Height and width as stored, from the header alone."""
     if data[:4] == _PNG and data[12:16] == b"IHDR":
         return int.from_bytes(data[20:24], "big"), int.from_bytes(data[16:20], "big")
     if size := _jpeg_size(data):
         return size
-    with open_image(data) as image:
+    with open_image(data, limits) as image:
         return image.height, image.width
 
 
