@@ -1,8 +1,10 @@
 """COCO's annotation format, shared by COCO itself and by users' exports."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated as Bounded
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,8 +18,10 @@ from ocl_data.convert.text import read_json
 from ocl_data.errors import DataError
 from ocl_data.types import Sample
 
+log = logging.getLogger(__name__)
 METADATA = ("instance_category", "instance_area", "instance_iscrowd", "stuff_category")
 Id = int | str
+CategoryId = Bounded[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]  # Stored as int64.
 
 
 class Image(msgspec.Struct, gc=False):
@@ -30,7 +34,7 @@ class Image(msgspec.Struct, gc=False):
 class Annotation(msgspec.Struct, gc=False):
     image_id: Id
     id: Id | None = None
-    category_id: int | None = None
+    category_id: CategoryId | None = None
     iscrowd: bool | float | None = None
     area: float | None = None
     bbox: tuple[float, ...] | None = None
@@ -39,7 +43,7 @@ class Annotation(msgspec.Struct, gc=False):
 
 
 class Category(msgspec.Struct):
-    id: int
+    id: CategoryId
     name: str | None = None
 
 
@@ -85,6 +89,12 @@ class Annotations:
             raise DataError(f"{where} has two images with the id {twice!r}. Renumber one.")
         self.images = own | self.images
         self.categories |= {category.id: category.name or "" for category in file.categories or ()}
+        for category in file.categories or ():
+            if category.name and category.name != (name := self.categories[category.id]):
+                log.warning(
+                    "%s: the categories %r and %r both have the id %d, which is taken for %r.",
+                    *(where, category.name, name, category.id, name),
+                )
         for number, entry in enumerate(file.annotations or ()):
             at = f"{where}: annotation {number}"
             if str(entry.image_id) not in own:
@@ -114,6 +124,11 @@ class Annotations:
             last + 1 if (0 in self._ids or last > 255) and min(self._ids, default=0) >= 0 else None
         )
 
+    @property
+    def unlisted(self) -> list[int]:
+        """The categories that objects have, and that `categories` lacks."""
+        return sorted(self._ids - self.categories.keys())
+
     def labels(self) -> dict[str, dict[str, str]]:
         named = {str(number): name for number, name in self.categories.items()}
         if self.zero_class is None:
@@ -135,6 +150,7 @@ class MakeSample:
     folder: str = ""
     exif: str | None = "ignore"
     fill_boxes: bool = False  # An object without an outline gets its box as its mask.
+    notes_empty: bool = False  # Note an object that should have pixels, and has none.
 
     def __call__(self, record: Record) -> Sample:
         image, kinds = record.image, dict(record.annotations)
@@ -146,15 +162,20 @@ class MakeSample:
         sample: Sample = {"__key__": as_key(image.id), f"image.{found.extension}": found.data}
         if captions:
             sample["caption"] = [entry.caption for entry in captions]
+        is_lost = False
         for prefix, entries in kinds.items():
             where = self.files.where(path)
             objects = _objects(entries, found.size, record.category_dtype, self.fill_boxes, where)
+            is_lost |= self.notes_empty and any(
+                (self.fill_boxes or _is_outlined(entry)) and not mask.any()
+                for entry, mask in zip(entries, objects["mask.npy.gz"], strict=True)
+            )
             if (zero := record.zero_class) is not None:
                 classes = [entry.category_id or zero for entry in entries]
                 objects["class.npy"] = np.array(classes, _dtype_for(zero))
             sample |= {f"{prefix}_{field}": value for field, value in objects.items()}
         sample.pop("stuff_iscrowd", None)
-        return sample | {"__origin__": notes.origin(path, found.note)}
+        return sample | {"__origin__": notes.origin(path, found.note, notes.NO_PIXELS * is_lost)}
 
 
 def _objects(

@@ -25,6 +25,7 @@ from ocl_data.types import names
 
 T = TypeVar("T")
 _BROKEN: Any = (zipfile.BadZipFile, tarfile.TarError, *BROKEN)
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)\b", re.IGNORECASE)
 
 
@@ -66,6 +67,14 @@ def wrong_format(path: Path, name: str) -> str | None:
     return None
 
 
+def _is_plain_tar(path: Path) -> bool:
+    try:
+        with tarfile.open(path, "r:"):
+            return True
+    except tarfile.TarError:
+        return False
+
+
 @functools.lru_cache(maxsize=16)
 def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], bytes]]:
     """A reader for each file, and for each folder with its slash.
@@ -75,7 +84,18 @@ def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[],
     if zipfile.is_zipfile(archive) or archive.suffix == ".zip":
         packed = zipfile.ZipFile(archive)
         entries = packed.infolist()
+        if any(e.flag_bits & 1 or e.compress_type not in _ZIP_METHODS for e in entries):
+            raise DataError(
+                f"{archive} has a password, or a compression that Python lacks, such as Deflate64. "
+                "Unpack it, and name that folder."
+            )
         return {_normalise(e.filename): functools.partial(packed.read, e) for e in entries}
+
+    if archive.suffix.lower() != ".tar" and not _is_plain_tar(archive):
+        raise DataError(
+            f"{archive} is not a folder, a zip or a plain tar. If it is an archive of another "
+            "kind, unpack it and name that folder."
+        )
 
     def read(offset: int, size: int) -> bytes:
         with archive.open("rb") as file:

@@ -7,25 +7,30 @@ from typing import NamedTuple
 
 from ocl_data.shards.codecs.image import EXTENSIONS as PICTURES
 
+Places = dict[str, tuple[str, str]]  # The key and the field, by path.
 LAYOUTS = {
     "paired": "each subfolder is a field, and files of one name form a sample",
     "classes": "each subfolder is a class",
     "frames": "each subfolder holds the frames of one video, which --ratios keeps together",
     "flat": "each name is a sample, and subfolders mean nothing",
-    "suffix": "a name such as a_mask.png is the field `mask` of the sample `a`",
+    "suffix": "a_mask.png or a/mask.png is the field `mask` of the sample `a`",
     "oclf": "a name such as mask_0000003.png is the field `mask` of sample 3",
 }
-_PICTURE_WORD = r"im(?:a?ge?)?|jpegimage|rgb|photo|picture"
-_MASK_WORD = r"mask|label|annotation|seg(?:m|ment(?:ation)?(?:class|object)?|map|mask)?|gt"
+_PICTURE_WORD = r"im(?:a?ge?)?|jpegimage|rgb|photo|picture|(?:left|right)img8bit"
+_MASK_WORD = (
+    r"mask|label|annotation|seg(?:m|ment(?:ation)?(?:class|object)?|map|mask)?|trimap"
+    r"|gt(?:fine|coarse)?"
+)
 _FIELD_WORD = rf"({_PICTURE_WORD}|{_MASK_WORD}|depth|caption|flow|normal)s?"
 _FIELD_NAME = re.compile(rf"(?:.*[_ -])?{_FIELD_WORD}(?:[_ -]?\d+|_.*)?", re.IGNORECASE)
 MASK_NAME = re.compile(rf"(?:.*[_ -])?(?:{_MASK_WORD})s?(?:[_ -]?\d+|_.*)?", re.IGNORECASE)
 _CLASS_OF_A_FIELD_WORD = re.compile(r"(with|without|no|non)[_ -]", re.IGNORECASE)  # with_mask
-_SUFFIXED = re.compile(rf"(.*[^/])[_. -]({_FIELD_WORD})", re.IGNORECASE | re.DOTALL)
+_SUFFIXED = re.compile(rf"(.*[^/])[_. /-]({_FIELD_WORD})", re.IGNORECASE | re.DOTALL)
 _TWO_VIEWS = re.compile(  # Of one scene.
     r"left|right|clean|noisy|lr|hr|input|target|source|before|after|blur|sharp|[abxy]",
     re.IGNORECASE,
 )
+_UNLABELLED = re.compile(rf"(?:.*[_ -])?(?:{_PICTURE_WORD})s?|unknown|unlabell?ed", re.IGNORECASE)
 _COUNTER = re.compile(
     r"(?:im(?:a?ge?)?|pic(?:ture)?|photo|frame|\w)?[_ -]?\(?\d+\)?", re.IGNORECASE
 )
@@ -74,11 +79,16 @@ def field_word(name: str) -> str | None:
     return match[1].lower() if match else None
 
 
+def names_no_class(folder: str) -> bool:
+    """Such as `images` or `unknown`, around pictures that have no label."""
+    return bool(_UNLABELLED.fullmatch(folder))
+
+
 def _kind(path: str) -> str:
     return "image" if is_picture(path) else split_extension(path)[1].partition(".")[0]
 
 
-def places(paths: Sequence[str], layout: str) -> dict[str, tuple[str, str]]:
+def places(paths: Sequence[str], layout: str) -> Places:
     """The key and the field of each file that fits the layout."""
     if layout == "oclf":
         return {path: (match[2], match[1]) for path in paths if (match := _OCLF.fullmatch(path))}
@@ -87,21 +97,60 @@ def places(paths: Sequence[str], layout: str) -> dict[str, tuple[str, str]]:
         stems = {path: stem for path, stem in stems.items() if "/" in path}
     if layout == "paired":
         pairs = {path: stem.split("/", 1) for path, stem in stems.items()}
-        return _without_suffixes({path: (key, field) for path, (field, key) in pairs.items()})
+        return _paired({path: (key, field) for path, (field, key) in pairs.items()})
     found = {path: (stem, _kind(path)) for path, stem in stems.items()}
     if layout == "suffix":
         matches = {path: _SUFFIXED.fullmatch(stem) for path, stem in stems.items()}
         found |= {path: (match[1], match[2]) for path, match in matches.items() if match}
+    return found if layout in ("flat", "suffix") else _with_masks(found)
+
+
+def _with_masks(found: Places) -> Places:
+    """In a class or video, a_mask.png beside a.png, or masks/a.png beside images/a.png."""
+    pictures = {key for key, kind in found.values() if kind == "image"}
+    moved, in_folders = Places(), Places()
+    for path, (key, kind) in found.items():
+        match, parts = _SUFFIXED.fullmatch(key), key.split("/", 2)
+        if kind == "image" and match and match[1] in pictures and MASK_NAME.fullmatch(match[2]):
+            moved[path] = match[1], match[2]
+        elif kind == "image" and len(parts) == 3 and field_word(parts[1]):
+            in_folders[path] = f"{parts[0]}/{parts[2]}", parts[1]
+    in_folders = _paired(in_folders)
+    has_masks = any(MASK_NAME.fullmatch(field) for _, field in in_folders.values())
+    return found | moved | (in_folders if has_masks and _shared(in_folders.values()) else {})
+
+
+def _without_field_word(key: str, field: str) -> tuple[str, str]:
+    """masks/a_mask.png"""
+    return match[1] if (match := _SUFFIXED.fullmatch(key)) else key, field
+
+
+def _without_folder_name(key: str, field: str) -> tuple[str, str]:
+    """gtFine/a_gtFine_color.png, which gives the field `gtFine_color`."""
+    start, name, rest = key.rpartition(f"_{field}")
+    return (start, field + rest) if start and name and "/" not in rest else (key, field)
+
+
+def _without_subfolder(key: str, field: str) -> tuple[str, str]:
+    """annotations/trimaps/a.png, which gives the field `trimaps`."""
+    folder, _, rest = key.partition("/")
+    return (rest, folder) if rest and MASK_NAME.fullmatch(field) else (key, field)
+
+
+def _paired(found: Places) -> Places:
+    """If no names are alike as they stand, the first way to shorten them that pairs folders."""
+    if not _shared(found.values()):
+        for shorten in (_without_field_word, _without_folder_name, _without_subfolder):
+            short = {path: shorten(*place) for path, place in found.items()}
+            if _shared([(short[path][0], folder) for path, (_, folder) in found.items()]):
+                return short
     return found
 
 
-def _without_suffixes(found: dict[str, tuple[str, str]]) -> dict[str, tuple[str, str]]:
-    """Pairs masks/a_mask.png with images/a.jpg, if no names are alike as they stand."""
-    short = {
-        path: (match[1] if (match := _SUFFIXED.fullmatch(key)) else key, field)
-        for path, (key, field) in found.items()
-    }
-    return short if _shared(short.values()) and not _shared(found.values()) else found
+def has_fields(paths: Sequence[str]) -> bool:
+    """Whether the top folders are named as fields, or hold files of the same names."""
+    found = places(paths, "paired").values()
+    return bool(_shared(found)) or any(map(field_word, {field for _, field in found}))
 
 
 def _shared(keys_and_fields: Collection[tuple[str, str]]) -> list[str]:
@@ -147,6 +196,8 @@ def _of_folders(paths: Sequence[str], are_frames: Callable[[Mapping[str, str]], 
     paired = places(paths, "paired")
     kinds, shared = _kinds(paired), _shared(paired.values())
     can_pair = len(set(paired.values())) == len(paired)  # No folder has two files of one name.
+    if len(shared) > 1 and all(re.fullmatch(_FIELD_WORD, key, re.IGNORECASE) for key in shared):
+        return ["suffix"]  # A folder for each sample.
     if shared and can_pair and _are_fields(kinds, kinds):
         return ["paired"]
     by_key = {split_extension(p)[0]: p for p in paths if is_picture(p) and p.count("/") == 1}

@@ -5,6 +5,7 @@ the dataset's masks settles that, and every mask is then checked against it.
 """
 
 import contextlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class _File(NamedTuple):
     values: Array  # H,W of palette indices or grey levels, or H,W,3.
     palette: tuple[int, ...]
     lossy: bool
+    one_bit: bool = False
 
     @property
     def grey(self) -> Array | None:
@@ -61,22 +63,66 @@ class _File(NamedTuple):
     def white(self) -> int:
         return 65535 if self.values.dtype == np.uint16 else 255
 
+    def levels(self) -> Array:
+        """H,W or H,W,3 as a viewer shows them, from 0 to `white`."""
+        if self.palette:
+            return np.asarray(self.colours()[..., None] >> np.array([16, 8, 0]) & 0xFF)
+        return self.values * np.uint8(255) if self.one_bit else self.values
+
     @property
     def is_black_and_white(self) -> bool:
         """In a palette, 255 is void unless its colour is white."""
-        if (grey := self.grey) is None or not ((grey == 0) | (grey == self.white)).all():
+        if (grey := self.grey) is None:
+            return False
+        if not any(((grey == 0) | (grey == white)).all() for white in {255, self.white}):
             return False
         return not (self.palette and grey.any()) or self.palette[255:] == (_WHITE,)
 
     def colours(self) -> Array:
         if self.palette:
             return np.asarray(np.resize(np.array(self.palette, np.int32), 256)[self.values])
-        return _packed(self.values) if self.values.ndim == 3 else self.values * np.int32(0x010101)
+        return _packed(self.values) if self.values.ndim == 3 else self.levels() * np.int32(0x010101)
+
+
+def _read_array(data: bytes, where: str) -> _File:
+    try:
+        values = np.lib.format.read_array(io.BytesIO(data))
+    except (ValueError, MemoryError) as error:
+        raise DataError(f"{where} cannot be read: {error}. Save it with `numpy.save`.") from error
+    if values.ndim < 2 or values.shape[2:] not in ((), (1,)) or values.dtype.kind not in "biuf":
+        raise DataError(
+            f"{where} is {values.dtype} {list(values.shape)}, not H,W ids. To store it as it is, "
+            "leave its field out of --masks."
+        )
+    return _File(values, (), False)
 
 
 def _read(files: Files, path: str, exif: str | None) -> _File:
     data, where = files.read(path), files.where(path)
+    is_array = path.lower().endswith(".npy")
+    found = _read_array(data, where) if is_array else _read_picture(data, where, exif)
+    values, one_bit = found.values, found.values.dtype == bool
+    if values.dtype.kind == "f" and (values != np.round(values)).any():
+        raise DataError(f"{where} holds fractions, not ids. Save it with whole numbers.")
+    values = values.view(np.uint8).clip(max=1) if one_bit else values
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    return found._replace(values=values, one_bit=one_bit)
+
+
+def _without_alpha(pixels: Array) -> Array:
+    """Transparent pixels are the background. Where the colours tell nothing, the alpha does."""
+    values, alpha = pixels[..., :-1], pixels[..., -1]
+    is_plain = (values == values[0, 0]).all()
+    if alpha.min() == alpha.max():
+        return alpha if is_plain and not alpha.any() else values
+    visible = values * (alpha[..., None] > 0)
+    return alpha if is_plain or not visible.any() else visible
+
+
+def _read_picture(data: bytes, where: str, exif: str | None) -> _File:
     with pictures.opened(data, where) as image:
+        tiles = getattr(image, "tile", ())
+        maxima = [t[3][-1] for t in tiles if t[0].startswith("ppm") and image.mode in ("L", "I")]
         turn, deep = pictures.orientation(image), pictures.has_16_bit_colour(image)
         turned = pictures.upright(image, turn if exif == "apply" else 1)
         values = decode_png(data) if deep and turned is image else np.array(turned)
@@ -84,20 +130,16 @@ def _read(files: Files, path: str, exif: str | None) -> _File:
         lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8 " in data[:64])
         if image.format == "PNG" and image.mode == "L" and data[24] < 8:
             values //= 255 // (2 ** data[24] - 1)  # Pillow stretches 2 and 4 bits to 8.
+        for maximum in maxima:  # And a PGM from the maximum in its header.
+            white = 255 if image.mode == "L" else 65535
+            values = np.round(values * (maximum / white)).astype(values.dtype)
     if turn != 1 and exif is None:
         raise DataError(
             f"{where} has the EXIF orientation {turn}. Pass `--exif apply` to turn pictures and "
             "masks upright, or `--exif ignore` to keep them as they are stored."
         )
-    if values.dtype.kind == "f" and (values != np.round(values)).any():
-        raise DataError(f"{where} holds fractions, not ids. Save it with whole numbers.")
-    if values.ndim == 3 and values.shape[2] in (2, 4):
-        values, alpha = values[..., :-1], values[..., -1]
-        if alpha.min() < alpha.max():  # Transparent pixels are the background.
-            is_plain = (values == values[0, 0]).all()
-            values = alpha if is_plain else values * (alpha[..., None] > 0)
-    values = values.view(np.uint8).clip(max=1) if values.dtype == bool else values
-    return _File(values[..., 0] if values.shape[2:] == (1,) else values, tuple(palette), lossy)
+    has_alpha = values.shape[2:] in ((2,), (4,))
+    return _File(_without_alpha(values) if has_alpha else values, tuple(palette), lossy)
 
 
 def parse_colours(text: str) -> tuple[int, ...]:
@@ -135,7 +177,7 @@ class MaskReader:
     def of(
         cls, files: Files, paths: Sequence[str], exif: str | None, given: str | None
     ) -> "MaskReader":
-        if given is not None:
+        if given is not None and given != "ids":
             return cls(files, exif, given, () if given in MODES else parse_colours(given))
         palettes, black_and_white, in_colour, marked = [], True, False, False
         for path in paths[:: -(-len(paths) // _SAMPLED) or 1]:
@@ -146,7 +188,7 @@ class MaskReader:
                 in_colour |= found.grey is None and not found.lossy
                 marked |= bool(found.values.any())
         palette = next(iter(palettes), ())
-        return cls(files, exif, None, palette, black_and_white and marked, in_colour)
+        return cls(files, exif, given, palette, black_and_white and marked, in_colour)
 
     def __call__(self, path: str) -> Mask:
         found, where = _read(self.files, path, self.exif), self.files.where(path)
@@ -155,9 +197,8 @@ class MaskReader:
 
     def _ids(self, found: _File, where: str) -> tuple[Array, str]:
         if self.given == "threshold":
-            levels = found.values if not found.palette else found.colours() >> 8 & 0xFF
-            bright = levels > found.white // 2
-            return _in_any_channel(bright), ""
+            bright = _in_any_channel((levels := found.levels()) > found.white // 2)
+            return bright, notes.ALL_DARK * bool(levels.any() and not bright.any())
         if found.lossy and self.given != "ids":
             raise DataError(
                 f"{where} is compressed with loss, which blurs ids. Save it as PNG or, for a white "
@@ -195,7 +236,7 @@ class MaskReader:
                 "Pass `--mask-values binary` if all but 0 mark one object, or `--mask-values ids` "
                 "if 255 is void."
             )
-        both = used[used < min(len(found.palette), len(self.palette))].tolist()
+        both = used[(used >= 0) & (used < min(len(found.palette), len(self.palette)))].tolist()
         return ids, notes.OTHER_PALETTE * any(found.palette[n] != self.palette[n] for n in both)
 
     def _by_colour(self, found: _File, where: str) -> Array:

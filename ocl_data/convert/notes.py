@@ -17,6 +17,8 @@ WHITE_IS_1 = "mask value 255 stored as 1"
 ONLY_VOID = "mask of only 0 and 255"
 FROM_COLOURS = "mask colours stored as ids"
 OTHER_PALETTE = "mask with another palette"
+ALL_DARK = "mask below the threshold"
+NO_PIXELS = "object without pixels"
 NO_SIZE = "no size in the annotation"
 OTHER_SIZE = "another size in the annotation"
 _MEANINGS = {
@@ -32,6 +34,10 @@ _MEANINGS = {
     FROM_COLOURS: "have masks in colour, stored as the ids that those colours have in the palette",
     OTHER_PALETTE: "have masks whose palette differs from that of the first mask. Their indices "
     "are stored. If the colours carry the meaning, list them in `--mask-values`",
+    ALL_DARK: "have masks that are not blank but lie wholly below the threshold, so they are "
+    "empty now. If all but 0 marks the object, pass `--mask-values binary`",
+    NO_PIXELS: "have an object whose outline or filled box covers no pixel, so its mask is empty. "
+    "Coordinates must be in pixels, a polygon needs three points, and a box a positive size",
     NO_SIZE: "have no size in their annotation, so boxes are relative to the picture's own",
     OTHER_SIZE: "have another size in their annotation, to which their boxes are relative",
 }

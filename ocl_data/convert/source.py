@@ -104,10 +104,8 @@ def choose(names: str | Sequence[str], known: Sequence[str], what: str) -> list[
     chosen = list(dict.fromkeys(name.strip() for name in given if name.strip()))
     for name in chosen:
         if name not in known:
-            raise ConfigError(
-                f"There is no {what} {name!r}; choose from {', '.join(known)}."
-                + suggest(name, known)
-            )
+            fix = f"choose from {', '.join(known)}" if any(known) else "none has a name"
+            raise ConfigError(f"There is no {what} {name!r}; {fix}.{suggest(name, known)}")
     return chosen
 
 

@@ -50,6 +50,13 @@ def are_in_doubt(paths: Sequence[str]) -> bool:
     return sum(len(found) > 1 for found in parents.values()) > 1
 
 
+def are_mostly_named(paths: Sequence[str]) -> bool:
+    """Whether most top folders are named after splits, as train/, test/ and extra/ are."""
+    top = _folders(paths, 0)
+    words = [match[0].lower() for name in top if (match := _PART_OF_NAME.search(name))]
+    return len(set(words)) > 1 and 2 * len(words) > len(top)
+
+
 def take_out(path: str, depth: int | None) -> tuple[str, str] | None:
     """The split of a file, and its path without that folder. None if it lies in no split."""
     if depth is None:

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,16 +50,49 @@ def _in_doubt(files: Files, paths: Sequence[str], readings: Iterable[Reading]) -
     )
 
 
-def _wrapper(paths: Sequence[str]) -> str:
+def _wrapper(paths: Sequence[str], layout: str | None) -> str:
     """The folders around all of the data, as an archive has them. They mean nothing."""
     data, prefix = [path for path in paths if not layouts.is_document(path)], ""
     while len(tops := {path.removeprefix(prefix).partition("/")[0] for path in data}) == 1:
         name = tops.pop()
         has_subfolders = any(path.count("/") > prefix.count("/") + 1 for path in data)
-        if split_folders.is_split(name) or layouts.field_word(name) or not has_subfolders:
+        is_field = layouts.field_word(name) and layout not in ("classes", "frames")
+        if split_folders.is_split(name) or is_field or not has_subfolders:
             break
         prefix += f"{name}/"
-    return prefix
+    if not prefix or layout not in ("flat", "suffix", "paired"):
+        return prefix
+    # These layouts make keys, or the one field, of such folders, unless they hide more.
+    inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+    has_splits = split_folders.depth_of([path.removeprefix(prefix) for path in data]) is not None
+    return prefix if has_splits or (layout == "paired" and layouts.has_fields(inside)) else ""
+
+
+def _only_folder(paths: Iterable[str]) -> str:
+    """The top folder that holds all of the data, if there is one."""
+    data = (path for path in paths if not layouts.is_document(path))
+    tops = {path.partition("/")[0] if "/" in path else "" for path in data}
+    return tops.pop() if len(tops) == 1 else ""
+
+
+def _unwrapped(split: str, by_split: Mapping[str, dict[str, str]]) -> dict[str, str]:
+    """Without the inner folder of train/train/, unless the other splits have it as a class."""
+    paths, others = by_split[split], (own for name, own in by_split.items() if name != split)
+    if not split or _only_folder(paths) != split:
+        return paths
+    if any(path.startswith(f"{split}/") for own in others for path in own):
+        return paths
+    short = {inner.removeprefix(f"{split}/"): path for inner, path in paths.items()}
+    return short if len(short) == len(paths) else paths
+
+
+def _without_labels(by_split: Mapping[str, Collection[str]]) -> set[str]:
+    """The splits whose one folder, as in test/unknown/, is no class of the others."""
+    only = {split: _only_folder(own) for split, own in by_split.items()}
+    found = {split for split, name in only.items() if layouts.names_no_class(name)}
+    labelled = by_split.keys() - found
+    taken = {path.partition("/")[0] for split in labelled for path in by_split[split]}
+    return {split for split in found if labelled and only[split] not in taken}
 
 
 def _split_depth(
@@ -70,6 +103,8 @@ def _split_depth(
     if wanted is not None:
         return (depth or 0) if wanted else None
     if depth is None and layout is None and split_folders.are_in_doubt(data):
+        raise _in_doubt(files, paths, split_folders.READINGS)
+    if depth is None and layout in ("classes", "frames") and split_folders.are_mostly_named(data):
         raise _in_doubt(files, paths, split_folders.READINGS)
     loose = [path for path in data if split_folders.take_out(path, depth) is None]
     if len(loose) > 1 and layout is None:
@@ -167,6 +202,16 @@ def _add_classes(survey: Survey, files: Files, empty: set[str]) -> None:
             f"The classes {unused[:8]} are only in the splits beside {files.root}. They take a "
             "number here too, so that each class has the same one in all splits."
         )
+    by_split = defaultdict[str, set[str]](set)
+    for record in survey.records:
+        by_split[record.split].update(filter(None, [record.label]))
+    largest = max(by_split, key=lambda split: (len(by_split[split]), "train" in split.lower()))
+    for split, classes in by_split.items():
+        if classes and classes.isdisjoint(by_split[largest]):
+            survey.remarks.append(
+                f"The split {split} shares no class with {largest}, so {sorted(classes)[:8]} get "
+                "numbers of their own. If they are the same classes, name their folders alike."
+            )
     names = Counter(record.key.partition("/")[2] for record in survey.records if record.label)
     if len(own) > 1 and min(names.values()) >= len(own):
         survey.remarks.append(
@@ -193,7 +238,7 @@ def survey(
     everything, empty_folders = files.walk()
     visible = [path for path in everything if not is_junk(path)]
     paths = [path for path in visible if not is_ignored(path)] if ignore else visible
-    prefix = "" if layout else _wrapper(paths)
+    prefix = _wrapper(paths, layout)
     inside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
     depth = _split_depth(files, list(inside), layout, splits)
     take_out = functools.partial(split_folders.take_out, depth=depth)
@@ -201,14 +246,18 @@ def survey(
     for inner, path in inside.items():
         if place := take_out(inner):
             by_split[place[0]][place[1]] = path
+    by_split = {split: _unwrapped(split, by_split) for split in by_split}
     shown = (f"{path}/" for path in empty_folders if not (is_junk(path) or is_ignored(path)))
     found = (take_out(path.removeprefix(prefix)) for path in shown if path.startswith(prefix))
-    empty = {place[1].partition("/")[0] for place in found if place and place[1]}
+    below = (p[1].removeprefix(f"{p[0]}/") or p[1] for p in found if p and p[1])
+    empty = {path.partition("/")[0] for path in below}
     # A test split often has its pictures side by side, with no labels.
     bare = {split for split, own in by_split.items() if not any("/" in path for path in own)}
     bare = bare if len(bare) < len(by_split) else set()
     inner_paths = {i: p for split in by_split.keys() - bare for i, p in by_split[split].items()}
     layout = layout or _only_layout(files, dict(sorted(inner_paths.items())), empty)
+    if layout == "classes":
+        bare |= _without_labels(by_split)
     result = Survey(layout, [], hidden=len(everything) - len(visible))
     result.ignored, placed = len(visible) - len(paths), set[str]()
     for split, own in sorted(by_split.items()):

@@ -85,6 +85,12 @@ class CocoJson(OwnSource):
         yield f"Objects: {found.objects:,} in {len(found.categories):,} named categories"
         if found.zero_class is not None:
             yield f"In masks of classes, 0 is the background and category 0 is {found.zero_class}"
+        if found.categories and found.unlisted:
+            log.warning(
+                "%s: objects have the categories %s, which `categories` does not list. If its ids "
+                "are shifted against the objects', all class names are wrong.",
+                *(path, found.unlisted[:10]),
+            )
         if found.outlined < found.objects and not self.fill_boxes:
             log.warning(
                 "%s: %d of %d objects have no outline, so their masks are empty. With "
@@ -98,7 +104,7 @@ class CocoJson(OwnSource):
         yield Job.of(
             "",
             lambda: found.records(images),
-            MakeSample(files, "", raw.exif, self.fill_boxes),
+            MakeSample(files, "", raw.exif, self.fill_boxes, notes_empty=True),
             [Files(path).stamp(), files.stamp(*(i.file_name.replace("\\", "/") for i in images))],
             samples_per_shard=500,
             metadata_fields=METADATA,

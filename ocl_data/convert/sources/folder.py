@@ -30,6 +30,11 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_LISTED]) + f" and {more:,} more" * (more > 0)
 
 
+def _unreadable(found: Survey) -> list[str]:
+    paths = (path for record in found.records for path in record.paths.values())
+    return [path for path in paths if layouts.split_extension(path)[1] in _UNREADABLE]
+
+
 def _other_file(files: Files, field: str, path: str) -> tuple[str, Any]:
     data, extension, where = files.read(path), layouts.split_extension(path)[1], files.where(path)
     name = extension if extension.partition(".")[0] == field else f"{field}.{extension}"
@@ -153,8 +158,8 @@ class Folder(OwnSource):
         fields: dict[str, list[str]] = {}
         for field, path in (entry for record in found.records for entry in record.paths.items()):
             fields.setdefault(field, []).append(path)
-            if layouts.split_extension(path)[1] in _UNREADABLE and "image" in fields:
-                raise DataError(f"{path} is in a format that Pillow lacks. Save it as JPEG or PNG.")
+        for path in _unreadable(found) if "image" in fields else ():
+            raise DataError(f"{path} is in a format that Pillow lacks. Save it as JPEG or PNG.")
         if found.classes and "label" in fields:
             raise DataError(f"{fields['label'][0]} would be the field `label` too. Rename it.")
         known = sorted(fields)
@@ -164,6 +169,8 @@ class Folder(OwnSource):
     def describe(self, raw: Raw) -> Iterator[str]:
         found = self._survey(raw)
         fields, masks, _ = self._fields(found)
+        if raw.choices.get("mask_values") and not masks:
+            raise ConfigError("--mask-values says how to read masks. Name their fields in --masks.")
         yield f"Layout: {found.layout} ({layouts.LAYOUTS[found.layout]})"
         kinds = {
             name: sorted({layouts.split_extension(p)[1] for p in fields[name]}) for name in fields
@@ -189,6 +196,12 @@ class Folder(OwnSource):
         for reason, paths in found.left_out.items():
             more = f", as are {_some(paths[1:])}" * (len(paths) > 1)
             log.warning("%s %s and is left out%s.", paths[0], reason, more)
+        if unreadable := _unreadable(found):
+            log.warning(
+                "Pillow lacks the format of %s, which will load as bytes. For pictures, save them "
+                "as JPEG or PNG.",
+                _some(unreadable),
+            )
         for remark in found.remarks:
             log.warning("%s", remark)
         for name in (n for n in pictures if n not in masks and layouts.MASK_NAME.fullmatch(n)):
