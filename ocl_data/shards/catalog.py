@@ -52,17 +52,20 @@ class Table:
         self.files: dict[str, list[File]] = {}
         for name, layer in found.layers.items():
             self.indexes[name] = open_index(store, folder, layer.index)
-            if len(self.indexes[name]) != found.samples:
-                raise DataError(
-                    f"{urls.redact(urls.join(folder, layer.index.path))} has "
-                    f"{len(self.indexes[name])} rows for {found.samples} samples. Restore the "
-                    "split, or convert or index it again."
-                )
             places = tars or [urls.join(folder, shard.path) for shard in layer.shards]
             self.files[name] = [
                 File(url, shard.size, shard.checksum)
                 for url, shard in zip(places, layer.shards, strict=True)
             ]
+
+    def check_rows(self) -> None:
+        for name, layer in self.manifest.layers.items():
+            if len(self.indexes[name]) != self.starts[-1]:
+                raise DataError(
+                    f"{urls.redact(urls.join(self.folder, layer.index.path))} has "
+                    f"{len(self.indexes[name])} rows for {self.starts[-1]} samples. Restore the "
+                    "split, or convert or index it again."
+                )
 
     def rows(self, layer: str, shard: int) -> list[Row]:
         return list(map(self.indexes[layer].row, range(*self.starts[shard : shard + 2])))
@@ -88,6 +91,8 @@ class Shapes(NamedTuple):
 class Catalog:
     def __init__(self, shards: Sequence[tuple[Table, int]]) -> None:
         self.tables = list(dict.fromkeys(table for table, _ in shards))
+        for table in self.tables:
+            table.check_rows()
         numbers = {table: number for number, table in enumerate(self.tables)}
         self.shards = list(shards)
         counts = [table.manifest.base.shards[number].samples for table, number in shards]

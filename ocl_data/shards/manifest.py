@@ -128,13 +128,13 @@ def _check(manifest: Manifest) -> None:
     for path in {*manifest.paths(), *source.indexed}:
         if not path or path.startswith("/") or ".." in path.split("/") or 0 in os.fsencode(path):
             raise ValueError(f"{path!r} is not a file in its folder")
-    counts = [shard.samples for shard in manifest.base.shards]
-    if len(source.indexed) > len(counts):
+    shards = len(manifest.base.shards)
+    if len(source.indexed) > shards:
         raise ValueError("it names more indexed tars than it has shards")
     for layer in manifest.layers.values():
         msgspec.convert(layer.fields, dict[str, _Field])
     for name, column in manifest.columns.items():
-        if not name or [shard.samples for shard in column.shards] != counts:
+        if not name or len(column.shards) != shards:
             raise ValueError(f"the column {name!r} does not match the shards of the base")
         if not set(msgspec.convert(column.derived, _Derived).reads) <= set(manifest.layers):
             raise ValueError(f"the column {name!r} reads one that is not there")
