@@ -21,7 +21,7 @@ from ocl_data.shards.turn import Turn
 from ocl_data.storage import Store, local, urls
 
 log = logging.getLogger(__name__)
-_SCAN = 2  # Raise it when a scan finds more than before, so that cached indexes are made again.
+_SCAN = 3  # Raise it when a scan finds more than before, so that cached indexes are made again.
 
 
 def blob_of(name: str, entries: Sequence[tars.Entry]) -> Blob:

@@ -82,13 +82,15 @@ class Walk:
             if start.startswith(magic):
                 stream = unpack(stream)
         self.file = _Forward(stream, limits)
+        self._seen: dict[tuple[str, str], frozenset[str]] = {}  # The member names of each sample.
+        self._kinds: dict[frozenset[str], frozenset[str]] = {}  # One copy of each such set.
 
     def __iter__(self) -> Iterator[tuple[str, list[Entry]]]:
         file, current, entries = self.file, ("", ""), dict[str, Entry]()
         try:
             for folder, key, entry in self._members():
                 if entries and (folder, key) != current:
-                    yield current[1], list(entries.values())
+                    yield self._sample(current, entries)
                     entries = {}
                 current = folder, key
                 if entries.setdefault(entry.name, entry) is not entry:
@@ -108,7 +110,19 @@ class Walk:
                 f"{error}. Copy or write it again."
             ) from None
         if entries:
-            yield current[1], list(entries.values())
+            yield self._sample(current, entries)
+
+    def _sample(self, place: tuple[str, str], entries: dict[str, Entry]) -> tuple[str, list[Entry]]:
+        """A key may come again, as in joined tars, but not with the rest of an earlier sample."""
+        names = frozenset(entries)
+        earlier = self._seen.setdefault(place, self._kinds.setdefault(names, names))
+        if earlier.isdisjoint(names):
+            raise DataError(
+                f"{self._where}: the members of sample {place[1]!r} do not lie side by side, so it "
+                f"would be read as two. {list(entries)} come after other samples. Make the tar "
+                "again with `tar --sort=name`, or unpack it and use `ocl-data convert folder`."
+            )
+        return place[1], list(entries.values())
 
     def _members(self) -> Iterator[tuple[str, str, Entry]]:
         file: Any = self.file

@@ -167,3 +167,11 @@ def test_names_that_are_not_utf8(tmp_path):
     assert (sample["l\udce9gende"], sample["n"]) == ("x", 3)
     [batch] = batches(out, eval_transforms=[T.SampleSlices(1, ["v"])])
     assert batch["__key__"][0].startswith("caf\udce9_")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_tar_whose_samples_are_scattered_is_refused(tmp_path, mode):
+    members = {"0.txt": b"a", "1.txt": b"b", "0.cls": b"0", "1.cls": b"1"}
+    make_tar(tmp_path / "a.tar", members, mode)
+    with pytest.raises(DataError, match=r"a\.tar: .* sample '0' do not lie side by side"):
+        list(T.Pipe.from_shards(tmp_path / "a.tar"))
