@@ -138,6 +138,8 @@ def read_picture(
         cut = notes.CUT_TO_8_BITS * has_16_bit_colour(image)
         extension = path.rpartition(".")[2].lower()
         kept = extension if extension in _KEPT else _BY_FORMAT.get(str(image.format))
+        if kept and not data.endswith(images.LAST_BYTES):
+            image.load()  # It may be cut short.
     if _should_turn(stored, turn, annotations, exif, where):
         with opened(data, where) as image:
             turned = upright(image, turn)

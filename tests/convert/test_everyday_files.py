@@ -170,3 +170,9 @@ def test_a_doubtful_export_is_named(tmp_path, caplog, annotation, names, message
     options = {"annotations": tmp_path / "a.json", "images": tmp_path / "raw"}
     output = convert("coco-json", "annotations[" not in message, **options, out=tmp_path / "out")
     assert message in output + caplog.text
+
+
+def test_a_photo_that_is_cut_short_is_named(tmp_path):
+    write(tmp_path / "raw", {"a.jpg": picture(64, 64)[:-500]})
+    said = convert("folder", raw=tmp_path / "raw", out=tmp_path / "out", ok=False)
+    assert "a.jpg cannot be read: image file is truncated" in said

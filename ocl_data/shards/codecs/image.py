@@ -25,7 +25,7 @@ EXTENSIONS = {
 }
 _FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
 _PNG = b"\x89PNG"
-_LAST_BYTES = (b"\xff\xd9", b"IEND\xaeB`\x82")  # Of a JPEG and of a PNG.
+LAST_BYTES = (b"\xff\xd9", b"IEND\xaeB`\x82")  # Of a JPEG and of a PNG.
 
 
 class SeveralFramesError(DataError):
@@ -99,7 +99,7 @@ class ImageFile(base.Codec):
 
     def check_file(self, data: bytes) -> None:
         """Decoding is slow, so a proper ending is enough. `describe` checks the header."""
-        if self.zipped or not data.endswith(_LAST_BYTES):
+        if self.zipped or not data.endswith(LAST_BYTES):
             with contextlib.suppress(SeveralFramesError):
                 super().check_file(data)
 
