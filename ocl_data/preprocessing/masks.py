@@ -188,6 +188,11 @@ class PrepareMask(Deterministic):
 
     def __call__(self, mask: Array) -> torch.Tensor:
         whole = planes = _without_channel(mask)
+        if self.kind == "multi" and planes.ndim < 3:
+            raise ConfigError(
+                f"The mask has the shape {mask.shape}, so it holds ids and not K,H,W,1 planes. Use "
+                "kind='ids' or 'dense', as the recipe `basic_ids` does."
+            )
         if self.crop_first is not None:
             kept = geometry.centred(planes.shape[-2:], self.crop_first)
             planes = planes[..., kept[0], kept[1]]
