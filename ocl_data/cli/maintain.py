@@ -10,11 +10,10 @@ from rich.filesize import decimal as size_text
 import ocl_data
 from ocl_data.cli.app import example, main
 from ocl_data.cli.convert import SCHEDULER, WORKERS
-from ocl_data.convert.executors import available_cores
+from ocl_data.convert.executors import Executor, available_cores
 from ocl_data.shards import manifest
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.locations import Finder
-from ocl_data.shards.scan import index_in_place
 from ocl_data.shards.stored import trace
 from ocl_data.shards.verify import verify as check
 from ocl_data.shards.view import open_catalog
@@ -66,16 +65,36 @@ def verify(shards: tuple[str, ...]) -> None:
     sys.exit(1 if damaged else 0)
 
 
-@main.command(epilog=example("ocl-data index 's3://bucket/train/{000..127}.tar'"))
+@main.command(
+    epilog=example(
+        "ocl-data index 's3://bucket/train/{000..127}.tar'", "ocl-data index outputs/clevrer/train"
+    )
+)
 @_SHARDS
-def index(shards: tuple[str, ...]) -> None:
-    """Write an index beside another program's tars, which stay as they are."""
+@click.option(
+    "--videos",
+    metavar="A,B",
+    callback=_names,
+    help="The fields that get packet tables, or '' for none. Default: all video files but GIFs.",
+)
+@WORKERS
+@SCHEDULER
+def index(
+    shards: tuple[str, ...], videos: list[str] | None, workers: int | None, scheduler: str | None
+) -> None:
+    """Index another program's tars, or the video files of any split. No tar is changed."""
+    from ocl_data.columns.packets import index_split
+
     store, folders = Store(), dict[str, list[str]]()
     for url in map(str, Finder(store, manifests=False).find(shards)):
         folders.setdefault(urls.parent(url), []).append(url)
+    executor = Executor(available_cores() if workers is None else workers, scheduler)
+    fields = videos and list(filter(None, videos))
     for folder, files in folders.items():
-        made = index_in_place(store, folder, files, Limits())
+        made = index_split(store, folder, files, executor, fields)
         click.echo(f"{urls.redact(folder)}: {made.samples} samples in {len(files)} shard(s)")
+        for field in sorted(set(made.base.video_members.values())):
+            click.echo(f"The field {field} has packet tables, and reads as frames.")
 
 
 @main.command(

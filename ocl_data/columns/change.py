@@ -33,7 +33,7 @@ Written = tuple[Shard, Sequence[Row]]
 def inputs_of(rows: Sequence[Row], fields: Sequence[str] | None) -> list[list[Member]]:
     """Of one sample's row in each layer that a column reads, the members that it is given."""
     names = tuple(member.name for row in rows for member in row.members)
-    chosen = select(names, None if fields is None else tuple(fields)).codecs
+    chosen = select(names, None if fields is None else tuple(fields)).members
     return [[member for member in row.members if member.name in chosen] for row in rows]
 
 

@@ -2,13 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ocl_data.columns.change import Change, Written, open_for_change
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.shards.catalog import Table, field_of
-from ocl_data.shards.encoding import Encoded, encode_sample, key_text
+from ocl_data.shards.codecs import field_of_blob
+from ocl_data.shards.encoding import Encoded, encode_sample, in_order, key_text
 from ocl_data.shards.index import Row
 from ocl_data.shards.naming import BARE, Naming, group_of
 from ocl_data.storage import Store, urls
@@ -17,7 +18,7 @@ from ocl_data.types import Url
 log = logging.getLogger(__name__)
 
 
-def _fields_by_name(table: Table, new: Iterable[Encoded]) -> dict[str, str]:
+def _fields_by_name(table: Table, new: Sequence[Encoded]) -> dict[str, str]:
     """The field of each old and new member, so that a new `0.jpg` can replace an old `0.png`."""
     old, samples = table.naming([""]), {tuple(blob.name for blob in one.blobs) for one in new}
     names = sorted(set(old.names).union(*samples))
@@ -26,7 +27,8 @@ def _fields_by_name(table: Table, new: Iterable[Encoded]) -> dict[str, str]:
     as_bytes = old.as_bytes | {name for name in names if group_of(name) not in used}
     if len({field_of(name) for name in old.pictures}) < 2:  # A new format may be a mask.
         crowded |= {BARE}
-    codecs = Naming(tuple(names), crowded, as_bytes).unasked()
+    videos = old.videos | {b.name for one in new for b in one.blobs if b.setup}
+    codecs = Naming(tuple(names), crowded, as_bytes - videos, videos).unasked()
     return {name: codec.field for name, codec in codecs.items()}
 
 
@@ -39,9 +41,10 @@ def _encode(table: Table, sample: Any) -> Encoded:
         raise DataError(
             "Each sample of an update is a dict with a `__key__`. Give a list of those."
         )
-    encoded = encode_sample(sample, table.manifest.base.frame_fields)
+    base = table.manifest.base
+    encoded = encode_sample(sample, [*base.frame_fields, *base.video_members.values()])
     for name, column in table.manifest.columns.items():
-        for field in {field_of(blob.name) for blob in encoded.blobs} & set(column.fields):
+        for field in set(map(field_of_blob, encoded.blobs)) & set(column.fields):
             raise ConfigError(
                 f"Sample {encoded.key!r} holds {field!r}, which belongs to the column {name!r}. "
                 "Leave it out, and refresh the column after the update."
@@ -58,7 +61,7 @@ def _edited(
     for sample in old:
         if (new := edits.get(sample.key, sample)) is not None:
             merged = {fields[blob.name]: blob for blob in sample.blobs + new.blobs}
-            blobs = sorted(merged.values()) if merge else new.blobs
+            blobs = in_order(merged.values()) if merge else new.blobs
             yield Encoded(new.key, blobs, new.origin or sample.origin)
 
 
@@ -91,7 +94,7 @@ def update(
     added: list[Encoded] = []
     lost: dict[str, set[str]] = {}
     given = [(new.key, new) for new in (_encode(table, sample) for sample in samples)]
-    fields = _fields_by_name(table, (new for _, new in given))
+    fields = _fields_by_name(table, [new for _, new in given])
     unwanted = [remove] if isinstance(remove, str | bytes) else remove
     for key, new in (*given, *((key_text(key), None) for key in unwanted)):
         rows = table.indexes[""].find(key)

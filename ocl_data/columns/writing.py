@@ -15,7 +15,8 @@ from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
 from ocl_data.progress import progress_bar
 from ocl_data.shards import manifest, ownership, writer
-from ocl_data.shards.catalog import Table, field_of, missing_field
+from ocl_data.shards.catalog import Table, missing_field
+from ocl_data.shards.codecs import field_of_blob
 from ocl_data.shards.encoding import Encoded, encode_sample
 from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
@@ -67,10 +68,10 @@ class _ColumnShard:
         url = self.inputs[0][0].url
 
         def decoded(parts: Sequence[Encoded]) -> Sample:
-            files = {b.name: list(b.files().values()) for part in parts for b in part.blobs}
+            blobs = {blob.name: blob for part in parts for blob in part.blobs}
             key = parts[0].key
             where = f"{urls.redact(url)}, sample {key!r}"
-            return decode_members(where, key, files, self.selection, self.derivation.limits)
+            return decode_members(where, key, blobs, self.selection, self.derivation.limits)
 
         computed = iter(self.derivation.compute(map(decoded, zip(*layers, strict=True)), url))
         for rows in samples:
@@ -79,7 +80,7 @@ class _ColumnShard:
                 continue
             sample = {**next(computed), "__key__": rows[0].key}
             made = encode_sample(sample, self.derivation.frame_fields)
-            for name in {field_of(blob.name) for blob in made.blobs} & set(self.taken):
+            for name in set(map(field_of_blob, made.blobs)) & set(self.taken):
                 raise ConfigError(
                     f"The new field {name!r} is already in {self.taken[name]}. Give it another "
                     "name, and rename it in a chain when you read it."
@@ -104,7 +105,7 @@ def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[
     for unknown in selection.unmatched:
         present = Selection(selection.naming, None).fields
         raise missing_field(unknown, sorted(present), urls.redact(table.folder))
-    wanted = set(selection.codecs if fields else ())
+    wanted = selection.members if fields else set()
     used = [layer for layer, index in others.items() if layer and wanted & set(index.names)]
     for layer in used:
         if table.indexes[layer].arrays["stale"].any():

@@ -134,6 +134,15 @@ def _each(step: Step, samples: Pipe, monitor: Monitor) -> Iterator[Sample]:
             yield sample
 
 
+def _fit_for(step: Step, sample: Sample, monitor: Monitor) -> Sample:
+    """Raise for a bad sample now, since an error inside a stream would end it."""
+    sample = step.run(step.transform._prepared, sample, monitor)
+    for field in (field for field in names(step.transform.fields) if field not in sample):
+        where = monitor.origins.where(sample, is_batch=False)
+        raise BadSampleError(f"The {where} lacks the field {field!r} of the {step}.")
+    return sample
+
+
 def run_on_stream(
     step: Step, run: Callable[[Pipe], Iterable[Any]], samples: Pipe, monitor: Monitor
 ) -> Pipe:
@@ -142,17 +151,17 @@ def run_on_stream(
     def outputs() -> Iterator[Any]:
         last: Any = None
         upstream: list[Exception] = []
-        needed = names(step.transform.fields) if step.transform._needs_its_fields else ()
 
         def inputs() -> Iterator[Sample]:
             nonlocal last
             try:
                 for sample in samples:
-                    if monitor.bad.skip and (absent := [f for f in needed if f not in sample]):
-                        where = monitor.origins.where(sample, is_batch=False)
-                        problem = f"The {where} lacks the field {absent[0]!r} of the {step}."
-                        monitor.bad.skip_or_raise(BadSampleError(problem))
-                        continue
+                    if monitor.bad.skip and step.transform._needs_its_fields:
+                        try:
+                            sample = _fit_for(step, sample, monitor)
+                        except TransformError as error:
+                            monitor.bad.skip_or_raise(error)
+                            continue
                     last = {"__key__": sample.get("__key__")} if isinstance(sample, dict) else None
                     step.enter(last, monitor)
                     yield sample

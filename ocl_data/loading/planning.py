@@ -139,9 +139,10 @@ class _Stored(StoredFields):
     def _frame_counts(self, fields: Sequence[str], dim: int) -> Array | None:
         """By row, if the fields are videos of one length whose frames can be read singly."""
         videos = [shapes for field in fields if (shapes := self._shapes(field, framewise=True))]
-        if len(videos) < len(fields) or not videos[0].framed:
+        if len(videos) < len(fields):
             return None
-        if any(not shapes.framed and shapes.largest > _SMALL_MEMBER for shapes in videos):
+        cheap = videos[0].framed and all(v.framed or v.largest <= _SMALL_MEMBER for v in videos)
+        if not cheap and not any(v.is_video_file for v in videos):  # Those cost more than the rest.
             return None
         axes = {len(shape) for shapes in videos for shape in shapes.distinct}
         unchanged = all(stored_name(field, self._earlier) for field in fields)
@@ -149,7 +150,23 @@ class _Stored(StoredFields):
             return None
         counts = [np.array([*(s[0] for s in v.distinct), 0])[v.of_row] for v in videos]
         rows = self._chain.items.rows()
-        return counts[0] if all((c[rows] == counts[0][rows]).all() for c in counts) else None
+        lengths = np.min(counts, axis=0)
+        files = (count for count, v in zip(counts, videos, strict=True) if v.is_video_file)
+        sound = rows[np.min([np.ones_like(lengths), *files], axis=0)[rows] > 0]
+        return lengths if all((c[sound] == lengths[sound]).all() for c in counts) else None
+
+    def _without_damaged(self, fields: Sequence[str], lengths: Array) -> Items:
+        """A video that was found damaged has no frames. Reading it gives the error."""
+        items = self._chain.items
+        if not len(damaged := np.unique((rows := items.rows())[lengths[rows] == 0])):
+            return items
+        load = self._source.fetch_metadata(fields)(damaged)
+        for number in range(len(damaged)):
+            try:
+                load(number, self._monitor)
+            except OclDataError as error:
+                self._monitor.bad.skip_or_raise(error)
+        return items.select(np.flatnonzero(lengths[rows]))
 
     def cut_into(self, frames: Frames) -> PlannedChain | None:
         """The chain with an item for each clip. Only one step of a chain can choose frames."""
@@ -157,7 +174,10 @@ class _Stored(StoredFields):
         can_cut = not chain.choice and can_cut_first(fields, self._earlier)
         if not can_cut or (lengths := self._frame_counts(fields, frames.dim)) is None:
             return None
-        distinct, first, length_of_item = np.unique(lengths[chain.items.rows()], True, True)
+        stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
+        items = self._without_damaged(stored, lengths)
+        rows = items.rows()
+        distinct, first, length_of_item = np.unique(lengths[rows], True, True)
         counts = []
         for length, position in zip(distinct.tolist(), first, strict=True):
             try:
@@ -165,9 +185,8 @@ class _Stored(StoredFields):
                     counts.append(frames.count(length) if frames.count else 1)
                 require_count(count=counts[-1])
             except ConfigError as error:
-                where = f"The {step} cannot cut sample {self.key(position)!r}"
+                where = f"The {step} cannot cut sample {self._source.keys(rows[[position]])[0]!r}"
                 raise ConfigError(f"{where}: {error}") from None
-        stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
         whole = any(effect.framewise == "inherited" for effect in self._earlier)
         choice = FrameChoice(step, frames, stored, lengths, may_draw([step]), chain.steps, whole)
-        return PlannedChain(Clips(chain.items, np.array(counts, np.int64)[length_of_item]), choice)
+        return PlannedChain(Clips(items, np.array(counts, np.int64)[length_of_item]), choice)

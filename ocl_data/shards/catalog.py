@@ -71,12 +71,16 @@ class Table:
         return list(map(self.indexes[layer].row, range(*self.starts[shard : shard + 2])))
 
     def naming(self, layers: Collection[str]) -> Naming:
-        """A member stays bytes if the manifest lists its field without a dtype."""
+        """A member stays bytes if its field has no dtype, or is a video but no frame field."""
         indexes = [self.indexes[layer] for layer in layers]
         names = sorted({name for index in indexes for name in index.names})
-        entries = (e for layer in layers for e in self.manifest.layers[layer].fields.values())
-        as_bytes = (n for entry in entries if "dtype" not in entry for n in entry["members"])
-        return Naming(tuple(names), crowded_groups(indexes), frozenset(as_bytes))
+        found = [self.manifest.layers[layer] for layer in layers]
+        entries = (entry for layer in found for entry in layer.fields.values())
+        as_bytes = {n for entry in entries if "dtype" not in entry for n in entry["members"]}
+        for layer in found:
+            as_bytes |= {n for n, f in layer.video_members.items() if f not in layer.frame_fields}
+        videos = frozenset(name for layer in found for name in layer.video_members)
+        return Naming(tuple(names), crowded_groups(indexes), frozenset(as_bytes), videos)
 
 
 class Shapes(NamedTuple):
@@ -86,6 +90,7 @@ class Shapes(NamedTuple):
     of_row: Array  # Points into `distinct`; -1 where the field is absent or no array.
     framed: bool  # Whether frames have addresses of their own in every row.
     largest: int  # In stored bytes.
+    is_video_file: bool = False
 
 
 class Catalog:
@@ -120,7 +125,8 @@ class Catalog:
         parts = [table.naming(table.indexes) for table in self.tables]
         crowded = frozenset(group for part in parts for group in part.crowded)
         as_bytes = frozenset(name for part in parts for name in part.as_bytes)
-        return Naming(tuple(self.names), crowded, as_bytes)
+        videos = frozenset(name for part in parts for name in part.videos)
+        return Naming(tuple(self.names), crowded, as_bytes, videos)
 
     @property
     def fields(self) -> list[str]:
@@ -192,7 +198,8 @@ class Catalog:
             by_table[at][table.starts[number] : table.starts[number + 1]]
             for at, (table, number) in zip(self._tables, self.shards, strict=True)
         ]
-        return Shapes(distinct, np.concatenate([np.zeros(0, np.int32), *parts]), framed, largest)
+        of_row = np.concatenate([np.zeros(0, np.int32), *parts])
+        return Shapes(distinct, of_row, framed, largest, bool(stored & self.naming.videos))
 
 
 def field_of(name: str) -> str:

@@ -1,12 +1,13 @@
 """From a sample's values to the bytes of its members. What would not read back is refused."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import FRAME, Blob, codec_for, codec_of
+from ocl_data.on_disk import OnDisk
+from ocl_data.shards.codecs import FRAME, Blob, codec_for, codec_of, field_of_blob, video_codec
 from ocl_data.shards.codecs.base import unwrapped
 from ocl_data.shards.codecs.image import FRAME_FILE
 from ocl_data.types import Bytes
@@ -52,13 +53,17 @@ def encode_sample(sample: Mapping[str, Any], frame_fields: Collection[str] = ())
         except Exception as error:
             origin = f" (from {sample['__origin__']})" if "__origin__" in sample else ""
             raise DataError(f"Sample {key!r}{origin}: cannot store {name!r}: {error}") from error
-        field = codec_of(blob.name).field
+        field = field_of_blob(blob)
         if blobs.setdefault(field, blob) is not blob:
             raise DataError(f"Sample {key!r} has two entries for the field {field!r}. Rename one.")
     if not blobs:
         raise DataError(f"Sample {key!r} has no field to store. Give it one, or leave it out.")
     _refuse_false_frames(key, [blob.name for blob in blobs.values()])
-    return Encoded(key, sorted(blobs.values()), str(sample.get("__origin__", "")))
+    return Encoded(key, in_order(blobs.values()), str(sample.get("__origin__", "")))
+
+
+def in_order(blobs: Iterable[Blob]) -> list[Blob]:
+    return sorted(blobs, key=lambda blob: blob.name)
 
 
 def _refuse_false_frames(key: str, members: Sequence[str]) -> None:
@@ -74,7 +79,11 @@ def _refuse_false_frames(key: str, members: Sequence[str]) -> None:
 def _encode(name: str, value: Any, frame_fields: Collection[str]) -> Blob:
     if not isinstance(name, str) or not name or any(sign in name for sign in "/*\0"):
         raise DataError("a field's name must be a text without '/' and '*'")
-    codec, value = codec_of(name), unwrapped(value)
+    if isinstance(value, Blob):  # A converter has encoded it.
+        return value
+    codec, value, video = codec_of(name), unwrapped(value), video_codec(name)
+    if video and video.field in frame_fields and isinstance(value, Bytes | OnDisk):
+        return video.describe(value)
     if name.startswith("_") and not isinstance(value, str | TextFile):
         raise DataError("a name that begins with '_' is read back as text; rename the field")
     if not isinstance(value, Bytes):

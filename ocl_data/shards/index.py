@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import codec_of, npy, parse_layout
+from ocl_data.shards.codecs import codec_of, npy, parse_layout, video_codec
 from ocl_data.storage.retry import retrying
 from ocl_data.types import Array
 
@@ -192,7 +192,9 @@ class Index:
             if (members[name] >= len(self.arrays[f"{name}s_starts"]) - 1).any():
                 raise _damaged(self._path, f"a member's {name} is not among its {name}s")
         if len(frames):
-            self._check_frames(members["layout"], np.diff(starts["frames"]))
+            videos = [number for number, name in enumerate(self.names) if video_codec(name)]
+            packets = np.isin(members["name"], videos)
+            self._check_frames(members["layout"], np.where(packets, 0, np.diff(starts["frames"])))
         self._unchecked.difference_update(blocks)
 
     def _checked_starts(self, name: str, first: int, last: int) -> Array:

@@ -17,7 +17,7 @@ from ocl_data.storage import Store, urls
 NAME = "ocl-manifest.json"
 UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.
 STARTED = f"{UNFINISHED}/job"  # Without a manifest, it says that the shards are not all there.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that can be read. A split without packet tables is written as 1.
 VERSION_NAME = r"0\d{5}\.json"  # The zero rules out a user's file that is named after a date.
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
@@ -44,6 +44,12 @@ class Layer(msgspec.Struct, frozen=True):
     metadata_fields: list[str] | None = None  # None: every small member.
     derived: dict[str, Any] = {}  # In a column: how, and from what.
 
+    @property
+    def video_members(self) -> dict[str, str]:
+        """The field of each member that has packet tables."""
+        videos = ((field, entry) for field, entry in self.fields.items() if entry.get("packets"))
+        return {name: field for field, entry in videos for name in entry["members"]}
+
 
 class Manifest(msgspec.Struct, frozen=True):
     base: Layer
@@ -65,6 +71,11 @@ class Manifest(msgspec.Struct, frozen=True):
     def is_as_written(self) -> bool:
         """Whether nothing was changed since the split was converted, written or indexed."""
         return not self.time
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether it holds no more than what indexing another program's tars would find again."""
+        return self.is_as_written and bool(self.source.get("indexed"))
 
     @property
     def layers(self) -> dict[str, Layer]:
@@ -168,7 +179,7 @@ def _seal(content: dict[str, Any]) -> str:
 
 def dump(manifest: Manifest) -> bytes:
     content = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if any(one.video_members for one in manifest.layers.values()) else 1,
         "fingerprint": manifest.fingerprint,
         "samples": manifest.samples,
         **msgspec.to_builtins(manifest),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ocl_data.shards.codecs import Codec, codec_of, decoder_of
+from ocl_data.shards.codecs import Codec, codec_of, decoder_of, parse_layout, video_codec
 from ocl_data.shards.codecs.image import ImageFile
 from ocl_data.shards.index import Index
 
@@ -30,6 +30,7 @@ class Naming(NamedTuple):
     names: tuple[str, ...]
     crowded: frozenset[str] = frozenset()  # The groups of which some sample has two members.
     as_bytes: frozenset[str] = frozenset()  # Members that are not decoded unless a field asks.
+    videos: frozenset[str] = frozenset()  # Video files that have packet tables.
 
     @classmethod
     def of_sample(cls, names: Iterable[str]) -> "Naming":
@@ -40,7 +41,7 @@ class Naming(NamedTuple):
     @property
     def pictures(self) -> list[str]:
         """The bare pictures."""
-        return [name for name in self.names if group_of(name) == BARE]
+        return [name for name in self.names if group_of(name) == BARE and name not in self.videos]
 
     def has(self, field: str) -> bool:
         """Whether some member's name is this, up to a dot."""
@@ -48,15 +49,15 @@ class Naming(NamedTuple):
 
     def decoder(self, name: str) -> Codec:
         """Where decoding would give a sample the same field twice, format 1 is followed."""
+        if name in self.videos and (video := video_codec(name)):
+            return video
         group = group_of(name)
         return codec_of(name) if group != BARE and group in self.crowded else decoder_of(name)
 
     def unasked(self) -> dict[str, Codec]:
         """Each member's codec when no fields are named."""
         codecs = {name: self.decoder(name) for name in self.names}
-        for name, codec in codecs.items():
-            if name in self.as_bytes or not codec.decodes_unasked:
-                codecs[name] = codec_of(name)
+        codecs |= {name: codec_of(name) for name in self.as_bytes.intersection(codecs)}
         pictures = [codecs[name] for name in self.pictures if isinstance(codecs[name], ImageFile)]
         if BARE in self.crowded or not pictures:
             return codecs
@@ -103,4 +104,16 @@ def naming_of_index(index: Index) -> Naming:
     described = {index.names[number] for number in numbers}
     groups = set(map(group_of, described)) - crowded
     as_bytes = (n for n in index.names if n not in described and group_of(n) not in groups)
-    return Naming(tuple(index.names), crowded, frozenset(as_bytes))
+    return Naming(tuple(index.names), crowded, frozenset(as_bytes), _videos_of(index))
+
+
+def _videos_of(index: Index) -> frozenset[str]:
+    """The names of video files with packet tables, in fields where not every file is damaged."""
+    fields, sound, members = dict[str, str](), set[str](), index.arrays["members"]
+    for number, name in enumerate(index.names):
+        if video := video_codec(name):
+            with_table = (members["name"] == number) & (np.diff(index.arrays["frames_starts"]) > 0)
+            for layout in map(index.layout, np.unique(members["layout"][with_table]).tolist()):
+                fields[name] = video.field
+                sound.update([video.field] if parse_layout(layout)[1][0] else ())
+    return frozenset(name for name, field in fields.items() if field in sound)

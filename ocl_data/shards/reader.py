@@ -11,7 +11,8 @@ import numpy as np
 
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.shards.catalog import Catalog, Table, missing_field
-from ocl_data.shards.codecs.base import Codec, as_slice
+from ocl_data.shards.codecs.base import Codec, as_slice, parse_layout
+from ocl_data.shards.codecs.shape import Shape
 from ocl_data.shards.index import Index, checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.selection import Selection, stored_twice
@@ -37,7 +38,7 @@ class _Read(NamedTuple):
     codec: Codec
     first: int  # The position of its first range among those of the `Fetch`.
     checksums: Sequence[int]  # One per range. Without ranges, `inline` is the member.
-    layout: str | None  # Set if the ranges are frames.
+    layout: str | None  # Set if the ranges are frames, or only the shape is wanted.
     frames: range | None  # The frames to return, or None for all.
     inline: bytes
 
@@ -66,7 +67,7 @@ class Reader:
 
     def _layers_of(self, table: Table) -> list[_Layer]:
         layers = []
-        choices = self.selection.codecs, self.selection.also_bytes
+        choices = self.selection.readings
         for (name, index), chosen in itertools.product(table.indexes.items(), choices):
             wanted = {n: chosen[member] for n, member in enumerate(index.names) if member in chosen}
             if wanted:
@@ -110,6 +111,7 @@ class Fetch:
         self._reader, self._frames, self._frame_fields = reader, frames, frame_fields
         self._places = reader.catalog.addresses(np.asarray(rows, np.int64))
         self._ranges: list[Range] = []
+        self._joined: set[int] = set()  # Packets, between which a file has only its sound.
         self._reads: list[list[_Read]] = [[] for _ in self._places]
         self._stale: dict[int, str] = {}
         self.keys = [""] * len(self._places)
@@ -124,7 +126,7 @@ class Fetch:
                 self._locate(layer, numbers, places[numbers, 2])
             for index in indexes.values():
                 index.release()
-        self._bytes: Callable[[int], Bytes] = reader.ranges.submit(self._ranges)
+        self._bytes: Callable[[int], Bytes] = reader.ranges.submit(self._ranges, self._joined)
 
     def _locate(self, layer: _Layer, numbers: Array, rows: Array) -> None:
         """List the byte ranges that some rows need of one layer: the base, or a column."""
@@ -141,18 +143,24 @@ class Fetch:
         members = index.arrays["members"][positions].tolist()
         spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
         metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields
-        uses_inline = metadata or frame_fields
+        uses_inline = metadata or frame_fields or self._reader.selection.naming.videos
         inline = index.parts("inline", positions) if uses_inline else [b""] * len(owners)
         for number, member, span, copy in zip(owners, members, spans, inline, strict=True):
             offset, size, digest, named, layout = member
             codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]
             file = layer.files[self._places[number][1]]
             cut = frames[number] if codec.field in frame_fields else None
-            if count and (cut is not None or codec.file_per_frame):
+            if type(codec) is Shape and index.layout(layout):
+                read = _Read(codec, first, (), index.layout(layout), None, b"")
+            elif count and (cut is not None or codec.file_per_frame or codec.has_packets):
                 table = index.arrays["frames"][span[0] : span[1]]
+                if codec.has_packets and cut is None:
+                    cut = range(parse_layout(index.layout(layout))[1][0])
                 cut = range(count) if cut is None else cut
                 chosen = codec.ranges(table, cut, copy).tolist()
                 ranges += [(file, offset, size) for offset, size, _ in chosen]
+                if codec.has_packets:
+                    self._joined.update(range(first + 1, len(ranges)))
                 digests = [frame[2] for frame in chosen]
                 read = _Read(codec, first, digests, index.layout(layout), cut, copy)
             elif metadata and copy and not count:
@@ -206,6 +214,8 @@ class Fetch:
             try:
                 if layout is not None and frames is not None:
                     value = codec.decode_frames(pieces, layout, frames, inline, limits)
+                elif layout is not None:
+                    value = parse_layout(layout)[1]
                 else:
                     value = codec.decode(inline or pieces[0], limits)
             except Exception as error:

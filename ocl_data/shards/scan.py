@@ -51,6 +51,12 @@ def _scan(store: Store, url: str, limits: Limits) -> tuple[Shard, Index]:
     return shard, Index.from_rows(rows)
 
 
+def index_prefix(turn: Turn) -> str:
+    """A writer that lost its turn may be about to delete an index of the usual name: avoid it."""
+    doomed = any(path.startswith("index-") for path in turn.doomed)
+    return f"changes/{uuid.uuid4().hex[:12]}-" if doomed else ""
+
+
 def _index(
     store: Store, files: Sequence[str], limits: Limits, folder: str, turn: Turn | None = None
 ) -> Manifest:
@@ -64,9 +70,7 @@ def _index(
                 yield index, 0, len(index)
                 advance(1)
 
-    # A writer that lost its turn may be about to delete an index of the usual name, so avoid it.
-    doomed = turn and any(path.startswith("index-") for path in turn.doomed)
-    prefix = f"changes/{uuid.uuid4().hex[:12]}-" if doomed else ""
+    prefix = index_prefix(turn) if turn else ""
     publisher: writer.Publisher = turn.claim if turn else store
     base = writer.write_layer(publisher, folder, prefix, shards, pieces(), unique_keys=False)
     return Manifest(base, {"indexed": list(map(urls.name, files))}, change="indexed")
@@ -74,11 +78,7 @@ def _index(
 
 def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[str, Manifest]:
     """The cache folder with the index of some local tars, scanning them if they have changed."""
-    stamps: list[Any] = [
-        manifest.FORMAT_VERSION,
-        _SCAN,
-        *((url, *store.stat(url)) for url in files),
-    ]
+    stamps: list[Any] = [_SCAN, *((url, *store.stat(url)) for url in files)]
     name = xxhash.xxh3_128_hexdigest(json.dumps(stamps).encode())
     folder = store.cache_dir / "indexes" / name
     try:
@@ -105,7 +105,7 @@ def _replaceable(store: Store, folder: str) -> Manifest | None:
     old, present = None, store.sizes(folder)
     with contextlib.suppress(DataError):
         old = manifest.load(store, folder)
-    if old is not None and not (old.is_as_written and old.source.get("indexed")):
+    if old is not None and not old.is_scanned:
         raise ConfigError(
             f"{urls.redact(folder)} already has an index that records more than a scan would "
             "find. Check it with `ocl-data verify`."

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import Codec, codec_of, decoder_of
+from ocl_data.shards.codecs import Codec, codec_of, decoder_of, shape, video_codec
 from ocl_data.shards.naming import BARE, Naming
 from ocl_data.types import Sample
 
@@ -14,10 +14,11 @@ class Selection:
 
     A field matches a whole name or a name up to a dot. Failing that, `objects.bbox` is the entry
     `bbox` of `objects.npz` or `objects.json`. Failing that too, it is a bare prefix, as in OCLF.
+    `video.shape` is the shape of `video`.
 
     Attributes:
         codecs: For each chosen member, the codec that reads it. Its `field` names the result.
-        also_bytes: A second codec for members that are asked for both decoded and as bytes.
+        readings: Those, and further codecs for members that are also asked for as bytes or shapes.
         unmatched: The fields that match nothing.
     """
 
@@ -28,6 +29,7 @@ class Selection:
         stored = list(map(codec_of, naming.names))
         always = {codec.name: codec for codec in stored if codec.name.startswith("_")}
         decoded: dict[str, Codec] = {}
+        shapes: dict[str, Codec] = {}
         plain = naming.unasked() if fields is None else always
         one_picture = naming.pictures and BARE not in naming.crowded
         picture = naming.picture_asked(fields or ()) if one_picture else None
@@ -37,7 +39,11 @@ class Selection:
             if not found and holders:
                 self._entries[field] = holders[0].field
                 continue
+            if not found and field.endswith(shape.SUFFIX) and (made := self._shapes(field)):
+                shapes |= made
+                continue
             found = found or [codec for codec in stored if codec.name.startswith(field)]
+            found = found or [codec for codec in stored if self._is_video(codec.name, field)]
             if field == picture:
                 decoded |= {n: decoder_of(n)._replace(field=field) for n in naming.pictures}
                 found = [codec for codec in found if codec.name not in naming.pictures]
@@ -53,12 +59,28 @@ class Selection:
         self._holders_only = set(self._entries.values()) - chosen
         plain |= {codec.name: codec for codec in stored if codec.field in self._entries.values()}
         self.codecs: dict[str, Codec] = plain | decoded
-        self.also_bytes = {n: c for n, c in plain.items() if n in decoded and type(c) is Codec}
+        also_bytes = {n: c for n, c in plain.items() if n in decoded and type(c) is Codec}
+        self.readings = self.codecs, also_bytes, shapes
+        self.members = {*self.codecs, *shapes}
+
+    def _is_video(self, name: str, field: str) -> bool:
+        """Such as `video.mp4`, or a bare `mp4`, for `video`. A GIF counts if it has a table."""
+        video = video_codec(name)
+        is_picture = name.lower().endswith("gif") and name not in self.naming.videos
+        return video is not None and video.field == field and not is_picture
+
+    def _shapes(self, field: str) -> dict[str, Codec]:
+        whole = field.removesuffix(shape.SUFFIX)
+        return {
+            name: shape.Shape(*codec._replace(field=field))
+            for name, codec in Selection(self.naming, [whole]).codecs.items()
+            if (codec.field == whole and type(codec) is not Codec) or self._is_video(name, whole)
+        }
 
     @property
     def fields(self) -> set[str]:
         """The fields of a sample that has every member and entry."""
-        read = {codec.field for codec in (*self.codecs.values(), *self.also_bytes.values())}
+        read = {codec.field for codecs in self.readings for codec in codecs.values()}
         return read - self._holders_only | set(self._entries)
 
     def finish(self, sample: Sample) -> Sample:

@@ -57,12 +57,12 @@ def trace(catalog: Catalog, key: str, ranges: RangeReader) -> Iterator[Traced]:
         table = catalog.tables[number]
         rows = {layer: index.row(position) for layer, index in table.indexes.items()}
         files = {
-            f"{row.key}.{name}": data
+            f"{row.key}.{name}": bytes(data[:])
             for layer, row in rows.items()
             if not row.stale
             for sample in read_stored(ranges, table.files[layer][shard], [row])
             for blob in sample.blobs
-            for name, data in blob.files().items()
+            for name, data in blob.files()
         }
         stale = [name for name in rows if rows[name].stale]
         command = table.manifest.source.get("command", "")

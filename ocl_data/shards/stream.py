@@ -3,15 +3,15 @@
 import contextlib
 import logging
 import os
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import xxhash
 
 from ocl_data.errors import OclDataError
 from ocl_data.shards import tars
 from ocl_data.shards.catalog import missing_field
+from ocl_data.shards.codecs import Blob
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.selection import Selection, select, stored_twice
 from ocl_data.shards.stream_selection import StreamSelection
@@ -63,7 +63,7 @@ class StreamReader:
         where = urls.redact(url)
         for key, members in self.undecoded(url):
             chosen = self._selection.of(members, where, key)
-            yield key, {name: members[name] for name in members if name in chosen.codecs}, chosen
+            yield key, {name: members[name] for name in members if name in chosen.members}, chosen
 
     def decode(
         self, url: str, key: str, members: Members, selection: Selection | None = None
@@ -109,18 +109,24 @@ class StreamReader:
 
 
 def decode_members(
-    where: str, key: str, members: Members, selection: Selection, limits: Limits
+    where: str,
+    key: str,
+    members: Mapping[str, list[bytes] | Blob],
+    selection: Selection,
+    limits: Limits,
 ) -> Sample:
     sample: Sample = {"__key__": key}
-    for codecs in (selection.codecs, selection.also_bytes):
+    for codecs in selection.readings:
         for name, files in members.items():
             if (codec := codecs.get(name)) is None:
                 continue
             if codec.field in sample:
                 raise stored_twice(where, codec.field)
             try:
-                values = [codec.decode(data, limits) for data in files]
-                sample[codec.field] = np.stack(values) if codec.file_per_frame else values[0]
+                if isinstance(files, Blob):
+                    sample[codec.field] = codec.decode_blob(files, limits)
+                else:
+                    sample[codec.field] = codec.decode_files(files, limits)
             except Exception as error:
                 raise codec.undecodable(where, error) from error
     return selection.finish(sample)

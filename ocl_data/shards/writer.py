@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import tarfile
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ import numpy as np
 import xxhash
 
 from ocl_data.errors import DataError, suggest
+from ocl_data.on_disk import Data, OnDisk, as_stream, blocks
 from ocl_data.shards.codecs import Blob, Codec, codec_of, parse_layout
 from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Index, Member, Row, checksum
@@ -57,8 +59,15 @@ def write_shard(
 def _write_files(tar: Any, key: str, blob: Blob) -> list[int]:
     """Write a member's files, and return where the bytes of each begin in the tar."""
     offsets = []
-    for name, data in blob.files().items():
-        tar.write({"__key__": key, name: data})
+    for name, data in blob.files():
+        if isinstance(data, OnDisk):  # `TarWriter` takes only bytes. This is the header it writes.
+            header = tarfile.TarInfo(f"{key}.{name}")
+            header.size, header.mode = len(data), tar.mode
+            header.uname, header.gname = tar.user, tar.group
+            tar.tarstream.addfile(header, as_stream(data))
+        else:
+            tar.write({"__key__": key, name: data})
+        tar.tarstream.members.clear()
         offsets.append(tar.tarstream.offset - len(data) - -len(data) % _BLOCK)
     return offsets
 
@@ -68,15 +77,26 @@ def index_entry(blob: Blob, offsets: list[int], metadata_fields: Collection[str]
 
     It holds a copy of the member if that is one of the `metadata_fields` or, without those, small.
     """
-    codec, data = codec_of(blob.name), memoryview(blob.data)
+    codec, data = codec_of(blob.name), blob.data
+    data = data if isinstance(data, OnDisk) else memoryview(data)
     places = offsets if codec.file_per_frame else [offsets[0] + start for start, _ in blob.frames]
     frames = [
-        (place, size, checksum(data[start : start + size]))
+        (place, size, _checksum(data, start, size))
         for place, (start, size) in zip(places, blob.frames, strict=True)
     ]
     copied = len(data) <= _SMALL if metadata_fields is None else codec.field in metadata_fields
-    inline = blob.setup if frames else blob.data if copied else b""
-    return Member(blob.name, offsets[0], len(data), checksum(data), blob.layout, frames, inline)
+    inline = blob.setup if frames else bytes(data[:]) if copied else b""
+    whole = _checksum(data, 0, len(data))
+    return Member(blob.name, offsets[0], len(data), whole, blob.layout, frames, inline)
+
+
+def _checksum(data: Data, start: int, size: int) -> int:
+    if not isinstance(data, OnDisk):
+        return checksum(data[start : start + size])
+    digest = xxhash.xxh3_64()
+    for block in blocks(data, start, start + size):
+        digest.update(block)
+    return digest.intdigest()
 
 
 def file_checksum(path: str | Path) -> str:
@@ -138,16 +158,20 @@ def summarise_fields(index: Index) -> dict[str, dict[str, Any]]:
     """Per field: its members, sample count, bytes, dtype and shape (None where axes vary)."""
     fields: dict[str, dict[str, Any]] = {}
     layouts: dict[str, list[tuple[str, tuple[int, ...]]]] = {}
-    members, codecs = index.arrays["members"], naming_of_index(index).unasked()
+    members, naming = index.arrays["members"], naming_of_index(index)
+    codecs = naming.unasked()
     for number, name in enumerate(index.names):
         field, chosen = codecs[name].field, members["name"] == number
         entry = fields.setdefault(field, {"members": [], "samples": 0, "bytes": 0})
         entry["members"] = sorted([*entry["members"], name])
+        entry |= {"packets": True} if name in naming.videos else {}
         entry["samples"] += int(chosen.sum())
         entry["bytes"] += int(members["size"][chosen].sum())
         used = (index.text("layouts", layout) for layout in np.unique(members["layout"][chosen]))
         if type(codecs[name]) is not Codec:  # Bytes have no shape, whatever they would decode to.
             layouts.setdefault(field, []).extend(map(parse_layout, filter(None, used)))
+        if name in naming.videos:  # A damaged one has no frames.
+            layouts[field] = [layout for layout in layouts[field] if layout[1][0]]
     for field, found in layouts.items():
         if found:
             fields[field]["dtype"] = "|".join(sorted({np.dtype(kind).name for kind, _ in found}))

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +21,13 @@ Range = tuple[File, int, int]  # File, offset, size.
 _OPEN_FILES = 48
 _MAX_MERGED = 8 << 20
 _TAR_GAP = 1024  # The header and padding between two neighbours in a tar.
+_JOINED_GAP = 256 << 10
 _fadvise = getattr(os, "posix_fadvise", None)
 
 
-def merge(ranges: Sequence[Range], chosen: Iterable[int]) -> list[tuple[int, int, list[int]]]:
+def merge(
+    ranges: Sequence[Range], chosen: Iterable[int], joined: Collection[int] = ()
+) -> list[tuple[int, int, list[int]]]:
     """Group ranges into requests (start, stop, positions) that waste few bytes between them."""
     requests: list[tuple[int, int, list[int]]] = []
     previous = None
@@ -32,7 +35,8 @@ def merge(ranges: Sequence[Range], chosen: Iterable[int]) -> list[tuple[int, int
         file, offset, size = ranges[position]
         if file == previous:
             start, stop, members = requests[-1]
-            if offset - stop <= max(_TAR_GAP, size // 8) and offset + size - start <= _MAX_MERGED:
+            gap = max(_JOINED_GAP if position in joined else _TAR_GAP, size // 8)
+            if offset - stop <= gap and offset + size - start <= _MAX_MERGED:
                 members.append(position)
                 requests[-1] = start, max(stop, offset + size), members
                 continue
@@ -68,8 +72,13 @@ class RangeReader:
                 self._cache_threads.shutdown(wait=False, cancel_futures=True)
             self._cache_threads, self._caching = None, {}
 
-    def submit(self, ranges: Sequence[Range]) -> Callable[[int], Bytes]:
-        """Start reading. The result gives the bytes of a range by position, waiting if need be."""
+    def submit(
+        self, ranges: Sequence[Range], joined: Collection[int] = ()
+    ) -> Callable[[int], Bytes]:
+        """Start reading. The result gives the bytes of a range by position, waiting if need be.
+
+        The positions in `joined` are requested with the range before them, across a wider gap.
+        """
         if self._pid != os.getpid():
             self._set_up_process()
         remote = []
@@ -79,7 +88,7 @@ class RangeReader:
             elif size and offset + size <= file.size and not self._start_caching(file):
                 remote.append(position)
         requested: dict[int, tuple[Future[bytes], int]] = {}
-        for start, stop, members in merge(ranges, remote):
+        for start, stop, members in merge(ranges, remote, joined):
             future = self._request(ranges[members[0]][0], start, stop)
             requested.update((position, (future, start)) for position in members)
 

@@ -11,6 +11,8 @@ from ocl_data.transforms.base import Frames as Frames
 from ocl_data.transforms.base import StoredFields as StoredFields
 from ocl_data.transforms.base import Transform as Transform
 from ocl_data.transforms.bucketing import Bucket as Bucket
+from ocl_data.transforms.clips import SampleClips as SampleClips
+from ocl_data.transforms.clips import SplitClips as SplitClips
 from ocl_data.transforms.combining import ConcatSequences as ConcatSequences
 from ocl_data.transforms.combining import Mixup as Mixup
 from ocl_data.transforms.consecutive import SampleConsecutive as SampleConsecutive

@@ -102,6 +102,10 @@ class Transform(ABC):
         """The items after this step, which is then not run. None to have it run on the samples."""
         return None
 
+    def _prepared(self, sample: Sample) -> Sample:
+        """Work on one sample that may find it bad. The loader does it before the stream too."""
+        return sample
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(fields={list(self.fields)})"
 

@@ -37,9 +37,9 @@ class PickOrientation(Slicer):
         side = derive_seed(seed, "side") % 2 if current().training else 0
         return side, range(side, side + 1)
 
-    def _other_fields(self, sample: Sample, label: int) -> Sample:
-        images = {name: get_field(sample, name) for name in self.mirror}
-        return {
+    def _finished(self, clip: Sample, label: int) -> Sample:
+        images = {name: get_field(clip, name) for name in self.mirror}
+        return clip | {
             name: image.flip(-2) if isinstance(image, torch.Tensor) else np.flip(image, -2).copy()
             for name, image in images.items()
             if label

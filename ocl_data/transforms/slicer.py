@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ocl_data.effect import Effect
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, DataError
 from ocl_data.plan.items import Items
+from ocl_data.shards.codecs import video_codec
 from ocl_data.transforms.base import Finish, Frames, StoredFields, Transform, get_field
 from ocl_data.transforms.context import current
 from ocl_data.transforms.pipe import Pipe
@@ -17,6 +18,8 @@ from ocl_data.types import Sample, names
 
 def _take(value: Any, frames: range, dim: int, keeps_axis: bool) -> Any:
     """A copy of some entries along an axis."""
+    if isinstance(value, list):
+        return [value[frame] for frame in frames] if keeps_axis else value[frames.start]
     chosen: int | slice | list[int]
     if not keeps_axis:
         chosen = frames.start
@@ -26,6 +29,10 @@ def _take(value: Any, frames: range, dim: int, keeps_axis: bool) -> Any:
         chosen = list(frames)
     part = value[(slice(None),) * (dim % value.ndim) + (chosen,)]
     return part.clone() if isinstance(part, torch.Tensor) else part.copy()
+
+
+def _length(value: Any, dim: int) -> int:
+    return len(value) if isinstance(value, list) and not dim else int(value.shape[dim])
 
 
 class Slicer(Transform):
@@ -63,19 +70,33 @@ class Slicer(Transform):
         made: dict[str, Any] = {"__key__": f"{sample['__key__']}_{label}"}
         for field in self.fields:
             value = get_field(sample, field)
-            if value.shape[self.dim] < needed:
+            if (length := _length(value, self.dim)) < needed:
                 raise ConfigError(
-                    f"{field!r} has {value.shape[self.dim]} entries along axis {self.dim}, too few "
+                    f"{field!r} has {length} entries along axis {self.dim}, too few "
                     f"for the frames {frames}. Slice only fields of one length, and within it."
                 )
             made[field] = _take(value, frames, self.dim, self.keeps_axis)
-        return sample | made | self._other_fields(sample, label)
+        return self._finished(sample | made, label)
 
-    def _other_fields(self, sample: Sample, label: int) -> Sample:
-        return {}
+    def _finished(self, clip: Sample, label: int) -> Sample:
+        return clip
+
+    def _prepared(self, sample: Sample) -> Sample:
+        """A video file without a packet table comes as bytes, under a name such as `video.mp4`."""
+        made, absent = dict(sample), set(self.fields).difference(sample)
+        for name, data in sample.items() if absent else ():
+            if isinstance(data, bytes) and (video := video_codec(name)) and video.field in absent:
+                from ocl_data.video.frames import LazyVideo
+
+                try:
+                    made[video.field] = LazyVideo(made.pop(name))
+                except DataError as error:
+                    raise DataError(f"Cannot decode the video {name!r}: {error}.") from error
+        return made
 
     def _pieces(self, sample: Sample) -> Iterator[Sample]:
-        length, seed = get_field(sample, self.fields[0]).shape[self.dim], current().next_seed()
+        sample = self._prepared(sample)
+        length, seed = _length(get_field(sample, self.fields[0]), self.dim), current().next_seed()
         for slot in range(self.count(length)):
             yield self.cut(sample, *self.piece(str(sample["__key__"]), length, slot, seed))
 

@@ -1,55 +1,17 @@
-"""Steps that decode video files with PyAV, seeking to the frames that they need."""
+"""OCLF's steps that decode a video file from its bytes. `clips.py` has faster ones."""
 
-import bisect
-import io
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ocl_data.effect import Deterministic, Effect
-from ocl_data.errors import ConfigError, DataError, import_extra, require_positive
+from ocl_data.errors import ConfigError, DataError, require_positive
 from ocl_data.transforms.base import OneToOne, get_field
 from ocl_data.types import Sample, names
 
 _READER_OPTIONS = ("height", "width", "num_threads", "ctx")  # decord's `ctx` has no meaning here.
-
-
-class _Video:
-    """A video file whose packets have been listed, which decodes nothing."""
-
-    def __init__(self, container: Any, options: Mapping[str, Any]) -> None:
-        self._container, self._options = container, options
-        self._stream = container.streams.video[0]
-        self._stream.codec_context.thread_count = options.get("num_threads") or 1
-        packets = [p for p in container.demux(self._stream) if p.size]
-        self._packets = packets
-        shown = [p for p in packets if not p.is_discard]
-        self._timed = all(p.pts is not None for p in packets)
-        self._times = sorted(p.pts for p in shown) if self._timed else list(range(len(shown)))
-        self._keyframes = [n for n, p in enumerate(packets) if p.is_keyframe and self._timed]
-
-    def __len__(self) -> int:
-        return len(self._times)
-
-    def frames(self, numbers: range) -> torch.Tensor:
-        if not numbers or numbers[-1] >= len(self):
-            raise DataError(f"it has only {len(self)} frames")
-        wanted = {self._times[number] for number in numbers}
-        key_times = [self._packets[number].pts for number in self._keyframes]
-        before = bisect.bisect_right(key_times, self._times[numbers[0]])
-        size = {k: v for k in ("height", "width") if (v := self._options.get(k, -1)) > 0}
-        found, count = [], 0
-        for packet in [*self._packets[self._keyframes[before - 1] if before else 0 :], None]:
-            for frame in self._stream.codec_context.decode(packet):
-                if (frame.pts if self._timed else count) in wanted:
-                    found.append(frame.to_ndarray(format="rgb24", **size))
-                count += 1
-            if len(found) >= len(wanted):
-                return torch.from_numpy(np.stack(found))
-        raise DataError(f"only {len(found)} of {len(wanted)} frames could be decoded")
 
 
 class VideoDecoder(Deterministic, OneToOne):
@@ -70,7 +32,6 @@ class VideoDecoder(Deterministic, OneToOne):
         video_reader_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         require_positive(stride=stride)
-        import_extra("av", "video")
         self.fields, self.stride, self.split_extension = names(fields), stride, split_extension
         self.video_reader_kwargs = dict(video_reader_kwargs or {})
         for name in set(self.video_reader_kwargs) - set(_READER_OPTIONS):
@@ -81,22 +42,31 @@ class VideoDecoder(Deterministic, OneToOne):
         return None, range(0, length, self.stride)
 
     def apply(self, sample: Sample) -> Sample:
-        av, made, chosen = import_extra("av", "video"), dict(sample), None
+        from ocl_data.video.seeking import chosen_frames
+
+        made, options = dict(sample), self.video_reader_kwargs
+        size = {side: n for side in ("height", "width") if (n := options.get(side, -1)) > 0}
+        chosen: list[tuple[int | None, range]] = []
+
+        def choose(length: int) -> range:
+            """The first video decides for all."""
+            chosen[:] = chosen or [self._choose(length)]
+            return chosen[0][1]
+
         for field in self.fields:
             data = get_field(sample, field)
+            data = data.read() if hasattr(data, "read") else data
             try:
-                with av.open(data if hasattr(data, "read") else io.BytesIO(data)) as container:
-                    video = _Video(container, self.video_reader_kwargs)
-                    chosen = chosen or self._choose(len(video))
-                    frames = video.frames(chosen[1])
-            except (av.FFmpegError, IndexError, DataError) as error:
+                frames = chosen_frames(data, choose, options.get("num_threads") or 1, **size)
+            except DataError as error:
                 raise DataError(f"Cannot decode the video {field!r}: {error}.") from error
             del made[field]
-            made[(self.split_extension and field.rpartition(".")[0]) or field] = frames
-        assert chosen is not None
-        if chosen[0] is not None:
-            made["__key__"] = f"{sample['__key__']}_{chosen[0]}"
-        return made | {"decoded_indices": list(chosen[1])}
+            name = (self.split_extension and field.rpartition(".")[0]) or field
+            made[name] = torch.from_numpy(frames)
+        [(label, numbers)] = chosen
+        if label is not None:
+            made["__key__"] = f"{sample['__key__']}_{label}"
+        return made | {"decoded_indices": list(numbers)}
 
 
 class DecodeRandomWindow(VideoDecoder):

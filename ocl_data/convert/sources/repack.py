@@ -23,10 +23,12 @@ def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
     blobs = []
     for blob in sample.blobs:
         codec, shape = codecs.codec_of(blob.name), codecs.parse_layout(blob.layout)[1]
+        if (video := codecs.video_codec(blob.name)) and video.field in (videos or ()):
+            codec = video
         framed = len(shape) >= VIDEO_RANK if videos is None else codec.field in videos
         if framed and codec.has_frames and not blob.layout.startswith("|O"):
             try:
-                blob = codec.store(blob.data, framed=True)
+                blob = codec.store(bytes(blob.data[:]), framed=True)
             except Exception as error:
                 raise codec.undecodable(sample.origin, error) from error
         blobs.append(blob)

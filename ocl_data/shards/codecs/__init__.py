@@ -6,8 +6,19 @@ from typing import Any
 # Importing a module registers its codecs.
 from ocl_data.shards.codecs import image, integer, json, npy, npz, pickle, text  # noqa: F401
 from ocl_data.shards.codecs.base import BY_EXTENSION, DECODERS, FRAME, Blob, Codec, parse_layout
+from ocl_data.shards.codecs.video import video_codec
 
-__all__ = ["FRAME", "Blob", "Codec", "codec_for", "codec_of", "decoder_of", "parse_layout"]
+__all__ = [
+    "FRAME",
+    "Blob",
+    "Codec",
+    "codec_for",
+    "codec_of",
+    "decoder_of",
+    "field_of_blob",
+    "parse_layout",
+    "video_codec",
+]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,6 +44,11 @@ def decoder_of(name: str) -> Codec:
     if type(codec) is Codec and (known := DECODERS.get(last.lower())):
         return known(name, stem or last.lower(), False)
     return codec
+
+
+def field_of_blob(blob: Blob) -> str:
+    """`video.mp4` is the field `video` if it has a packet table."""
+    return ((video_codec(blob.name) if blob.frames else None) or codec_of(blob.name)).field
 
 
 def codec_for(name: str, value: Any, framed: bool) -> Codec:

@@ -3,12 +3,13 @@
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ocl_data.errors import DataError
+from ocl_data.on_disk import Data
 from ocl_data.shards.codecs.compression import compress, inflate
 from ocl_data.shards.limits import NO_LIMITS, Limits
 from ocl_data.types import Array, Bytes
@@ -22,19 +23,18 @@ class Blob(NamedTuple):
     """One member's bytes, and what the index records of them."""
 
     name: str
-    data: bytes
+    data: Data
     layout: str = ""  # See `format_layout`.
     frames: Sequence[tuple[int, int]] = ()  # Where each frame starts in `data`, and its size.
     setup: bytes = b""  # What else the codec needs to read single frames, such as keyframes.
 
-    def files(self) -> dict[str, bytes]:
-        """The files in the tar, by their names after the key."""
+    def files(self) -> Iterator[tuple[str, Data]]:
+        """The files in the tar, each with its name after the key."""
         if FRAME not in self.name:
-            return {self.name: self.data}
-        return {
-            self.name.replace(FRAME, f".{number:06d}."): self.data[start : start + size]
-            for number, (start, size) in enumerate(self.frames)
-        }
+            yield self.name, self.data
+            return
+        for number, (start, size) in enumerate(self.frames):
+            yield self.name.replace(FRAME, f".{number:06d}."), self.data[start : start + size]
 
 
 class _MemberName(NamedTuple):
@@ -52,11 +52,11 @@ class Codec(_MemberName):
     plain_words: tuple[str, ...] = ()  # Extensions that are also common names of fields.
     has_entries = False  # Whether `fields` may name one entry of the value, as in `objects.bbox`.
     has_frames = False  # Whether a single file can be a frame field.
+    has_packets = False  # Whether it is always read by `ranges`, whose rows are not its frames.
     runs_code = False  # Whether it decodes only with `allow_pickle`.
     # Format 1 writes and reads its members as bytes, under a name such as `image.webp`. That name
     # still gives the bytes, and `image` gives what this codec decodes.
     bytes_in_format_1 = False
-    decodes_unasked = True  # With the above: whether it also decodes when no fields are named.
 
     def __init_subclass__(cls) -> None:
         known = DECODERS if cls.bytes_in_format_1 else BY_EXTENSION
@@ -69,6 +69,15 @@ class Codec(_MemberName):
     def load(self, data: Bytes, limits: Limits) -> Any:
         """The value of a whole file that is not gzipped."""
         return bytes(data)
+
+    def decode_files(self, files: Sequence[Bytes], limits: Limits) -> Any:
+        """The value of a member, from each of its files in the tar."""
+        values = [self.decode(data, limits) for data in files]
+        return np.stack(values) if self.file_per_frame else values[0]
+
+    def decode_blob(self, blob: Blob, limits: Limits) -> Any:
+        """The value of a whole member that comes with its entry in the index."""
+        return self.decode_files([data[:] for _, data in blob.files()], limits)
 
     def ranges(self, table: Array, frames: range, setup: bytes) -> Array:
         """The rows of a member's frame table whose bytes are needed to decode `frames`."""
@@ -156,7 +165,7 @@ def back_to_back(sizes: Sequence[int], start: int = 0) -> list[tuple[int, int]]:
     return list(zip(itertools.accumulate(sizes, initial=start), sizes, strict=False))
 
 
-def join_frames(name: str, files: Sequence[bytes], frame_layout: str) -> Blob:
+def join_frames(name: str, files: Sequence[Bytes], frame_layout: str) -> Blob:
     """The member for a video that has a file per frame."""
     layout = frame_layout.replace(":", f":{len(files)},")
     return Blob(name, b"".join(files), layout, back_to_back(list(map(len, files))))

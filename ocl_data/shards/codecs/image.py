@@ -94,7 +94,7 @@ class ImageFile(base.Codec):
         layouts = {frame.layout for frame in frames}
         if len(layouts) != 1:
             raise DataError(f"a video needs frames, all of one size, not {sorted(layouts)}")
-        files = [frame.data for frame in frames]
+        files = [frame.data[:] for frame in frames]
         return base.join_frames(f"{field}{base.FRAME}{extension}", files, layouts.pop())
 
     def check_file(self, data: bytes) -> None:

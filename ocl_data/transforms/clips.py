@@ -1,0 +1,153 @@
+"""Steps that cut videos into clips, which may start at any frame."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from ocl_data.effect import Effect
+from ocl_data.errors import ConfigError, DataError, require_choice, require_count, require_positive
+from ocl_data.plan.seeds import derive_seed, permute
+from ocl_data.transforms.base import get_field
+from ocl_data.transforms.slicer import Slicer
+from ocl_data.types import Sample
+
+_STREAM_BUFFER = 64  # Clips are large, so a streamed epoch shuffles few of them at once.
+
+
+class _Clips(Slicer):
+    """A clip is keyed `{key}_{first frame}`, and `frame_index` holds its frames' numbers."""
+
+    def __init__(
+        self, n_frames: int | None, fields: Sequence[str], stride: int, pads: bool, buffer: int
+    ) -> None:
+        super().__init__(fields, 0, buffer)
+        require_count(n_frames=n_frames, stride=stride)
+        require_positive(n_frames=n_frames, stride=stride)
+        self.n_frames, self.stride, self._pads = n_frames, stride, pads
+
+    def _starts(self, length: int) -> int:
+        """The number of frames at which a whole clip can start."""
+        return max(length - ((self.n_frames or 1) - 1) * self.stride, 0)
+
+    def _from(self, start: int, length: int) -> tuple[int, range]:
+        return start, range(start, length, self.stride)[: self.n_frames]
+
+    def _prepared(self, sample: Sample) -> Sample:
+        sample = super()._prepared(sample)
+        lengths = {field: len(get_field(sample, field)) for field in self.fields}
+        if len(set(lengths.values())) > 1:
+            raise DataError(
+                f"Its fields have different numbers of frames, {lengths}, so their clips would "
+                "not match. Cut only fields that have one entry for each frame."
+            )
+        return sample
+
+    def _finished(self, clip: Sample, label: int) -> Sample:
+        count = len(clip[self.fields[0]])
+        places = np.arange(self.n_frames or count if self._pads else count, dtype=np.int64)
+        kept = np.minimum(places, count - 1)
+        made: Sample = {"padding": places >= count} if self._pads else {}
+        if "frame_index" not in self.fields:  # Else it is that of an earlier step, cut in turn.
+            made["frame_index"] = label + self.stride * kept
+        for field in self.fields if len(places) > count else ():
+            value = clip[field]
+            made[field] = [value[n] for n in kept] if isinstance(value, list) else value[kept]
+        return clip | made
+
+    def effect(self) -> Effect:
+        writes = ("__key__", *self.fields, "frame_index", *["padding"] * self._pads)
+        return replace(super().effect(), writes=writes)
+
+
+class SampleClips(_Clips):
+    """Clips from random starts, drawn anew in each training epoch.
+
+    Args:
+        n_frames: Frames in a clip.
+        fields: The video, and all that has one entry for each of its frames, such as masks.
+        stride: From one frame of a clip to the next.
+        clips_per_video: Their starts differ, as long as the video has enough of them.
+        short: What to do with a video that is shorter than a clip. "pad" repeats its last
+            frame, and gives every clip the field `padding`, which is true for those repeats.
+    """
+
+    def __init__(
+        self,
+        n_frames: int,
+        fields: Sequence[str],
+        stride: int = 1,
+        clips_per_video: int = 1,
+        short: Literal["error", "skip", "pad"] = "error",
+    ) -> None:
+        require_choice("short", short, ("error", "skip", "pad"))
+        require_count(clips_per_video=clips_per_video)
+        require_positive(clips_per_video=clips_per_video)
+        if n_frames is None:
+            raise ConfigError("`n_frames` must be a number. `SplitClips` can give whole videos.")
+        buffer = _STREAM_BUFFER if clips_per_video > 1 else 1
+        super().__init__(n_frames, fields, stride, short == "pad", buffer)
+        self.clips_per_video, self.short = clips_per_video, short
+
+    def count(self, length: int) -> int:
+        if self._starts(length) or (self._pads and length):
+            return self.clips_per_video
+        if self.short == "skip":
+            return 0
+        raise ConfigError(
+            f"{self.fields[0]!r} has {length} frames, too few for {self.n_frames} that are "
+            f"{self.stride} apart. Ask for fewer, or set `short` to 'skip' or 'pad'."
+        )
+
+    def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:
+        starts, drawn = max(self._starts(length), 1), derive_seed(seed, "start")
+        if self.clips_per_video == 1:  # A permutation takes time that grows with the video.
+            return self._from(drawn % starts, length)
+        return self._from(int(permute(np.array([slot % starts]), starts, drawn)[0]), length)
+
+
+class SplitClips(_Clips):
+    """Every clip of a video, in order.
+
+    Args:
+        n_frames: Frames in a clip. None makes one clip of the whole video.
+        fields: The video, and all that has one entry for each of its frames, such as masks.
+        stride: From one frame of a clip to the next.
+        step: From one clip's start to the next's. By default, they lie back to back.
+        remainder: What to do with frames after the last whole clip. "keep" makes a shorter clip.
+            "pad" fills it with its last frame, and gives every clip the field `padding`, which
+            is true for those repeats.
+    """
+
+    def __init__(
+        self,
+        n_frames: int | None,
+        fields: Sequence[str],
+        stride: int = 1,
+        step: int | None = None,
+        remainder: Literal["drop", "keep", "pad"] = "drop",
+    ) -> None:
+        require_choice("remainder", remainder, ("drop", "keep", "pad"))
+        require_count(step=step)
+        require_positive(step=step)
+        if n_frames is None and step is not None:
+            raise ConfigError("A whole video is one clip, so it has no `step`. Give `n_frames`.")
+        buffer = _STREAM_BUFFER if n_frames else 1
+        super().__init__(n_frames, fields, stride, remainder == "pad", buffer)
+        self.step, self.remainder = step, remainder
+
+    @property
+    def _distance(self) -> int:
+        return self.step or (self.n_frames or 1) * self.stride
+
+    def count(self, length: int) -> int:
+        if self.n_frames is None:
+            return min(length, 1)
+        whole = range(0, self._starts(length), self._distance)
+        reaches_end = bool(whole) and whole[-1] == whole.stop - 1
+        is_left = not reaches_end and len(whole) * self._distance < length
+        return len(whole) + (is_left and self.remainder != "drop")
+
+    def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:
+        return self._from(slot * self._distance, length)
