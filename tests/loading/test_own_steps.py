@@ -72,9 +72,9 @@ def test_the_manuals_step_has_an_exact_length_and_resume(videos, k, batch_size, 
 def test_only_the_chosen_frames_are_read(videos, monkeypatch):
     sizes, submit = [], RangeReader.submit
 
-    def counted(reader, ranges):
+    def counted(reader, ranges, *more):
         sizes.extend(size for _, _, size in ranges)
-        return submit(reader, ranges)
+        return submit(reader, ranges, *more)
 
     monkeypatch.setattr(RangeReader, "submit", counted)
     list(module(videos, EveryKthFrame(4, ["video"])).val_dataloader())

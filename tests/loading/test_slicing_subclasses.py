@@ -74,7 +74,7 @@ def test_any_range_gives_its_frames(split, kind, keeps_axis):
 
 def test_a_strided_clip_reads_only_its_frames(split, monkeypatch):
     ranges, submit = [], RangeReader.submit
-    monkeypatch.setattr(RangeReader, "submit", lambda s, r: ranges.extend(r) or submit(s, r))
+    monkeypatch.setattr(RangeReader, "submit", lambda *a: ranges.extend(a[1]) or submit(*a))
     load(split, Ranges([range(6, -1, -3)]))
     assert len(ranges) == 2 * (3 * 3 + 1)
 

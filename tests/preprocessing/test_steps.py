@@ -107,9 +107,9 @@ def test_clip_tokens():
 
 
 def test_a_missing_library_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(MissingExtraError, match=r"ocl_data\[video\]"):
-        T.VideoDecoder("video.mp4")
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    with pytest.raises(MissingExtraError, match=r"ocl_data\[audio\]"):
+        P.DecodeAudio()
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
