@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch.nn.functional import interpolate
 
 from ocl_data import preprocessing as P
-from ocl_data import transforms as T
 from ocl_data.errors import ConfigError, MissingExtraError
 from tests.support.data import assert_same
 
