@@ -49,6 +49,7 @@ from ocl_data.preprocessing.masks import InstanceMasksToDenseMasks as InstanceMa
 from ocl_data.preprocessing.masks import IntegerToOneHotMask as IntegerToOneHotMask
 from ocl_data.preprocessing.masks import MaskToTensor as MaskToTensor
 from ocl_data.preprocessing.masks import MultiMaskToTensor as MultiMaskToTensor
+from ocl_data.preprocessing.masks import PrepareClipMasks as PrepareClipMasks
 from ocl_data.preprocessing.masks import PrepareMask as PrepareMask
 from ocl_data.preprocessing.masks import ResizeNearestExact as ResizeNearestExact
 from ocl_data.preprocessing.text import Tokenize as Tokenize

@@ -34,6 +34,11 @@ def resized(shape: Sequence[int], size: Size, max_size: int | None = None) -> tu
     return (long, short) if width <= height else (short, long)
 
 
+def is_scaled(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two sizes have the same proportions, but for rounding sides to even numbers."""
+    return abs(shape[0] * other[1] - shape[1] * other[0]) <= 2 * max(*shape, *other)
+
+
 def centred(shape: Sequence[int], size: Size) -> tuple[slice, slice]:
     """The rows and columns of torchvision's centre crop, whose offset rounds half to even."""
     (height, width), (rows, columns) = shape, pair(size)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ocl_data.effect import Deterministic
-from ocl_data.errors import require_choice
+from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.types import Array, Sample, names
@@ -211,6 +211,55 @@ class PrepareMask(Deterministic):
             known = np.expand_dims(planes != 255, -3)
             return _floats(one_hot(planes * (planes != 255), 0, last, -3) & known)
         return _floats(planes > 0 if self.kind == "binary" else _argmax_planes(planes, -3))
+
+
+class PrepareClipMasks(Deterministic):
+    """Resizes and crops a clip's masks of ids as `PrepareImage` will its frames. Run it first.
+
+    Arrays T,H,W or T,H,W,1 become tensors T,H,W, by `nearest-exact`. They may be stored larger or
+    smaller than the video. Ids stay as they are, the void id 255 too: uint8 stays uint8, and other
+    integers become int64.
+
+    Args:
+        size: The short side, or height and width. None for the size of the video.
+        crop: "center" for a square of `size` after resizing.
+        keys: The masks. Those that a sample lacks are skipped.
+        video_key: The clip, still as T,H,W,C.
+    """
+
+    def __init__(
+        self,
+        size: Size | None = None,
+        crop: Literal["center"] | None = None,
+        keys: str | Iterable[str] = "segmentations",
+        video_key: str = "video",
+    ) -> None:
+        require_choice("crop", crop, (None, "center"))
+        if crop and size is None:
+            raise ConfigError(f"crop={crop!r} needs a `size`. Give one, or leave out `crop`.")
+        self.size, self.crop, self.keys, self.video_key = size, crop, names(keys), video_key
+
+    def __call__(self, sample: Sample) -> Sample:
+        keys = (key for key in self.keys if key in sample)
+        return sample | {k: self._prepare(k, sample[k], sample[self.video_key].shape) for k in keys}
+
+    def _prepare(self, key: str, mask: Array, video: tuple[int, ...]) -> torch.Tensor:
+        ids = np.asarray(mask)
+        ids = ids[..., 0] if ids.shape[3:] == (1,) else ids
+        fits = ids.ndim == 3 and len(video) == 4 and len(ids) == video[0]
+        if not (fits and ids.dtype.kind in "biu" and geometry.is_scaled(ids.shape[1:], video[1:3])):
+            raise ConfigError(
+                f"{key!r} is {ids.dtype} {tuple(mask.shape)}, and must be integer ids T,H,W with "
+                f"the frames and proportions of {self.video_key!r}, T,H,W,C {tuple(video)}. "
+                "Cut both into clips, and prepare the masks before the video."
+            )
+        size = video[1:3] if self.size is None else geometry.resized(video[1:3], self.size)
+        kept = geometry.centred(size, self.size if self.crop and self.size else size)
+        rows = geometry.nearest_exact(ids.shape[1], size[0])[kept[0]]
+        columns = geometry.nearest_exact(ids.shape[2], size[1])[kept[1]]
+        picked = geometry.pick(ids, rows, columns)
+        dtype = np.uint8 if ids.dtype == np.uint8 else np.int64
+        return torch.from_numpy(picked.astype(dtype, copy=picked is ids))
 
 
 class CompressMask(Deterministic):

@@ -1,6 +1,7 @@
 """Steps that cut videos into clips, which may start at any frame."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -8,24 +9,43 @@ import numpy as np
 
 from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, DataError, require_choice, require_count, require_positive
+from ocl_data.plan.items import Items
 from ocl_data.plan.seeds import derive_seed, permute
-from ocl_data.transforms.base import get_field
-from ocl_data.transforms.slicer import Slicer
-from ocl_data.types import Sample
+from ocl_data.transforms.base import Finish, Frames, StoredFields, get_field
+from ocl_data.transforms.slicer import Slicer, take
+from ocl_data.types import Sample, names
 
 _STREAM_BUFFER = 64  # Clips are large, so a streamed epoch shuffles few of them at once.
+
+
+def _require_one_length(lengths: Mapping[str, int]) -> None:
+    if len(set(lengths.values())) > 1:
+        raise DataError(
+            f"Its fields have different numbers of frames, {lengths}, so their clips would "
+            "not match. Cut only fields that have one entry for each frame."
+        )
 
 
 class _Clips(Slicer):
     """A clip is keyed `{key}_{first frame}`, and `frame_index` holds its frames' numbers."""
 
     def __init__(
-        self, n_frames: int | None, fields: Sequence[str], stride: int, pads: bool, buffer: int
+        self,
+        n_frames: int | None,
+        fields: Sequence[str],
+        optional: Sequence[str],
+        stride: int,
+        pads: bool,
+        buffer: int,
     ) -> None:
         super().__init__(fields, 0, buffer)
         require_count(n_frames=n_frames, stride=stride)
         require_positive(n_frames=n_frames, stride=stride)
         self.n_frames, self.stride, self._pads = n_frames, stride, pads
+        self.optional = tuple(field for field in names(optional) if field not in self.fields)
+
+    def _to_cut(self, sample: Sample) -> Sequence[str]:
+        return *self.fields, *(field for field in self.optional if field in sample)
 
     def _starts(self, length: int) -> int:
         """The number of frames at which a whole clip can start."""
@@ -36,12 +56,7 @@ class _Clips(Slicer):
 
     def _prepared(self, sample: Sample) -> Sample:
         sample = super()._prepared(sample)
-        lengths = {field: len(get_field(sample, field)) for field in self.fields}
-        if len(set(lengths.values())) > 1:
-            raise DataError(
-                f"Its fields have different numbers of frames, {lengths}, so their clips would "
-                "not match. Cut only fields that have one entry for each frame."
-            )
+        _require_one_length({f: len(get_field(sample, f)) for f in self._to_cut(sample)})
         return sample
 
     def _finished(self, clip: Sample, label: int) -> Sample:
@@ -49,16 +64,37 @@ class _Clips(Slicer):
         places = np.arange(self.n_frames or count if self._pads else count, dtype=np.int64)
         kept = np.minimum(places, count - 1)
         made: Sample = {"padding": places >= count} if self._pads else {}
-        if "frame_index" not in self.fields:  # Else it is that of an earlier step, cut in turn.
+        if "frame_index" not in self._to_cut(
+            clip
+        ):  # Else it is that of an earlier step, cut in turn.
             made["frame_index"] = label + self.stride * kept
-        for field in self.fields if len(places) > count else ():
+        for field in self._to_cut(clip) if len(places) > count else ():
             value = clip[field]
             made[field] = [value[n] for n in kept] if isinstance(value, list) else value[kept]
         return clip | made
 
     def effect(self) -> Effect:
-        writes = ("__key__", *self.fields, "frame_index", *["padding"] * self._pads)
-        return replace(super().effect(), writes=writes)
+        reads = (*self.fields, *self.optional)
+        writes = ("__key__", *reads, "frame_index", *["padding"] * self._pads)
+        return replace(super().effect(), reads=reads, writes=writes)
+
+    def plan(self, items: Items, stored: StoredFields) -> Frames:
+        """An optional field that not every video has stored is read whole, and then cut."""
+        whole = [field for field in self.optional if stored.measure(field, len) is None]
+        fields = [field for field in (*self.fields, *self.optional) if field not in whole]
+        return Frames(fields, functools.partial(self._choose_beside, whole), self.count)
+
+    def _choose_beside(
+        self, whole: Sequence[str], key: str, length: int, slot: int, seed: int
+    ) -> tuple[range, Finish]:
+        frames, finish = self._choose(key, length, slot, seed)
+
+        def finish_all(clip: Sample) -> Sample:
+            found = {field: clip[field] for field in whole if field in clip}
+            _require_one_length({self.fields[0]: length} | {f: len(v) for f, v in found.items()})
+            return finish(clip | {f: take(value, frames, 0, True) for f, value in found.items()})
+
+        return frames, finish_all
 
 
 class SampleClips(_Clips):
@@ -71,6 +107,7 @@ class SampleClips(_Clips):
         clips_per_video: Their starts differ, as long as the video has enough of them.
         short: What to do with a video that is shorter than a clip. "pad" repeats its last
             frame, and gives every clip the field `padding`, which is true for those repeats.
+        optional: Further fields, which are read and cut if a video has them.
     """
 
     def __init__(
@@ -80,6 +117,7 @@ class SampleClips(_Clips):
         stride: int = 1,
         clips_per_video: int = 1,
         short: Literal["error", "skip", "pad"] = "error",
+        optional: Sequence[str] = (),
     ) -> None:
         require_choice("short", short, ("error", "skip", "pad"))
         require_count(clips_per_video=clips_per_video)
@@ -87,7 +125,7 @@ class SampleClips(_Clips):
         if n_frames is None:
             raise ConfigError("`n_frames` must be a number. `SplitClips` can give whole videos.")
         buffer = _STREAM_BUFFER if clips_per_video > 1 else 1
-        super().__init__(n_frames, fields, stride, short == "pad", buffer)
+        super().__init__(n_frames, fields, optional, stride, short == "pad", buffer)
         self.clips_per_video, self.short = clips_per_video, short
 
     def count(self, length: int) -> int:
@@ -118,6 +156,7 @@ class SplitClips(_Clips):
         remainder: What to do with frames after the last whole clip. "keep" makes a shorter clip.
             "pad" fills it with its last frame, and gives every clip the field `padding`, which
             is true for those repeats.
+        optional: Further fields, which are read and cut if a video has them.
     """
 
     def __init__(
@@ -127,6 +166,7 @@ class SplitClips(_Clips):
         stride: int = 1,
         step: int | None = None,
         remainder: Literal["drop", "keep", "pad"] = "drop",
+        optional: Sequence[str] = (),
     ) -> None:
         require_choice("remainder", remainder, ("drop", "keep", "pad"))
         require_count(step=step)
@@ -134,7 +174,7 @@ class SplitClips(_Clips):
         if n_frames is None and step is not None:
             raise ConfigError("A whole video is one clip, so it has no `step`. Give `n_frames`.")
         buffer = _STREAM_BUFFER if n_frames else 1
-        super().__init__(n_frames, fields, stride, remainder == "pad", buffer)
+        super().__init__(n_frames, fields, optional, stride, remainder == "pad", buffer)
         self.step, self.remainder = step, remainder
 
     @property

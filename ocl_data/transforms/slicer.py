@@ -16,7 +16,7 @@ from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample, names
 
 
-def _take(value: Any, frames: range, dim: int, keeps_axis: bool) -> Any:
+def take(value: Any, frames: range, dim: int, keeps_axis: bool) -> Any:
     """A copy of some entries along an axis."""
     if isinstance(value, list):
         return [value[frame] for frame in frames] if keeps_axis else value[frames.start]
@@ -68,15 +68,18 @@ class Slicer(Transform):
         chosen = frames if self.keeps_axis else [frames.start]
         needed = max((max(frame + 1, -frame) for frame in chosen), default=0)
         made: dict[str, Any] = {"__key__": f"{sample['__key__']}_{label}"}
-        for field in self.fields:
+        for field in self._to_cut(sample):
             value = get_field(sample, field)
             if (length := _length(value, self.dim)) < needed:
                 raise ConfigError(
                     f"{field!r} has {length} entries along axis {self.dim}, too few "
                     f"for the frames {frames}. Slice only fields of one length, and within it."
                 )
-            made[field] = _take(value, frames, self.dim, self.keeps_axis)
+            made[field] = take(value, frames, self.dim, self.keeps_axis)
         return self._finished(sample | made, label)
+
+    def _to_cut(self, sample: Sample) -> Sequence[str]:
+        return self.fields
 
     def _finished(self, clip: Sample, label: int) -> Sample:
         return clip

@@ -134,3 +134,33 @@ def test_every_kind_of_video_gives_the_same_clips_and_resumes(tmp_path, seed):
     for batch in epochs[0]:
         assert batch["mask"].equal(batch["video"][..., :1])
         assert batch["time"].equal(batch["frame_index"])
+
+
+@pytest.mark.parametrize("having", [(), (1,), (0, 1, 2)])
+@pytest.mark.parametrize("planned", [True, False])
+def test_optional_fields_are_cut_where_they_are_stored(tmp_path, having, planned):
+    samples = (
+        {"video": np.arange(5 + n), "other": 1}
+        | ({"time": np.arange(5 + n)} if n in having else {})
+        for n in range(3)
+    )
+    write_shards(samples, tmp_path, frame_fields=["video"])
+    steps = [T.SplitClips(3, "video", remainder="pad", optional=["time"])]
+    steps = steps if planned else [T.Stream(iter), *steps]
+    module = WebdatasetDataModule(None, tmp_path, None, 1, eval_transforms=steps, num_workers=0)
+    loader = module.val_dataloader()
+    batches = list(loader)
+    assert loader.planned == planned and len(batches) == 7
+    for batch in batches:
+        assert "other" not in batch and ("time" in batch) == (int(batch["__key__"][0][0]) in having)
+        assert "time" not in batch or batch["time"].equal(batch["video"])
+
+
+@pytest.mark.parametrize("having", [(1,), (0, 1)])
+def test_an_optional_field_of_another_length_is_refused(tmp_path, having):
+    samples = (
+        {"video": np.arange(5)} | ({"time": np.arange(6)} if n in having else {}) for n in (0, 1)
+    )
+    write_shards(samples, tmp_path, frame_fields=["video"])
+    with pytest.raises(Exception, match="different numbers of frames"):
+        list(train(tmp_path, T.SampleClips(3, "video", optional="time"), batch_size=1))
