@@ -7,9 +7,10 @@ import torch
 
 from ocl_data.errors import import_extra
 from ocl_data.preprocessing.images import NormalizeImage
-from ocl_data.types import Sample
+from ocl_data.types import Array, Sample
 
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_FRAMES_AT_ONCE = 16
 
 
 @functools.lru_cache(maxsize=1)
@@ -21,9 +22,10 @@ class DinoFeatures:
     """Adds float16 patch features B,2,N,D of a batch's uint8 B,H,W,3 images: as is, and mirrored.
 
     A transformer's features of a mirrored image are not the mirrored features, hence both.
+    Videos B,T,H,W,3 give B,T,2,N,D on the CPU, and the model sees 16 of their frames at a time.
 
     Args:
-        key: The images.
+        key: The images or videos.
         target_key: Where the features go.
         model: A DINO or DINOv2 model on the Hugging Face hub, or its folder.
     """
@@ -35,9 +37,23 @@ class DinoFeatures:
 
     @torch.no_grad()
     def __call__(self, batch: Sample) -> Sample:
-        images = NormalizeImage(*_IMAGENET)(batch[self.key])
+        pixels = batch[self.key]
+        features = self._of_videos(pixels) if pixels.ndim == 5 else self._of_images(pixels)
+        return batch | {self.target_key: features}
+
+    def _of_videos(self, videos: Array | torch.Tensor) -> torch.Tensor:
+        frames, features = videos.reshape(-1, *videos.shape[2:]), torch.empty(0)
+        for start in range(0, len(frames), _FRAMES_AT_ONCE):
+            some = self._of_images(frames[start : start + _FRAMES_AT_ONCE])
+            if not start:
+                features = torch.empty((len(frames), *some.shape[1:]), dtype=some.dtype)
+            features[start : start + len(some)] = some
+        return features.view(*videos.shape[:2], *features.shape[1:])
+
+    def _of_images(self, pixels: Array | torch.Tensor) -> torch.Tensor:
+        images = NormalizeImage(*_IMAGENET)(pixels)
         model = _model(self.model, images.device)
         rows, columns = (side // model.config.patch_size for side in images.shape[-2:])
         patches = rows * columns
         views = [model(view).last_hidden_state[:, -patches:] for view in (images, images.flip(-1))]
-        return batch | {self.target_key: torch.stack(views, dim=1).half()}
+        return torch.stack(views, dim=1).half()

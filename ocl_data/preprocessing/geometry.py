@@ -1,6 +1,7 @@
 """The sizes, crops and sample positions that image and mask steps share with torchvision."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import cv2
@@ -37,6 +38,11 @@ def resized(shape: Sequence[int], size: Size, max_size: int | None = None) -> tu
 def is_scaled(shape: Sequence[int], other: Sequence[int]) -> bool:
     """Whether two sizes have the same proportions, but for rounding sides to even numbers."""
     return abs(shape[0] * other[1] - shape[1] * other[0]) <= 2 * max(*shape, *other)
+
+
+def lacks_channels(shape: Sequence[int], extent: Sequence[int]) -> bool:
+    """Whether a mask for pictures of this height and width is ...,H,W and not ...,H,W,1."""
+    return tuple(shape[-2:]) == tuple(extent) and tuple(shape[-3:]) != (*extent, 1)
 
 
 def centred(shape: Sequence[int], size: Size) -> tuple[slice, slice]:
@@ -76,12 +82,14 @@ def pick(planes: Array, rows: Array, columns: Array) -> Array:
 
 def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Array:
     """...,H,W,C without antialiasing. On uint8 it is within one grey level of the float result."""
-    if image.ndim > 3:
-        return np.stack([resize_image(frame, size, interpolation) for frame in image])
-    if image.shape[:2] == size:
+    if image.shape[-3:-1] == size:
         return image
-    scaled = cv2.resize(image, size[::-1], interpolation=INTERPOLATIONS[interpolation])
-    return scaled.reshape(*size, -1)
+    made = np.empty((*image.shape[:-3], *size, image.shape[-1]), image.dtype)
+    for frame in itertools.product(*map(range, image.shape[:-3])):
+        method, target = INTERPOLATIONS[interpolation], made[frame]
+        # OpenCV writes into `target` if it can, and NumPy then has nothing to copy.
+        target[...] = cv2.resize(image[frame], size[::-1], target, 0, 0, method).reshape(*size, -1)
+    return made
 
 
 def interpolation_name(interpolation: object) -> str:

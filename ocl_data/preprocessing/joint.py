@@ -18,12 +18,13 @@ from ocl_data.types import Array, Sample, names
 class JointAugment:
     """One random crop, resize and flip for all of a sample's fields, in their stored layouts.
 
-    A sample must have the first of `images`. Other fields that it lacks are skipped.
+    A sample must have the first of `images`. Other fields that it lacks are skipped. All frames
+    of a clip get the same crop and flip.
 
     Args:
         size: Height and width of the result, or one number for both.
         images: Arrays (T,)H,W,C.
-        masks: Arrays ...,H,W,1, resized with `nearest-exact`.
+        masks: Arrays ...,H,W,1 or ...,H,W, resized with `nearest-exact`.
         boxes: Arrays ...,4 in pixels, clipped to the crop. One that lies outside gets no area,
             so that boxes still line up with masks. Padding of -1 stays.
         flows: Float arrays (T,)H,W,2 in pixels. Their vectors are scaled and mirrored too.
@@ -65,6 +66,8 @@ class JointAugment:
         made = dict(sample)
         for name in (n for n in (*self.images, *self.masks, *self.flows) if n in sample):
             value = np.asarray(sample[name])
+            is_plain = name in self.masks and geometry.lacks_channels(value.shape, extent)
+            value = value[..., None] if is_plain else value
             if value.shape[-3:-1] != extent:
                 raise ConfigError(
                     f"{name!r} has the shape {value.shape}, and must be ...,H,W,C with the size "
@@ -78,7 +81,7 @@ class JointAugment:
                 value = self._flow(name, value, zoom * np.array([step, 1], np.float32))
             else:
                 value = geometry.resize_image(value, self.size, self.interpolation)
-            made[name] = np.ascontiguousarray(value[..., ::step, :])
+            made[name] = np.ascontiguousarray(value[..., ::step, 0 if is_plain else slice(None)])
         for name in (name for name in self.boxes if name in sample):
             made[name] = self._boxes(np.asarray(sample[name]), (left, top), zoom, step < 0)
         return made

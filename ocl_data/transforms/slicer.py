@@ -31,7 +31,7 @@ def take(value: Any, frames: range, dim: int, keeps_axis: bool) -> Any:
     return part.clone() if isinstance(part, torch.Tensor) else part.copy()
 
 
-def _length(value: Any, dim: int) -> int:
+def length_of(value: Any, dim: int) -> int:
     return len(value) if isinstance(value, list) and not dim else int(value.shape[dim])
 
 
@@ -70,7 +70,7 @@ class Slicer(Transform):
         made: dict[str, Any] = {"__key__": f"{sample['__key__']}_{label}"}
         for field in self._to_cut(sample):
             value = get_field(sample, field)
-            if (length := _length(value, self.dim)) < needed:
+            if (length := length_of(value, self.dim)) < needed:
                 raise ConfigError(
                     f"{field!r} has {length} entries along axis {self.dim}, too few "
                     f"for the frames {frames}. Slice only fields of one length, and within it."
@@ -99,7 +99,7 @@ class Slicer(Transform):
 
     def _pieces(self, sample: Sample) -> Iterator[Sample]:
         sample = self._prepared(sample)
-        length, seed = _length(get_field(sample, self.fields[0]), self.dim), current().next_seed()
+        length, seed = length_of(get_field(sample, self.fields[0]), self.dim), current().next_seed()
         for slot in range(self.count(length)):
             yield self.cut(sample, *self.piece(str(sample["__key__"]), length, slot, seed))
 

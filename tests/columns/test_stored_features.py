@@ -11,6 +11,7 @@ from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError, MissingFieldError
 from tests.support.data import absent, assert_same, cli, picture, write_videos
+from tests.support.videos import encode, moving
 
 
 def load(recipe, split):
@@ -60,6 +61,33 @@ def test_stored_dino_features_match_a_direct_forward_pass(copy):
     plain = next(iter(load("dinosaur_coco", "val")))
     stored = next(iter(loader))
     assert all(torch.equal(stored[name], plain[name]) for name in ("image", "instance_mask"))
+
+
+@pytest.mark.slow
+def test_stored_dino_features_of_videos_are_cut_and_flipped_with_their_clips(tmp_path, monkeypatch):
+    from transformers import AutoModel
+
+    try:
+        model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
+    except OSError as error:
+        absent(f"the model cannot be loaded: {error}")
+    monkeypatch.setattr("ocl_data.preprocessing.features._FRAMES_AT_ONCE", 2)
+    videos = ({"video.mp4": encode(moving(n, 48, 32 * n))} for n in (2, 5))
+    write_shards(videos, tmp_path, frame_fields=["video"])
+    derive(tmp_path, "dino", "dino_video_features")
+    normalise = P.NormalizeImage([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    steps = [
+        T.SplitClips(2, ["dino_video", "dino_features"], step=1),
+        T.PickOrientation(["dino_features"], mirror=["dino_video"], dim=1),
+        T.SimpleTransform({"dino_video": normalise}, False),
+    ]
+    module = WebdatasetDataModule(tmp_path, batch_size=5, train_transforms=steps, num_workers=0)
+    [batch] = clips = module.train_dataloader()
+    assert clips.planned and {key[-1] for key in batch["__key__"]} == {"0", "1"}
+    with torch.no_grad():
+        direct = model(batch["dino_video"].flatten(0, 1)).last_hidden_state[:, 1:]
+    stored = batch["dino_features"].flatten(0, 1).float()
+    torch.testing.assert_close(stored, direct, rtol=2**-11, atol=2e-4)
 
 
 def both_ways(sample):

@@ -10,7 +10,7 @@ from PIL import Image
 from ocl_data import transforms as T
 from ocl_data import write_shards
 from ocl_data.datasets import WebdatasetDataModule
-from ocl_data.errors import ConfigError, DataError
+from ocl_data.errors import ConfigError, DataError, TransformError
 from tests.support.data import assert_same, keys
 from tests.support.videos import encode, moving, played
 
@@ -152,7 +152,9 @@ def test_optional_fields_are_cut_where_they_are_stored(tmp_path, having, planned
     batches = list(loader)
     assert loader.planned == planned and len(batches) == 7
     for batch in batches:
-        assert "other" not in batch and ("time" in batch) == (int(batch["__key__"][0][0]) in having)
+        assert "other" not in batch and ("time" in batch) == (
+            int(batch["__key__"][0].split("_")[0]) in having
+        )
         assert "time" not in batch or batch["time"].equal(batch["video"])
 
 
@@ -162,5 +164,72 @@ def test_an_optional_field_of_another_length_is_refused(tmp_path, having):
         {"video": np.arange(5)} | ({"time": np.arange(6)} if n in having else {}) for n in (0, 1)
     )
     write_shards(samples, tmp_path, frame_fields=["video"])
-    with pytest.raises(Exception, match="different numbers of frames"):
+    with pytest.raises((DataError, TransformError), match="different numbers of frames"):
         list(train(tmp_path, T.SampleClips(3, "video", optional="time"), batch_size=1))
+
+
+def jpeg(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["file", "array", "frames"])
+def test_a_filter_on_the_length_reads_no_payload_of_any_kind(tmp_path, kind):
+    stored = {
+        "file": lambda video: {"video.mp4": encode(video)},
+        "array": lambda video: {"video": video},
+        "frames": lambda video: {"video.jpg": list(map(jpeg, video))},
+    }[kind]
+    write_shards((stored(moving(n)) for n in (3, 8, 5, 12)), tmp_path, frame_fields=["video"])
+    (tmp_path / "shard-000000.tar").write_bytes(b"")
+    steps = [T.Filter(lambda shape: shape[0] > 5, ["video.shape"]), T.SplitClips(4, "video")]
+    module = WebdatasetDataModule(tmp_path, batch_size=1, train_transforms=steps, num_workers=0)
+    assert len(module.train_dataloader()) == 2 + 3
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        T.SampleSlices(3, ["video"]),
+        T.SampleSlices(-1, ["video"]),
+        T.SplitConsecutive(3, ["video"]),
+        T.SampleConsecutive(3, ["video"]),
+    ],
+)
+def test_the_other_slicers_are_planned_alike_on_every_kind(tmp_path, step):
+    files = [encode(moving(n, seed=n), keyint=4) for n in (7, 10)]
+    kinds = {
+        "file": [{"video.mp4": data} for data in files],
+        "array": [{"video": played(data)} for data in files],
+        "frames": [{"video.png": list(map(png, played(data)))} for data in files],
+    }
+    epochs = []
+    for kind, samples in kinds.items():
+        write_shards(samples, tmp_path / kind, frame_fields=["video"])
+        loader = train(tmp_path / kind, step, batch_size=1)
+        assert loader.planned and len(loader) > 1
+        epochs.append(list(loader))
+    assert_same(epochs, [epochs[1]] * 3)
+
+
+def test_orientations_of_clips_stay_planned_whatever_the_workers(tmp_path):
+    videos = np.random.default_rng(0).integers(0, 256, (16, 6, 8, 10, 3), np.uint8)
+    samples = ({"video": v, "ids": v[..., 0], "corner": v[:, 0, [0, -1]]} for v in videos)
+    write_shards(samples, tmp_path, frame_fields=["video", "ids", "corner"])
+    clip = T.SampleClips(3, ["video", "ids", "corner"])
+    steps = [clip, T.PickOrientation("corner", "video", dim=1, masks="ids")]
+    alone, shared = (
+        WebdatasetDataModule(tmp_path, tmp_path, None, 4, None, steps, steps, n, timeout=60)
+        for n in (0, 2)
+    )
+    batches = list(loader := alone.train_dataloader())
+    assert loader.planned and len(loader) == 4
+    assert_same(batches, list(shared.train_dataloader()))
+    for batch in batches:
+        assert batch["corner"].equal(batch["video"][:, :, 0, 0])
+        assert batch["ids"].equal(batch["video"][..., 0])
+    assert {key[-1] for key in keys(batches)} == {"0", "1"}
+    assert {key[-1] for key in keys(alone.val_dataloader())} == {"0"}
+    sample = {"__key__": "v", "video": videos[0], "ids": videos[0, ..., 0], "corner": np.eye(2)}
+    with pytest.raises(ConfigError, match="from `mirror` to `masks`"):
+        list(T.PickOrientation("corner", ["video", "ids"])([sample]))
