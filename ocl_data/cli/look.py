@@ -1,6 +1,5 @@
 """`ocl-data list`, `info`, `preview` and `profile`."""
 
-import itertools
 import json
 import os
 import re
@@ -15,13 +14,10 @@ from ocl_data.cli.app import example, main
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import converted_splits, default_prefix
 from ocl_data.errors import ConfigError
-from ocl_data.shards import locations
-from ocl_data.shards.catalog import Catalog
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.summary import summarise
-from ocl_data.shards.view import Shards, checked_reader, open_catalog
-from ocl_data.storage import RangeReader, Store, urls
-from ocl_data.types import Sample
+from ocl_data.shards.view import open_catalog
+from ocl_data.storage import Store, urls
 
 _TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
 _SPLIT = click.option("--split", help="For a config: train, val, test, or a set such as val/coco.")
@@ -124,18 +120,6 @@ def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
         _print_shards(found)
 
 
-def _stored_samples(target: Sequence[str], fields: Sequence[str] | None) -> Iterable[Sample]:
-    """They are read singly where there is an index, as they then carry their class names."""
-    store, limits = Store(), Limits()
-    opened = locations.resolve(target, store, limits)
-    if isinstance(opened, Catalog):
-        samples = Shards(checked_reader(opened, fields, RangeReader(store), limits))
-        return map(samples.__getitem__, range(len(samples)))
-    from ocl_data.transforms import Pipe
-
-    return Pipe.from_shards(target, fields)
-
-
 @main.command(
     epilog=example(
         "ocl-data preview outputs/movi_c/val --fields video,segmentations,depth",
@@ -153,7 +137,7 @@ def preview(
     target: tuple[str, ...], split: str | None, out: Path, count: int, fields: str | None
 ) -> None:
     """Show stored samples, or what a config gives the model (by default, in validation)."""
-    from ocl_data.inspect import cards, pages
+    from ocl_data.inspect import pages
 
     chosen = fields.split(",") if fields else None
     if _are_overrides(target):
@@ -161,7 +145,9 @@ def preview(
 
         shown = config_cards(target, split, count, chosen)
     else:
-        shown = list(map(cards.card, itertools.islice(_stored_samples(target, chosen), count)))
+        from ocl_data.inspect.stored import stored_cards
+
+        shown = stored_cards(target, count, chosen)
     pages.save(shown, out, urls.redact(" ".join(target)))
     click.echo(f"{len(shown)} sample(s) are in {out}")
 

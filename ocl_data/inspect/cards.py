@@ -1,8 +1,6 @@
 """Decides, from names and shapes, how each field of a sample is shown."""
 
-import contextlib
 import functools
-import io
 import itertools
 import re
 import textwrap
@@ -12,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ocl_data.errors import import_extra
+from ocl_data.errors import DataError
 from ocl_data.inspect import drawing, kinds
 from ocl_data.inspect.counting import classes_in, entry
-from ocl_data.inspect.names import Names, class_names, listed
+from ocl_data.inspect.names import VOID, Names, class_names, listed
+from ocl_data.shards.codecs import video_codec
 from ocl_data.types import Array
 
 HEIGHT = 192
-_MAX_FRAMES = 48
+_MAX_FRAMES, _MAX_VIDEO_BYTES = 48, 320 << 20
 _CLASSES_OF = {  # Otherwise, the classes of `x_bbox` and `x_mask` are in `x_category`.
     "objects.bbox": ("objects.label",),
     "instance_bboxes": ("instances.category",),
@@ -53,14 +52,24 @@ def _entries(sample: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             value = value.detach().cpu()
             yield prefix + name, (value.float() if value.is_floating_point() else value).numpy()
         else:
-            yield prefix + name, _video_frames(value) if name.endswith(".mp4") else value
+            is_file = isinstance(value, bytes) and video_codec(name)
+            yield prefix + name, _video_frames(value) if is_file else value
 
 
-def _video_frames(data: bytes) -> Any:
-    with contextlib.suppress(Exception), import_extra("av", "video").open(io.BytesIO(data)) as file:
-        frames = itertools.islice(file.decode(video=0), _MAX_FRAMES)
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in frames])
-    return data  # Shown by its size.
+def frames_shown(frame_bytes: int) -> int:
+    """The most frames of a video that are decoded for a card."""
+    return min(max(_MAX_VIDEO_BYTES // max(frame_bytes, 1), 1), _MAX_FRAMES)
+
+
+def _video_frames(data: bytes) -> Array | str:
+    """The first frames of a video file, or why there are none."""
+    from ocl_data.video.decoding import pixels_of
+
+    try:
+        first = next(frames := pixels_of(data))
+        return np.stack([first, *itertools.islice(frames, frames_shown(first.size) - 1)])
+    except DataError as error:
+        return f"{len(data):,} bytes; {error}"
 
 
 def _kinds(arrays: Mapping[str, Array]) -> dict[str, kinds.Kind | None]:
@@ -77,6 +86,9 @@ def _kinds(arrays: Mapping[str, Array]) -> dict[str, kinds.Kind | None]:
 def _pixels(name: str, value: Array, hints: Hints) -> Array:
     """An image or a video as (T,)H,W,3 in uint8."""
     value = kinds.channels_last(value)[..., :3]
+    value = value[:_MAX_FRAMES] if value.ndim == 4 else value
+    if value.dtype == np.uint8:
+        return value if value.shape[-1] == 3 else value.repeat(3, axis=-1)
     if value.dtype.kind == "u":
         value = value / np.iinfo(value.dtype).max
     elif name in hints.statistics:
@@ -100,13 +112,14 @@ def _mask_ids(
     name: str, mask: Array, image: Array, sample: Mapping[str, Any], hints: Hints
 ) -> tuple[Array, dict[int, str]] | None:
     """T,H,W of ids, from any layout of ids or planes, and the class names of those ids."""
+    mask = mask[:_MAX_FRAMES] if image.ndim == 4 else mask
     if mask.ndim > 2 and mask.shape[-1] == 3 and mask.dtype.kind == "u":  # Read from an image.
         mask = kinds.packed_colours(mask)
     elif mask.shape[:-1] == image.shape[:-1] and mask.shape[-1] > 1:  # Tracks last.
         mask = np.moveaxis(mask, -1, -3)
     elif mask.shape[-1] == 1:
         mask = mask[..., 0]
-    mask = (mask if image.ndim == 4 else mask[None])[:_MAX_FRAMES]
+    mask = mask if image.ndim == 4 else mask[None]
     objects = _object_names(name, sample, hints)
     classes = hints.names.get(name, {}) if mask.dtype.kind in "iu" else {}
     if mask.ndim == 4 and mask.shape[1] == 1 and len(np.unique(mask)) > 2:  # An axis of channels.
@@ -125,13 +138,24 @@ def _mask_ids(
     return drawing.ids_of_planes(mask[:, first:]), names
 
 
-def _mask_panel(ids: Array, names: dict[int, str], image: Array) -> Array:
+def _unlabelled(name: str, ids: Array, arrays: Mapping[str, Array]) -> Array:
+    """For each frame of a video's mask, whether it has no labels."""
+    flags = arrays.get(kinds.LABELLED, np.zeros(0))
+    if flags.dtype == bool and flags.ndim == 1 and len(flags[:_MAX_FRAMES]) == len(ids):
+        return ~flags[:_MAX_FRAMES]
+    return np.asarray((ids == VOID).all(axis=(1, 2)) & (name == "segmentations"))
+
+
+def _mask_panel(ids: Array, names: dict[int, str], image: Array, unlabelled: Array) -> Array:
     under = _fitted(image if image.ndim == 4 else image[None])
     aspects = ids.shape[2] / ids.shape[1], image.shape[-2] / image.shape[-3]
     if len(ids) != len(under) or abs(aspects[0] / aspects[1] - 1) > 0.02:  # Cropped apart.
         under = _fitted(np.full((*ids.shape, 3), 64, np.uint8))
     drawn = drawing.with_masks(under, ids)
-    return drawing.with_tags(drawn, drawing.mask_tags(ids, names)) if names else drawn
+    drawn = drawing.with_tags(drawn, drawing.mask_tags(ids, names)) if names else drawn
+    if unlabelled.any():
+        drawn[unlabelled] = drawing.as_unlabelled(under[unlabelled])
+    return drawn
 
 
 def _fitted(frames: Array) -> Array:
@@ -210,7 +234,7 @@ def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
     masks = [name for name in arrays if kind[name] == "mask"]
     for name in (name for name in arrays if name not in images):
         if name in masks and (found := _mask_ids(name, arrays[name], base, sample, hints)):
-            panels[name] = _mask_panel(*found, base)
+            panels[name] = _mask_panel(*found, base, _unlabelled(name, found[0], arrays))
         elif (drawn := _overlay(name, arrays[name], base, sample, hints)) is not None:
             panels[name] = drawn
     named = _class_notes(entries, masks, hints.names)

@@ -106,15 +106,24 @@ def _without_channel(mask: Array) -> Array:
 
 
 class IdMaps:
-    """Masks with an id per pixel. What 255 means is decided once all of them have been seen."""
+    """Masks with an id per pixel. What 255 means is decided once all of them have been seen.
 
-    def __init__(self) -> None:
-        self.pixels = Classes()
+    With `sparse`, it is void, and fills each frame of a video that has no labels.
+    """
+
+    def __init__(self, sparse: bool = False) -> None:
+        self.pixels, self._sparse = Classes(), sparse
+        self.unlabelled = 0  # Videos without any labelled frame.
+        self._frames = Counter[bool]()  # By whether they are labelled.
         self._objects = Counter[tuple[int, bool]]()  # By ids other than 255, and whether it occurs.
 
     def add(self, pieces: Iterable[Array]) -> None:
-        pixels = Counter[int]()
+        pixels, frames = Counter[int](), Counter[bool]()
         for piece in pieces:
+            if self._sparse:
+                labelled = (piece != VOID).any(axis=tuple(range(1, piece.ndim)))
+                frames.update(labelled.tolist())
+                piece = piece[labelled]
             ids = _without_channel(piece).ravel()
             if ids.dtype.kind == "f" and (ids != ids.round()).any():
                 raise DataError("it holds fractions, which are no ids")
@@ -122,24 +131,35 @@ class IdMaps:
             found, inverse = np.unique(ids[starts], return_inverse=True)
             counts = np.bincount(inverse, np.diff(starts, append=len(ids)))
             pixels.update(dict(zip(map(int, found), map(int, counts), strict=True)))
+        self._frames.update(frames)
+        if frames and not frames[True]:
+            self.unlabelled += 1
+            return
         self.pixels.add(pixels)
         self._objects[sum(n > 0 and n != VOID for n in pixels), VOID in pixels] += 1
 
     def merge(self, other: "IdMaps") -> None:
         self.pixels.merge(other.pixels)
+        self.unlabelled += other.unlabelled
+        self._frames.update(other._frames)
         self._objects.update(other._objects)
 
     def objects(self) -> tuple[Counter[int], str]:
         """The samples by their number of objects, and how those were counted."""
         ids = {int(n) for n in self.pixels.counts if int(n) > 0}
-        is_void = ids != {VOID} and max(ids, default=0) <= VOID
+        is_void = self._sparse or (ids != {VOID} and max(ids, default=0) <= VOID)
         found = Counter[int]()
         for (others, has_255), samples in self._objects.items():
             found[others + (has_255 and not is_void)] += samples
         text = "its distinct ids, so objects that share an id count once; 0 is the background"
         if any(int(n) < 0 for n in self.pixels.counts):
             text += ", negative ids are void"
-        return found, text + (" and 255 is void" if is_void else " and 255 is an id like any other")
+        text += " and 255 is void" if is_void else " and 255 is an id like any other"
+        if self._sparse:
+            text += f"; {self._frames[True]:,} of {self._frames.total():,} frames are labelled"
+        if self.unlabelled:
+            text += f"; {self.unlabelled:,} video(s) have no labelled frame and are left out"
+        return found, text
 
 
 class Planes:

@@ -102,6 +102,14 @@ def with_tags(frames: Array, tags: Sequence[Sequence[Tag]]) -> Array:
     return np.stack(drawn)
 
 
+def as_unlabelled(frames: Array) -> Array:
+    """Grey, hatched and named, so that a frame without a mask cannot pass for an empty one."""
+    rows, columns = np.indices(frames.shape[1:3])
+    grey = frames.mean(axis=-1) * 0.5 + np.where((rows + columns) % 16 < 2, 112, 32)
+    hatched = grey.astype(np.uint8)[..., None].repeat(3, axis=-1)
+    return with_tags(hatched, [[Tag("unlabelled", 0.5, 0.5, 255)]] * len(frames))
+
+
 def corners(boxes: Array, box_format: str, height: int, width: int) -> Array:
     """...,4 as x1, y1, x2, y2 from 0 to 1. Boxes in which no number passes 1 are relative."""
     boxes = boxes.astype(float)

@@ -11,6 +11,7 @@ from ocl_data.types import Array
 Kind = Literal["image", "mask"]
 Shape = tuple[int, ...]
 
+LABELLED = "labelled"  # The field that says which frames of a video have a mask.
 MASK_NAME = re.compile(r"mask(?!ed)|segment", re.IGNORECASE)
 IMAGE_NAME = re.compile(r"image|img|video", re.IGNORECASE)
 _LABEL_NAME = re.compile(r"(?<![a-z])(seg|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)

@@ -1,7 +1,6 @@
 """Reads shards for statistics, in parts that workers share and in pieces that keep memory flat."""
 
 import contextlib
-import io
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -11,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ocl_data.errors import DataError, import_extra
+from ocl_data.errors import DataError
 from ocl_data.inspect.kinds import Shape
 from ocl_data.inspect.names import labels_of
 from ocl_data.progress import progress_bar
 from ocl_data.shards.catalog import Catalog, field_of
-from ocl_data.shards.codecs import codec_of, image, parse_layout
+from ocl_data.shards.codecs import codec_of, image, parse_layout, video_codec
 from ocl_data.shards.codecs.base import join_frames, unwrapped
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.reader import Reader
@@ -27,7 +26,7 @@ from ocl_data.types import Array, Sample
 
 _PIECE_BYTES = 16 << 20  # The most that is read or decoded at once, where the format allows it.
 _PART_ROWS, _PART_VALUES = 1024, 1 << 27  # The most that a worker takes on at once.
-_VIDEO_FILES = ("mp4", "webm", "mkv", "mov", "avi")
+_VIDEO_BYTES = 256 << 20  # Likewise for video files, as each piece is decoded from a keyframe on.
 
 
 @dataclass
@@ -56,11 +55,18 @@ class Pixels(NamedTuple):
 
 
 def is_video_file(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in _VIDEO_FILES
+    """Without a packet table, a GIF is a picture, and `.ts` may well be something else."""
+    return video_codec(name) is not None and not name.lower().endswith(("gif", ".ts"))
 
 
 def is_image_file(name: str) -> bool:
     return name.rpartition(".")[2].lower() in image.EXTENSIONS
+
+
+def _played(data: bytes) -> Iterator[Array]:
+    from ocl_data.video.decoding import pixels_of
+
+    return (frame[None] for frame in pixels_of(data))
 
 
 def _arrays(name: str, value: Any, limits: Limits) -> Iterator[Array]:
@@ -68,13 +74,11 @@ def _arrays(name: str, value: Any, limits: Limits) -> Iterator[Array]:
     if not isinstance(value, bytes):
         yield np.asarray(unwrapped(value))
         return
-    av = import_extra("av", "video") if is_video_file(name) else None
     try:
-        if av is None:
+        if is_video_file(name):
+            yield from _played(value)
+        else:
             yield codec_of("png").decode(value, limits)
-            return
-        with av.open(io.BytesIO(value)) as file:
-            yield from (frame.to_ndarray(format="rgb24")[None] for frame in file.decode(video=0))
     except Exception as error:
         raise DataError(f"it cannot be decoded ({error})") from error
 
@@ -106,12 +110,13 @@ class IndexedSplit(Split):
         self.commands = [table.manifest.source.get("command", "") for table in catalog.tables]
         self._first: dict[str, int] = {}
         self._shapes: dict[str, Any] = {}
-        for name in sorted(set(map(field_of, catalog.names))):
-            self._survey(name)
+        self._videos = {m: catalog.naming.decoder(m).field for m in catalog.naming.videos}
+        fields = {member: field_of(member) for member in catalog.names} | self._videos
+        for name in sorted(set(fields.values())):
+            self._survey(name, Stored([member for member in fields if fields[member] == name]))
 
-    def _survey(self, name: str) -> None:
+    def _survey(self, name: str, found: Stored) -> None:
         catalog = self._catalog
-        found = Stored([member for member in catalog.names if field_of(member) == name])
         states = {}  # For each row: 0 without the field, 1 with it, 2 with a copy in the index.
         for table in catalog.tables:
             state = states[table] = np.zeros(table.starts[-1], np.uint8)
@@ -138,7 +143,7 @@ class IndexedSplit(Split):
             self._shapes[name] = shapes
 
     def _reader(self, fields: Iterable[str]) -> Reader:
-        members = [member for name in fields for member in self.stored[name].members]
+        members = [self._videos.get(m, m) for name in fields for m in self.stored[name].members]
         return Reader(self._catalog, members, self._ranges, self._limits, metadata=True)
 
     def _is_framed(self, name: str) -> bool:
@@ -169,7 +174,7 @@ class IndexedSplit(Split):
         reader, shapes = self._reader([name]), self._shapes.get(name)
         if shapes and self._is_framed(name):
             for row, key in zip(rows.tolist(), self._catalog.keys(rows), strict=True):
-                if (number := shapes.of_row[row]) >= 0:
+                if (number := shapes.of_row[row]) >= 0 and shapes.distinct[number][0]:
                     yield Pixels(
                         name, key, self._frames(reader, name, row, shapes.distinct[number])
                     )
@@ -188,7 +193,14 @@ class IndexedSplit(Split):
 
     def _frames(self, reader: Reader, name: str, row: int, shape: Shape) -> Iterator[Array]:
         size = math.prod(shape[1:]) * np.dtype(self.stored[name].dtype).itemsize
-        step = max(_PIECE_BYTES // max(size, 1), 1)
+        files = [member for member in self.stored[name].members if member in self._videos]
+        if files and self._shapes[name].largest <= _VIDEO_BYTES:  # No frame is decoded twice.
+            undecoded = Reader(self._catalog, files, self._ranges, self._limits)
+            sample = undecoded.fetch(np.array([row])).sample(0)
+            if data := next((sample[file] for file in files if file in sample), None):
+                yield from _played(data)
+                return
+        step = max((_VIDEO_BYTES if files else _PIECE_BYTES) // max(size, 1), 1)
         for start in range(0, shape[0], step):
             frames = range(start, min(start + step, shape[0]))
             yield reader.fetch(np.array([row]), [frames], [name]).sample(0)[name]

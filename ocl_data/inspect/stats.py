@@ -34,7 +34,9 @@ class _Tally:
             if name in plan.planes:
                 self.of[name] = counting.Planes(plan.background)
             else:
-                self.of[name] = Moments() if name in plan.images else counting.IdMaps()
+                self.of[name] = (
+                    Moments() if name in plan.images else counting.IdMaps(name in plan.sparse)
+                )
         self.samples = Counter[str]()  # How many had each field.
         self.objects = Counter[int]()
         self.shapes = defaultdict[str, Counter[kinds.Shape]](Counter)  # Of decoded images.
@@ -170,7 +172,8 @@ def _objects(plan: Plan, tally: _Tally, read: int, estimate: bool) -> dict[str, 
     if not plan.objects:
         return None
     found, text = (tally.objects, plan.rule.text) if plan.rule else tally.of[plan.objects].objects()
-    if lacking := read - found.total():
+    unlabelled = tally.of[plan.objects].unlabelled if plan.objects in plan.sparse else 0
+    if lacking := read - found.total() - unlabelled:
         if plan.objects.startswith("instance_"):  # As COCO stores an image without objects.
             found, outcome = found + Counter({0: lacking}), "count as having no object"
         else:

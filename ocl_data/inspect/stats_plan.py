@@ -25,6 +25,7 @@ _CLASS_IDS = re.compile(r"class|stuff|semantic", re.IGNORECASE)
 class Plan:
     images: list[str] = field(default_factory=list)
     id_maps: list[str] = field(default_factory=list)
+    sparse: list[str] = field(default_factory=list)  # Id maps in which frames may be unlabelled.
     planes: list[str] = field(default_factory=list)
     soft_masks: list[str] = field(default_factory=list)  # They hold fractions, so are not counted.
     classes: list[str] = field(default_factory=list)  # Small fields, and entries of those.
@@ -166,6 +167,8 @@ def plan_of(
     for name in sorted(set(images) & set(masks)):
         raise ConfigError(f"{name!r} is in both --images and --masks. Take it out of one.")
     planner.sort_arrays(plan, images, masks)
+    if kinds.LABELLED in split.stored:
+        plan.sparse = [name for name in plan.id_maps if name == "segmentations"]
     planner.find_classes(plan)
     planner.find_objects(plan)
     small = [*plan.classes, *[plan.objects] * bool(plan.rule), *["visibility"] * len(plan.per_slot)]
