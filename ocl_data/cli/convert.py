@@ -62,6 +62,8 @@ def _run(
                 size = size_text(sum(shard.size for shard in made.base.shards))
                 shards = len(made.base.shards)
                 click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
+            for line in conversion.conclusion():
+                click.echo(redact(click.format_filename(line)))
             continue
         for file in {file.url: file for file in conversion.missing()}.values():
             size = size_text(file.size) if file.size else "size not published"

@@ -54,8 +54,8 @@ def _load_chain(name: str) -> tuple[dict[str, Any], str]:
         built: dict[str, Any] = instantiate(whole)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
-    require_known(path, map(str, built), ("transforms", *_SETTINGS))
-    for key, expected in _SETTINGS.items():
+    require_known(path, map(str, built), ("transforms", "undecoded", *_SETTINGS))
+    for key, expected in (_SETTINGS | {"undecoded": mistakes.NAMES}).items():
         mistakes.require_type(f"{path}: `{key}`", built.get(key), *expected)
     steps = built["transforms"]
     if not steps or (isinstance(steps, dict) and all(step is None for step in steps.values())):
@@ -132,6 +132,7 @@ def derive(
 
     store, folder = Store(storage_options), urls.normalise(url)
     given, label, settings, text = _resolve(transform)
+    undecoded = names(settings.get("undecoded") or ())
     values = fields, batch_size, frame_fields, metadata_fields, aligned_with
     settings |= {k: v for k, v in zip(_SETTINGS, values, strict=True) if v is not None}
     if refresh:
@@ -176,6 +177,7 @@ def derive(
         None if metadata is None else names(metadata),
         record | {"aligned_with": settings.get("aligned_with")},
         Limits(allow_pickle=allow_pickle),
+        undecoded,
     )
     with identity.running():
         return derive_column(store, folder, name, derivation, Executor(workers, scheduler), refresh)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ocl_data.columns.change import Change, Written, open_for_change
 from ocl_data.convert.executors import Executor
+from ocl_data.convert.frame_members import SOURCE_FRAME, as_converted
 from ocl_data.errors import ConfigError, ConflictError, DataError, NotFoundError, suggest
 from ocl_data.progress import progress_bar
 from ocl_data.shards import manifest, scan, writer
@@ -35,10 +36,11 @@ def _with_tables(
         for number, member in enumerate(row.members):
             if (codec := videos.get(member.name)) is None or member.frames:
                 continue
-            [sample] = read_stored(ranges, file, [Row(row.key, [member])])
+            kept = [one for one in row.members if one.name.startswith(f"{SOURCE_FRAME}.")]
+            [sample] = read_stored(ranges, file, [Row(row.key, [member, *kept])])
             data = sample.blobs[0].data
             try:
-                blob: Blob = codec.describe(data)
+                blob: Blob = as_converted(codec.describe(data), sample.blobs[1:])
             except DataError as error:
                 problems.append(f"{urls.redact(file.url)}, sample {row.key!r}: {error}")
                 blob = codec.with_table(data, damaged(str(error)))

@@ -16,7 +16,7 @@ from ocl_data.errors import ConfigError, DataError, suggest
 from ocl_data.progress import progress_bar
 from ocl_data.shards import manifest, ownership, writer
 from ocl_data.shards.catalog import Table, missing_field
-from ocl_data.shards.codecs import field_of_blob
+from ocl_data.shards.codecs import field_of_blob, video_codec
 from ocl_data.shards.encoding import Encoded, encode_sample
 from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
@@ -41,6 +41,7 @@ class Derivation:
     metadata_fields: tuple[str, ...] | None
     record: Mapping[str, Any]  # What the manifest keeps of how the column was made.
     limits: Limits
+    undecoded: Sequence[str] = ()  # Fields that `compute` gets as a `Blob`, to read frame by frame.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,13 @@ class _ColumnShard:
             blobs = {blob.name: blob for part in parts for blob in part.blobs}
             key = parts[0].key
             where = f"{urls.redact(url)}, sample {key!r}"
-            return decode_members(where, key, blobs, self.selection, self.derivation.limits)
+            stored: Sample = {}
+            for name in [name for name in blobs if name in self.selection.codecs]:
+                field = (video_codec(name) or self.selection.codecs[name]).field
+                if field in self.derivation.undecoded:
+                    stored[field] = blobs.pop(name)
+            limits = self.derivation.limits
+            return decode_members(where, key, blobs, self.selection, limits) | stored
 
         computed = iter(self.derivation.compute(map(decoded, zip(*layers, strict=True)), url))
         for rows in samples:

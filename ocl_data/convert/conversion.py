@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,10 @@ class Conversion:
                 notes.report(index, urls.redact(folders[split]))
                 yield folders[split], made
 
+    def conclusion(self) -> Iterable[str]:
+        """What the source has to say after `run`."""
+        return self.source._conclude(self.raw, {s: self.folder(s) for s in self.splits})
+
     def _output(self, job: Job, folder: str, overwrite: bool) -> Output:
         """A split with columns or updates is kept, if only the converter has changed since."""
         store, newest = self.raw.store, self.source.revision
@@ -91,7 +95,8 @@ class Conversion:
         """Where the data came from, for the manifest."""
         options = dataclasses.asdict(self.source) | dict(self.raw.choices)
         for field in dataclasses.fields(self.source):
-            if field.metadata.get("added") and options[field.name] == field.default:
+            is_unused = field.metadata.get("added") and options[field.name] == field.default
+            if is_unused or field.name in self.source._keep_shards:
                 del options[field.name]
         described = {
             "command": f"convert {self.source.name}",

@@ -6,10 +6,12 @@ can be counted at the end, whichever process or earlier run made the sample.
 
 import logging
 import os
+from collections.abc import Sequence
 
 from ocl_data.shards.index import Index
 
 log = logging.getLogger(__name__)
+_LISTED = 10  # Names in one message.
 TURNED = "turned upright"
 SIDEWAYS = "EXIF orientation not applied"
 CUT_TO_8_BITS = "cut to 8 bits"
@@ -21,6 +23,9 @@ ALL_DARK = "mask below the threshold"
 NO_PIXELS = "object without pixels"
 NO_SIZE = "no size in the annotation"
 OTHER_SIZE = "another size in the annotation"
+GAPS = "gaps in the frames' numbers"
+SEVERAL_NUMBERS = "frames ordered by several numbers"
+FIRST_FRAMES = "masks for only the first frames"
 _MEANINGS = {
     TURNED: "had an EXIF orientation, and are stored upright as lossless PNG, which is larger. "
     "`--exif ignore` keeps the files and their pixels as they are",
@@ -40,7 +45,17 @@ _MEANINGS = {
     "Coordinates must be in pixels, a polygon needs three points, and a box a positive size",
     NO_SIZE: "have no size in their annotation, so boxes are relative to the picture's own",
     OTHER_SIZE: "have another size in their annotation, to which their boxes are relative",
+    GAPS: "have uneven gaps in the numbers of their frames, and a clip runs on across a gap",
+    SEVERAL_NUMBERS: "have frames whose names differ in more than their last number, and are "
+    "ordered by all numbers from left to right. If they are several videos, give each a folder",
+    FIRST_FRAMES: "have masks for just a run of first frames. A mask's number counts all frames "
+    "of the file, so rename them if they were drawn on frames taken at a lower rate",
 }
+
+
+def some(names: Sequence[str]) -> str:
+    more = len(names) - _LISTED
+    return ", ".join(names[:_LISTED]) + f" and {more:,} more" * (more > 0)
 
 
 def origin(source: str, *notes: str) -> str:

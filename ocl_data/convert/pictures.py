@@ -31,6 +31,10 @@ _UPRIGHT = {  # What turns the stored pixels upright, by EXIF orientation.
 }
 
 
+class UnreadableError(DataError):
+    """A file is damaged, or is not what its name says."""
+
+
 class Annotated(NamedTuple):
     """Something that lies over a picture, such as "its mask m.png". Its size may be unknown."""
 
@@ -58,7 +62,7 @@ def opened(data: bytes, where: str) -> Iterator[Image.Image]:
     except LimitError as error:
         raise LimitError(f"{where}: {error}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise DataError(f"{where} cannot be read: {error}. Replace it.") from error
+        raise UnreadableError(f"{where} cannot be read: {error}. Replace it.") from error
 
 
 def orientation(image: Image.Image) -> int:
@@ -152,13 +156,14 @@ def read_picture(
         return Picture(*_lossless(image), stored, cut or note)
 
 
+def as_png(picture: Picture, where: str) -> bytes:
+    with opened(picture.data, where) as image:
+        return _lossless(image, compress_level=1)[1]
+
+
 def video_entry(field: str, frames: Sequence[Picture], where: str) -> dict[str, list[bytes]]:
     """A sample's entry for a video. Frames in several formats all become PNG, which is lossless."""
     kinds = {frame.extension.replace("jpeg", "jpg") for frame in frames}
     if kinds in ({"jpg"}, {"png"}):
         return {f"{field}.{kinds.pop()}": [frame.data for frame in frames]}
-    made = []
-    for frame in frames:
-        with opened(frame.data, f"A frame of {where}") as image:
-            made.append(_lossless(image, compress_level=1)[1])
-    return {f"{field}.png": made}
+    return {f"{field}.png": [as_png(frame, f"A frame of {where}") for frame in frames]}

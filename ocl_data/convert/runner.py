@@ -35,7 +35,8 @@ class Job:
     Attributes:
         splits: The splits that this pass fills.
         records: Gives (split, record) pairs in a fixed order. For a single split, use `Job.of`.
-        make: From a record to a sample, which may say where it came from in `__origin__`.
+        make: From a record to a sample, which may say where it came from in `__origin__`. For
+            None, the record is left out.
         inputs: JSON that changes whenever the raw data does, such as sizes and times of files.
         samples_per_shard: Aim for shards of about 100 MB.
         frame_fields: Videos, whose frames get addresses of their own.
@@ -45,7 +46,7 @@ class Job:
 
     splits: Sequence[str]
     records: Callable[[], Iterable[tuple[str, Any]]]
-    make: Callable[[Any], Sample | Encoded] = lambda record: record
+    make: Callable[[Any], Sample | Encoded | None] = lambda record: record
     inputs: Any = None
     samples_per_shard: int = 1000
     frame_fields: tuple[str, ...] = ()
@@ -84,11 +85,13 @@ class Counted:
 
 
 def _encode(
-    make: Callable[[Any], Sample | Encoded], frame_fields: Collection[str], records: Iterable[Any]
+    make: Callable[[Any], Sample | Encoded | None],
+    frame_fields: Collection[str],
+    records: Iterable[Any],
 ) -> Iterator[Encoded]:
     for record in records:
-        sample = make(record)
-        yield sample if isinstance(sample, Encoded) else encode_sample(sample, frame_fields)
+        if (sample := make(record)) is not None:
+            yield sample if isinstance(sample, Encoded) else encode_sample(sample, frame_fields)
 
 
 def _records_by_shard(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ocl_data.convert.raw import Download, Raw
@@ -46,6 +46,7 @@ class Source:
     raw_may_be_url: ClassVar[bool] = False
     picture_options: ClassVar[tuple[str, ...]] = ()
     example: ClassVar[str] = "--out outputs --workers 8"
+    _keep_shards: ClassVar[tuple[str, ...]] = ()  # Options that change no shard which is finished.
 
     @property
     def folder(self) -> str:
@@ -72,6 +73,10 @@ class Source:
 
     def describe(self, raw: Raw) -> Iterable[str]:
         """Lines that tell the user how the raw files are understood, before anything is written."""
+        return ()
+
+    def _conclude(self, raw: Raw, folders: Mapping[str, str]) -> Iterable[str]:
+        """Lines for the user once the splits are written, given the folder of each."""
         return ()
 
     def lacking(self, raw: Raw) -> str | None:

@@ -40,6 +40,13 @@ class Survey:
     remarks: list[str] = field(default_factory=list)
 
 
+def matches(ignore: Sequence[str], path: str) -> bool:
+    """Whether a pattern of `--ignore` names the file, or a folder around it."""
+    tails = (path, path.rpartition("/")[2])
+    patterns = [end for one in ignore for end in (one, f"{one.rstrip('/')}/*")]
+    return any(fnmatch.fnmatch(tail, pattern) for tail in tails for pattern in patterns)
+
+
 def _in_doubt(files: Files, paths: Sequence[str], readings: Iterable[Reading]) -> ConfigError:
     top = sorted({path.partition("/")[0] + "/" * ("/" in path) for path in paths})
     top.sort(key=lambda name: not name.endswith("/"))
@@ -95,7 +102,7 @@ def _without_labels(by_split: Mapping[str, Collection[str]]) -> set[str]:
     return {split for split in found if labelled and only[split] not in taken}
 
 
-def _split_depth(
+def split_depth(
     files: Files, paths: Sequence[str], layout: str | None, wanted: bool | None
 ) -> int | None:
     data = [path for path in paths if not layouts.is_document(path)] or paths
@@ -230,17 +237,13 @@ def survey(
     if not files.root.exists():
         raise NotFoundError(f"{files.root} does not exist. Name your files' folder with --raw.")
 
-    def is_ignored(path: str) -> bool:
-        tails = (path, path.rpartition("/")[2])
-        patterns = [end for one in ignore for end in (one, f"{one.rstrip('/')}/*")]
-        return any(fnmatch.fnmatch(tail, pattern) for tail in tails for pattern in patterns)
-
+    is_ignored = functools.partial(matches, ignore)
     everything, empty_folders = files.walk()
     visible = [path for path in everything if not is_junk(path)]
     paths = [path for path in visible if not is_ignored(path)] if ignore else visible
     prefix = _wrapper(paths, layout)
     inside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
-    depth = _split_depth(files, list(inside), layout, splits)
+    depth = split_depth(files, list(inside), layout, splits)
     take_out = functools.partial(split_folders.take_out, depth=depth)
     by_split: dict[str, dict[str, str]] = defaultdict(dict)
     for inner, path in inside.items():

@@ -52,6 +52,7 @@ from ocl_data.preprocessing.masks import MultiMaskToTensor as MultiMaskToTensor
 from ocl_data.preprocessing.masks import PrepareClipMasks as PrepareClipMasks
 from ocl_data.preprocessing.masks import PrepareMask as PrepareMask
 from ocl_data.preprocessing.masks import ResizeNearestExact as ResizeNearestExact
+from ocl_data.preprocessing.reencoding import ReencodeVideo as ReencodeVideo
 from ocl_data.preprocessing.text import Tokenize as Tokenize
 from ocl_data.preprocessing.text import TokenizeText as TokenizeText
 from ocl_data.preprocessing.video import Dequantize as Dequantize

@@ -21,13 +21,7 @@ from ocl_data.shards.encoding import TextFile
 from ocl_data.types import Sample
 
 log = logging.getLogger(__name__)
-_LISTED = 10  # Names in one message.
 _UNREADABLE = ("heic", "heif", "jxl", "dng", "cr2", "cr3", "nef", "arw")  # Cameras' own formats.
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + f" and {more:,} more" * (more > 0)
 
 
 def _unreadable(found: Survey) -> list[str]:
@@ -180,7 +174,7 @@ class Folder(OwnSource):
         if found.classes:
             counts = Counter(record.label for record in found.records)
             listed = [f"{n} {name} ({counts[name]:,})" for n, name in enumerate(found.classes)]
-            yield f"Classes: {_some(listed)}"
+            yield f"Classes: {notes.some(listed)}"
         for split in self.splits_in(raw):
             records = [record for record in found.records if record.split == split]
             held = {name for record in records for name in record.paths}
@@ -194,13 +188,13 @@ class Folder(OwnSource):
 
     def _warn(self, found: Survey, pictures: Sequence[str], masks: Sequence[str]) -> None:
         for reason, paths in found.left_out.items():
-            more = f", as are {_some(paths[1:])}" * (len(paths) > 1)
+            more = f", as are {notes.some(paths[1:])}" * (len(paths) > 1)
             log.warning("%s %s and is left out%s.", paths[0], reason, more)
         if unreadable := _unreadable(found):
             log.warning(
                 "Pillow lacks the format of %s, which will load as bytes. For pictures, save them "
                 "as JPEG or PNG.",
-                _some(unreadable),
+                notes.some(unreadable),
             )
         for remark in found.remarks:
             log.warning("%s", remark)

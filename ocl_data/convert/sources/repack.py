@@ -29,6 +29,10 @@ def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
         if framed and codec.has_frames and not blob.layout.startswith("|O"):
             try:
                 blob = codec.store(bytes(blob.data[:]), framed=True)
+                if codec is video:
+                    from ocl_data.convert.frame_members import as_converted  # It loads FFmpeg.
+
+                    blob = as_converted(blob, sample.blobs)
             except Exception as error:
                 raise codec.undecodable(sample.origin, error) from error
         blobs.append(blob)
@@ -79,14 +83,18 @@ class Repack(OwnSource):
             )
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
-        files = self._tars(raw)
+        files, kept = self._tars(raw), set[str]()
         for folder in set(map(urls.parent, files)):
             found = manifest.load(raw.store, folder, hidden_is_absent=True)
             if found and [shard.path for shard in found.base.shards] != found.names:
                 raise ConfigError(
                     f"{urls.redact(folder)} has updates. Run `ocl-data compact` first."
                 )
-        videos = self.frame_fields.split(",") if self.frame_fields else None
+            if found and found.base.video_members:  # Their tables would be lost otherwise.
+                kept.update(found.base.frame_fields)
+        if self.fields:
+            kept = {name for name in kept if name in self.fields.split(",")}
+        videos = self.frame_fields.split(",") if self.frame_fields else sorted(kept) or None
         inputs = [(urls.name(url), *raw.store.stat(url)) for url in files]
         records = functools.partial(self._records, raw, files)
         make = functools.partial(_repack, videos)
