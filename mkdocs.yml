@@ -26,6 +26,7 @@ nav:
   - transforms.md
   - pipelines.md
   - own-data.md
+  - video.md
   - distributed.md
   - remote.md
   - columns.md

@@ -1,41 +1,64 @@
 """Runs the manual's examples. A page's blocks share one namespace and one folder."""
 
+import contextlib
 import itertools
 import json
 import os
 import re
 import shlex
+import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import Conversion
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.raw import Raw
-from tests.support.data import ROOT, cli, convert, make_tar, picture, write
+from tests.support import videos
+from tests.support.data import ROOT, assert_same, cli, convert, make_tar, picture, write
+from tests.support.ranks import free_port
 
 BLOCK = re.compile(r"^```(python|bash|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     path
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(path.read_text())
+    if BLOCK.search(path.read_text()) and path.name != "video.md"
 ]
+
+
+def run_program(*words):
+    """In a session of its own, so that its ranks end with it."""
+    own = {"PYTHONPATH": str(ROOT), "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    with Path("log").open("w") as log:
+        options = {"stdout": log, "stderr": log, "env": os.environ | own, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, *words], **options)
+    try:
+        assert process.wait(300) == 0, Path("log").read_text()[-4000:]
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def run_page(path):
     names = {"__name__": __name__}
     for language, code in BLOCK.findall(path.read_text()):
-        if language == "python":
+        if language == "python" and not re.match(r"# \w+\.py\n", code):
             exec(compile(code, str(path), "exec"), names)
-        elif language == "yaml":  # Its first line names its file.
+        elif language != "bash":  # Its first line names its file.
             file = Path(code.splitlines()[0].removeprefix("# "))
             file.parent.mkdir(exist_ok=True)
             file.write_text(code)
         else:
             for line in code.replace("$PWD", os.getcwd()).splitlines():
                 program, *words = shlex.split(line, comments=True)
-                if [program, *words] != ["export", "DATASET_PREFIX=outputs"]:
+                if program == "python":
+                    run_program(*words)
+                elif [program, *words] != ["export", "DATASET_PREFIX=outputs"]:
                     assert program == "ocl-data"
                     cli(*words)
     return names
@@ -55,6 +78,23 @@ def test_examples(folder, page):
     else:
         convert("shapes", samples=256)
     run_page(page)
+
+
+@pytest.mark.slow
+def test_the_video_page_trains_on_two_ranks_and_resumes(folder):
+    for seed, name in enumerate(["walk", *"abcdefghi"]):
+        write(folder / "clips", {f"{name}.mp4": videos.encode(videos.moving(12, seed=seed))})
+    mask = picture(48, 64, "PNG", "1")
+    write(folder / "masks/walk", {"00000.png": mask, "00010.png": mask})
+    make_tar(folder / "old/0.tar", {"a.video.mp4": (folder / "clips/a.mp4").read_bytes()})
+    run_page(ROOT / "docs/video.md")
+    assert "Restored all states" in Path("log").read_text()
+    resumed = torch.load("run/last.ckpt", weights_only=True)
+    shutil.rmtree("run")
+    run_program("train.py", "6")
+    unbroken = torch.load("run/last.ckpt", weights_only=True)
+    assert resumed["global_step"] == 6
+    assert_same(resumed["state_dict"], unbroken["state_dict"])
 
 
 def write_own_data(folder):
