@@ -1,4 +1,6 @@
-# Splits that `ocl-data convert videos` wrote. Name them, as in dataset.train_shards=outputs/mine/train.
+# Your own videos, from `ocl-data convert videos`. Set train_shards, val_shards and test_shards.
 defaults:
   - base
   - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX,outputs}/videos/train

@@ -168,5 +168,6 @@ class Videos(OwnSource):
             )
         roles = {_ROLES.get(split.lower()): folder for split, folder in folders.items()}
         named = {r: f for r, f in roles.items() if r} or {"train": next(iter(folders.values()))}
-        shards = [f"dataset.{role}_shards={folder}" for role, folder in named.items()]
+        places = ({"train": "null"} | named).items()
+        shards = [f"dataset.{role}_shards={folder}" for role, folder in places]
         yield f"Look at it: ocl-data preview dataset=videos recipe=basic_video {shlex.join(shards)}"
