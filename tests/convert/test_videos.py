@@ -333,3 +333,20 @@ def test_real_folders_of_frames(tmp_path, shared):
     run(tmp_path / "rgba", {"chair.mp4": clip}, masks)
     stored = read(tmp_path / "rgba/out", ["segmentations"])["chair"]["segmentations"]
     np.testing.assert_array_equal(stored[:11], found["chair"]["segmentations"])
+
+
+def test_videos_256_gives_planned_clips_of_the_copy(tmp_path):
+    masks = {"a/0.png": mask(1, 270, 300)}
+    run(tmp_path, {"a.mp4": videos.encode(videos.moving(8, 270, 300))}, masks)
+    url = str(tmp_path / "out")
+    ocl_data.derive(url, "small", "reencoded_256")
+    settings = ["recipe=basic_video", f"dataset.val_shards={url}", "dataset.num_workers=0"]
+    loaders = [
+        ocl_data.from_config(f"dataset={name}", *settings).val_dataloader()
+        for name in ("videos", "videos_256")
+    ]
+    assert [len(loader.dataset) for loader in loaders] == [2, 2]
+    [original], [copy] = loaders
+    assert 0 < (original["video"] - copy["video"]).abs().mean() < 0.05
+    assert copy["labelled"].nonzero().tolist() == [[0, 0]]
+    assert (original["segmentations"] == copy["segmentations"]).all()
