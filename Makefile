@@ -45,7 +45,11 @@ lint: $(VENV)/.installed-dev
 	cd scripts && $(abspath $(BIN))/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache *.py
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed-dev
+$(VENV)/.installed-peers: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --editable '.[peers]'
+	touch $@
+
+bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks --coco $(COCO) $(ARGS)
 
 docs: $(VENV)/.installed-dev

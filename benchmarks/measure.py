@@ -42,7 +42,7 @@ def _use(batch: dict[str, Any]) -> int:
     for value in batch.values():
         if isinstance(value, torch.Tensor):
             value.reshape(-1)[:: 4096 // value.element_size()].sum()
-    return len(batch["image"])
+    return len(batch["__key__"])
 
 
 def _epoch(contender: Contender) -> dict[str, float]:

@@ -1,9 +1,11 @@
 """COCO training from a loopback server that delays every request."""
 
 import asyncio
+import contextlib
 import multiprocessing
-import shutil
 import socket
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,19 +41,26 @@ def _serve(listener: socket.socket, root: Path, sent: Any) -> None:
     web.run_app(application, sock=listener, print=None, access_log=None)
 
 
-def run(dataset: Dataset, root: Path, rounds: int) -> dict[str, Any]:
-    context, cache = multiprocessing.get_context("fork"), root / "cache"
+@contextlib.contextmanager
+def served(split: Path) -> Iterator[tuple[str, Any]]:
+    """The split's URL, and a count of the bytes sent."""
+    context = multiprocessing.get_context("fork")
     sent = context.Value("q", 0, lock=False)
     with socket.create_server(("127.0.0.1", 0), backlog=512) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/{dataset.ours.name}"
-        server = context.Process(
-            target=_serve, args=(listener, dataset.ours.parent, sent), daemon=True
-        )
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/{split.name}"
+        server = context.Process(target=_serve, args=(listener, split.parent, sent), daemon=True)
         server.start()
-    local = ("dataset=coco", "recipe=dinosaur_coco")
-    remote = (*local, f"dataset.train_shards={url}")
-    cached = (*remote, f"dataset.cache_dir={cache}")
     try:
+        yield url, sent
+    finally:
+        server.kill()
+
+
+def run(dataset: Dataset, root: Path, rounds: int) -> dict[str, Any]:
+    local = ("dataset=coco", "recipe=dinosaur_coco")
+    with served(dataset.ours) as (url, sent), tempfile.TemporaryDirectory(dir=root) as cache:
+        remote = (*local, f"dataset.train_shards={url}")
+        cached = (*remote, f"dataset.cache_dir={cache}")
         ours(dataset, *local)
         apart(lambda: sum(1 for _ in ours(dataset, *remote)))
         fetched = sent.value
@@ -64,9 +73,6 @@ def run(dataset: Dataset, root: Path, rounds: int) -> dict[str, Any]:
             },
             3 * rounds,  # These rates differ by less than a single epoch varies.
         )
-    finally:
-        server.kill()
-        shutil.rmtree(cache, ignore_errors=True)
     index = open_catalog(dataset.ours, Store(), Limits()).tables[0].indexes[""]
     members = index.arrays["members"]
     needed = int(np.sum(members["size"][members["name"] == index.names.index("image.jpg")]))
