@@ -229,6 +229,11 @@ train_shards:
       fields: [label]
       transforms:
         a: {_target_: ocl_data.transforms.SampleSlices, n_slices_per_input: -1, fields: [video]}
+        b:  # The numbers have no video, and no black one is made up for them.
+          _target_: ocl_data.transforms.Map
+          transform: {_target_: ocl_data.preprocessing.DropEntries, keys: [video]}
+          fields: []
+          batch_transform: false
     numbers: {shards: NUMBERS, weight: 0.3}
 """
 
