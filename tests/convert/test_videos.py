@@ -80,6 +80,12 @@ def test_unlabelled_frames_are_marked_and_clips_cut_all_alike(tmp_path):
     batch = next(iter(loader))
     assert len(loader) == 3 and batch["labelled"].nonzero().tolist() == [[0, 0], [2, 0]]
     assert batch["segmentations"][2, 0, 0, 0] == 7
+    for workers in 0, 1:  # One batch holds videos of uint8 and of int32.
+        settings = {"batch_size": 3, "num_workers": workers, "fields": ["segmentations"]}
+        [batch] = WebdatasetDataModule(
+            val_shards=str(tmp_path / "out"), **settings
+        ).val_dataloader()
+        assert batch["segmentations"][:, 7, 0, 0, 0].tolist() == [255, 300, 255]
 
 
 def test_masks_may_count_from_one(tmp_path):
@@ -190,6 +196,8 @@ def test_fps_keeps_the_bytes_and_survives_every_way_to_a_new_index(tmp_path):
     check(out)
     convert("webdataset", raw=out, out=tmp_path / "repacked")
     check(tmp_path / "repacked")
+    partial = {"raw": out, "out": tmp_path / "some", "fields": "video,segmentations"}
+    assert "Add it to --fields" in convert("webdataset", ok=False, **partial)
     (tmp_path / "bare").mkdir()
     shutil.copy(out / "shard-000000.tar", tmp_path / "bare")
     cli("index", tmp_path / "bare", "--workers", 0)

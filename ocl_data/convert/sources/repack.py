@@ -93,7 +93,13 @@ class Repack(OwnSource):
             if found and found.base.video_members:  # Their tables would be lost otherwise.
                 kept.update(found.base.frame_fields)
         if self.fields:
-            kept = {name for name in kept if name in self.fields.split(",")}
+            asked = {name.partition(".")[0] for name in self.fields.split(",")}
+            if "source_frame" in kept - asked and "video" in asked:
+                raise ConfigError(
+                    "`source_frame` says which frames of `video` were kept by --fps, and without "
+                    "it they would all come back. Add it to --fields."
+                )
+            kept &= asked
         videos = self.frame_fields.split(",") if self.frame_fields else sorted(kept) or None
         inputs = [(urls.name(url), *raw.store.stat(url)) for url in files]
         records = functools.partial(self._records, raw, files)
