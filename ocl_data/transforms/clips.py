@@ -135,7 +135,8 @@ class SampleClips(_Clips):
             return 0
         raise ConfigError(
             f"{self.fields[0]!r} has {length} frames, too few for {self.n_frames} that are "
-            f"{self.stride} apart. Ask for fewer, or set `short` to 'skip' or 'pad'."
+            f"{self.stride} apart. Ask for fewer, or set `short` to 'skip' or 'pad', as in "
+            "`clips.short=pad` with recipe=basic_video."
         )
 
     def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:

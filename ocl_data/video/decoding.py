@@ -16,6 +16,9 @@ from ocl_data.on_disk import Data, as_stream
 from ocl_data.types import Array
 from ocl_data.video.containers import declared_size
 
+# Otherwise a decoder keeps columns that the stream crops on the left, to keep its rows aligned.
+EXACT_CROP = {"flags": "+unaligned"}
+
 
 class Turn(NamedTuple):
     """What makes stored pixels upright: a transposition, and then two flips."""
@@ -81,8 +84,9 @@ def opened(data: Data, threads: int = 1) -> Iterator[Any]:
         if not streams or streams[0].codec_context is None:
             raise DataError("it holds no video that FFmpeg can decode")
         streams[0].codec_context.thread_count = threads
-        if not is_transport_stream(streams[0]):  # A capture may begin or end inside a frame.
-            streams[0].codec_context.options = {"err_detect": "explode"}
+        # A capture may begin or end inside a frame.
+        strict = {} if is_transport_stream(streams[0]) else {"err_detect": "explode"}
+        streams[0].codec_context.options = EXACT_CROP | strict
         yield streams[0]
 
 

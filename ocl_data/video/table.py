@@ -36,7 +36,8 @@ class Header(msgspec.Struct, frozen=True):
     def decoder(self) -> Any:
         made: Any = av.CodecContext.create(self.codec, "r")
         made.width, made.height, made.thread_count = self.width, self.height, 1
-        made.options = {"flags2": "+showall", **self.options}  # The table says which are sound.
+        every_frame = {"flags2": "+showall"}  # The table says which are sound.
+        made.options = decoding.EXACT_CROP | every_frame | self.options
         if self.extradata:
             made.extradata = self.extradata
         if self.pixel_format:

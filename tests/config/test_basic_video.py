@@ -68,7 +68,9 @@ def test_a_split_without_masks_is_planned_and_evaluation_sees_each_frame_once(tm
 
 
 def test_a_short_video_is_named(tmp_path, videos):
-    with pytest.raises(ConfigError, match=r"sample '0*2'.*6 frames, too few for 8.*`short`"):
+    with pytest.raises(
+        ConfigError, match=r"sample '0*2'.*6 frames, too few for 8.*clips.short=pad"
+    ):
         module(tmp_path / "a", videos, "clips.n_frames=8").train_dataloader()
     data = module(tmp_path / "b", videos, "clips.n_frames=8", "clips.short=pad")
     assert next(iter(data.train_dataloader()))["padding"].sum() == 2

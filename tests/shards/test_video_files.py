@@ -246,3 +246,29 @@ def test_update_derive_compact_and_repack_keep_videos_readable(tmp_path, files):
 def test_too_long_a_video_is_refused_before_it_is_decoded(tmp_path, files):
     with pytest.raises(DataError, match=r"member_bytes.*SampleClips"):
         open_shards(write(tmp_path, files), limits={"member_bytes": 100_000})[0]
+
+
+def test_derive_says_that_it_needs_the_whole_of_too_long_a_video(tmp_path, files):
+    shards, limit = write(tmp_path, files), "member_bytes=100000"
+    chain = tmp_path / "chain.yaml"
+    chain.write_text(
+        "transforms:\n  01_copy:\n    _target_: ocl_data.transforms.Map\n"
+        "    batch_transform: false\n    fields: [video]\n    transform:\n"
+        "      _target_: ocl_data.preprocessing.RenameFields\n"
+        "      mapping: {video: copy.npy}\n"
+    )
+    said = cli("derive", shards, "copy", chain, "--workers", 0, "--limit", limit, ok=False).output
+    assert "--limit member_bytes" in said and "`derive` decodes whole videos" in said
+
+
+@pytest.mark.parametrize("extension", ["mp4", "ts"])
+def test_a_crop_at_the_left_edge_is_applied(tmp_path, extension):
+    """Left to itself, FFmpeg's decoder crops there only by multiples of its memory alignment."""
+    frames = moving(12, 48, 96)
+    whole = played(encode(frames, extension, keyint=4))
+    data = encode(frames, extension, keyint=4, more=":crop-rect=6,4,2,0")
+    write_shards([{"__key__": "0", f"video.{extension}": data}], tmp_path, frame_fields=["video"])
+    video = open_shards(tmp_path)[0]["video"]
+    assert video.shape == (12, 44, 88, 3)
+    assert np.array_equal(video, whole[:, 4:, 6:-2])
+    assert_clips(loader(tmp_path, T.SplitClips(3, "video")), [video])

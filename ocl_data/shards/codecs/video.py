@@ -68,8 +68,10 @@ class VideoFile(Codec):
         try:
             limits.check("member_bytes", len(frames) * math.prod(table.shape[1:]))
         except DataError as error:
-            advice = "To decode fewer frames, begin the chain with `SampleClips` or `SplitClips`."
-            raise type(error)(f"{error} {advice}") from None
+            raise type(error)(
+                f"{error} `derive` decodes whole videos. A loader decodes fewer frames if its "
+                "chain begins with `SampleClips` or `SplitClips`."
+            ) from None
         return table.decode(frames, pieces)
 
 
