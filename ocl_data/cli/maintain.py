@@ -94,7 +94,7 @@ def index(
         made = index_split(store, folder, files, executor, fields)
         click.echo(f"{urls.redact(folder)}: {made.samples} samples in {len(files)} shard(s)")
         for field in sorted(set(made.base.video_members.values())):
-            click.echo(f"The field {field} has packet tables, and reads as frames.")
+            click.echo(f"The field {field} has packet tables. Name it in `fields` to read frames.")
 
 
 @main.command(

@@ -26,6 +26,7 @@ OTHER_SIZE = "another size in the annotation"
 GAPS = "gaps in the frames' numbers"
 SEVERAL_NUMBERS = "frames ordered by several numbers"
 FIRST_FRAMES = "masks for only the first frames"
+DROPPED_MASKS = "masks of dropped frames left out"
 _MEANINGS = {
     TURNED: "had an EXIF orientation, and are stored upright as lossless PNG, which is larger. "
     "`--exif ignore` keeps the files and their pixels as they are",
@@ -50,6 +51,8 @@ _MEANINGS = {
     "ordered by all numbers from left to right. If they are several videos, give each a folder",
     FIRST_FRAMES: "have masks for just a run of first frames. A mask's number counts all frames "
     "of the file, so rename them if they were drawn on frames taken at a lower rate",
+    DROPPED_MASKS: "have masks of frames that `--fps` drops, and those masks are not stored. To "
+    "keep them, choose a rate that keeps their frames",
 }
 
 

@@ -95,8 +95,9 @@ class MakeVideo:
             kept = frame_members.frames_at_rate(times, self.fps)
             member = frame_members.only_frames(member, kept)
             more[f"{frame_members.SOURCE_FRAME}.npy"] = kept
-        note = video_masks.note_on(masks, len(times))
-        return _Read(member, list(map(masks.get, kept.tolist())), [note], more)
+        dropped = notes.DROPPED_MASKS * bool(masks.keys() - kept.tolist())
+        noted = [video_masks.note_on(masks, len(times)), dropped]
+        return _Read(member, list(map(masks.get, kept.tolist())), noted, more)
 
     def _pictures(self, video: Video, annotations: Sequence[Annotated]) -> Iterator[Picture]:
         first = None

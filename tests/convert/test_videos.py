@@ -181,6 +181,14 @@ def test_the_frame_nearest_to_each_tick_is_kept_once(times, fps, kept):
     assert frames_at_rate(np.array(times), fps).tolist() == list(kept)
 
 
+@pytest.mark.parametrize(("frame", "is_dropped"), [(5, False), (6, True)])
+def test_masks_that_fps_drops_are_reported(tmp_path, caplog, frame, is_dropped):
+    masks = {"a/0.png": mask(1), f"a/{frame}.png": mask(2)}
+    run(tmp_path, {"a.mp4": CLIP}, masks, fps=5)
+    assert ("such as a.mp4, have masks of frames that `--fps` drops" in caplog.text) == is_dropped
+    assert read(tmp_path / "out")["a"]["labelled"].tolist() == [True, not is_dropped]
+
+
 def test_fps_keeps_the_bytes_and_survives_every_way_to_a_new_index(tmp_path):
     run(tmp_path, {"a.mp4": CLIP}, {"a/0.png": mask(1), "a/5.png": mask(2)}, fps=10)
     out, kept = tmp_path / "out", [0, 2, 5, 7]
