@@ -105,8 +105,8 @@ def run(coco: Path, root: Path, scale: float, rounds: int) -> dict[str, Any]:
     small = dataclasses.replace(large, reencode=256)
     results: dict[str, Any] = {
         "854x480, 300 frames": _race(large, 16, readers, rounds),
-        "456x256, 48 frames": _race(short, 16, readers, rounds),
-        "854x480 after --reencode 256": _race(small, 128, readers, rounds),
+        "456x256, 48 frames": _race(short, 8, readers, rounds),
+        "854x480 after --reencode 256": _race(small, 64, readers, rounds),
     }
     costs = {title: {n: one["cpu_ms"] for n, one in row.items()} for title, row in results.items()}
     best = {title: min(row[name] for name in readers) for title, row in costs.items()}

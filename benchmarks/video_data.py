@@ -20,14 +20,15 @@ _RATE = 30
 
 
 def _filmed(scene: Sample, thing: Sample, count: int, height: int, width: int) -> Iterator[Array]:
-    """The camera pans, turns and zooms, a second photograph crosses it, and the sensor has noise."""
+    """The camera pans, turns and zooms, with noise. A second photograph crosses the scene."""
     wide = photograph(scene, 3 * height // 2, 3 * width // 2)
     inset = photograph(thing, height // 3, width // 4)
     rng = np.random.default_rng(0)
     for number in range(count):
         swing = math.sin(number / 40)
         camera = cv2.getRotationMatrix2D((0.75 * width, 0.75 * height), 3 * swing, 1 + swing / 10)
-        camera[:, 2] -= (width * (0.25 + 0.15 * math.cos(number / 50)), height / 4)
+        camera[0, 2] -= width * (0.25 + 0.15 * math.cos(number / 50))
+        camera[1, 2] -= height / 4
         frame = cv2.warpAffine(wide, camera, (width, height))
         top, left = int(height / 3 * (1 + swing)), 3 * number % (width - inset.shape[1])
         frame[top : top + len(inset), left : left + inset.shape[1]] = inset
