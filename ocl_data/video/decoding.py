@@ -74,6 +74,8 @@ def failures() -> Iterator[None]:
 @contextlib.contextmanager
 def opened(data: Data, threads: int = 1) -> Iterator[Any]:
     """The file's first video stream."""
+    if not len(data):
+        raise DataError("it is empty")
     if (size := declared_size(data)) > len(data):
         raise DataError(f"it is cut: it has {len(data):,} of at least {size:,} bytes")
     local = {"protocol_whitelist": "none"}  # A playlist must not lead to other files or hosts.
