@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ocl_data import datasets as datasets
     from ocl_data import errors as errors
+    from ocl_data import metrics as metrics
     from ocl_data import preprocessing as preprocessing
     from ocl_data import transforms as transforms
     from ocl_data.columns.compact import compact as compact
@@ -36,7 +37,7 @@ _DEFINED_IN = {
     "update": "columns.update",
     "write_shards": "convert.runner",
 }
-__all__ = sorted([*_DEFINED_IN, "datasets", "errors", "preprocessing", "transforms"])
+__all__ = sorted([*_DEFINED_IN, "datasets", "errors", "metrics", "preprocessing", "transforms"])
 
 
 def __getattr__(name: str) -> Any:

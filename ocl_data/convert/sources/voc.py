@@ -16,7 +16,7 @@ from ocl_data.convert.masks import Mask, MaskReader
 from ocl_data.convert.pictures import Annotated, Size, read_picture
 from ocl_data.convert.source import PICTURES_AND_MASKS, Download, Job, Raw, Source, as_key
 from ocl_data.convert.text import read_list, read_xml
-from ocl_data.errors import DataError, import_extra
+from ocl_data.errors import DataError
 from ocl_data.types import Sample
 
 _CLASSES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse
@@ -116,10 +116,12 @@ def _objects(root: Element | None, size: Size) -> Sample:
 
 
 def _sbd_mask(sbd: Files, kind: str, image_id: str) -> Mask:
+    from scipy.io import loadmat
+
     path = f"{_SBD_ROOT}/{kind}/{image_id}.mat"
-    load, data = import_extra("scipy.io", "sbd").loadmat, sbd.read(path)
+    data = sbd.read(path)
     try:
-        ids = load(io.BytesIO(data))[f"GT{kind}"]["Segmentation"][0][0]
+        ids = loadmat(io.BytesIO(data))[f"GT{kind}"]["Segmentation"][0][0]
         return Mask(np.asarray(ids, np.uint8)[..., None], Annotated(f"its mask {path}", ids.shape))
     except Exception as error:
         raise DataError(
@@ -189,8 +191,6 @@ class _Voc(Source):
         return lists if raw.has(archive) and not raw.open(archive).list(lists) else None
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
-        if "trainaug" in splits:
-            import_extra("scipy.io", "sbd")
         for split in splits:
             voc, *rest = map(raw.open, self.downloads(split))
             sbd = rest[0] if rest else None
