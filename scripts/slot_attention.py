@@ -4,7 +4,6 @@ import itertools
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 
 def grid(side: int) -> Tensor:
@@ -74,20 +73,3 @@ class Autoencoder(nn.Module):
         masks = (4 * decoded[:, :, 3]).softmax(dim=1)
         colours = self.colour(slots)[..., None, None] + 0.1 * decoded[:, :, :3]
         return (masks[:, :, None] * colours).sum(dim=1), masks
-
-
-def foreground_ari(objects: Tensor, slots: Tensor) -> Tensor:
-    """The adjusted Rand index of each image, over the pixels that belong to exactly one object.
-
-    `objects` is boolean B,K,H,W without the background, and `slots` is B,H,W of slot numbers.
-    """
-    truth = (objects & (objects.sum(dim=1, keepdim=True) == 1)).flatten(2).float()
-    table = (truth @ functional.one_hot(slots.flatten(1)).float()).cpu().double()
-
-    def pairs(counts: Tensor) -> Tensor:
-        return (counts * (counts - 1)).flatten(1).sum(dim=1)
-
-    both, in_truth, in_slots = pairs(table), pairs(table.sum(dim=2)), pairs(table.sum(dim=1))
-    chance = in_truth * in_slots / pairs(table.sum(dim=(1, 2))[:, None]).clamp(min=1)
-    room = (in_truth + in_slots) / 2 - chance
-    return torch.where(room == 0, 1.0, (both - chance) / room).float()

@@ -14,7 +14,7 @@ import pytorch_lightning as pl
 import torch
 from omegaconf import DictConfig
 from pytorch_lightning.loggers import CSVLogger
-from slot_attention import Autoencoder, foreground_ari
+from slot_attention import Autoencoder
 from torch import Tensor
 from torch.nn import functional
 from torchvision.utils import save_image
@@ -23,15 +23,33 @@ import ocl_data
 from ocl_data.cli.app import plain_errors
 from ocl_data.config import instantiate
 from ocl_data.errors import ConfigError
+from ocl_data.metrics import PROTOCOLS, ObjectDiscovery, Protocol, planes_to_ids
 
 Batch = dict[str, Any]
 
 
+def as_ids(batch: Batch) -> Batch | None:
+    """The objects of a recipe that is no paper's protocol. Overlaps and void pixels are ignored."""
+    if (masks := batch.get("mask", batch.get("instance_mask"))) is None:
+        return None
+    masks = masks[..., 0] if masks.shape[-1] == 1 else masks
+    if masks.ndim == 3:
+        return {"instance_mask": masks.long(), "ignore_mask": masks == 255}
+    # Plane 0 of `mask` is the background, and `instance_mask` has none.
+    ids, ignore = planes_to_ids(masks[:, 1:] if "mask" in batch else masks)
+    if "ignore_mask" in batch and batch["ignore_mask"].numel() == ignore.numel():
+        ignore |= batch["ignore_mask"].reshape(ignore.shape).bool()
+    return {"instance_mask": ids, "ignore_mask": ignore}
+
+
 class SlotModel(pl.LightningModule):
-    def __init__(self, side: int, n_slots: int, width: int, learning_rate: float) -> None:
+    def __init__(
+        self, side: int, n_slots: int, width: int, learning_rate: float, recipe: str | None = None
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.autoencoder = Autoencoder(side, n_slots, width)
+        self.metric = ObjectDiscovery(PROTOCOLS.get(recipe or "", Protocol(ignore="ignore_mask")))
         self.losses: list[Tensor] = []
 
     def _inputs(self, batch: Batch) -> Tensor:
@@ -52,18 +70,25 @@ class SlotModel(pl.LightningModule):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         images = self._inputs(batch)
         reconstruction, masks = self.autoencoder(images)
-        metrics = {"val/loss": functional.mse_loss(reconstruction, images)}
-        # Plane 0 of `mask` is the background, and `instance_mask` has none.
-        objects = batch["mask"][:, 1:] if "mask" in batch else batch.get("instance_mask")
-        if objects is not None:
-            objects = objects[..., 0] if objects.shape[-1] == 1 else objects
-            slots = functional.interpolate(masks, objects.shape[-2:], mode="bilinear").argmax(dim=1)
-            metrics["val/fg_ari"] = foreground_ari(objects > 0, slots).mean().to(self.device)
+        loss = functional.mse_loss(reconstruction, images)
         size: Any = float(len(images))  # Lightning rounds an integer count down across ranks.
-        self.log_dict(metrics, prog_bar=True, batch_size=size, sync_dist=True)
+        self.log("val/loss", loss, prog_bar=True, batch_size=size, sync_dist=True)
+        if truth := batch if self.metric.protocol.recipe else as_ids(batch):
+            slots = masks  # The model sees every image as a square.
+            if (shape := truth["instance_mask"].shape[-2:])[0] != shape[1]:
+                slots = functional.interpolate(masks, shape, mode="bilinear")
+            self.metric.update(slots, truth)
         if batch_idx == 0 and self.trainer.is_global_zero:
             path = Path(self.trainer.default_root_dir, "slots.png")
             save_slots(images[:8], reconstruction[:8], masks[:8], path)
+
+    def on_validation_epoch_end(self) -> None:
+        if self.metric.update_called:
+            scores = {f"val/{name}": score for name, score in self.metric.compute().items()}
+            self.log_dict(
+                scores, prog_bar=True, sync_dist=True, reduce_fx="max"
+            )  # All ranks agree.
+            self.metric.reset()
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.Adam(self.parameters(), self.hparams["learning_rate"])

@@ -12,6 +12,7 @@ model:
   n_slots: 4
   width: 32
   learning_rate: 0.003
+  recipe: ${hydra:runtime.choices.recipe}  # If it is a paper's protocol, that gives the scores.
 
 trainer:  # Any argument of Lightning's Trainer can be added with +trainer.NAME=VALUE.
   max_steps: 2000
