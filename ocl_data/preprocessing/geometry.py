@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from ocl_data.errors import ConfigError, require_choice
 from ocl_data.types import Array
 
 Size = int | Sequence[int]
+Offset = Literal["even", "floor"]
 INTERPOLATIONS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 
 
@@ -45,12 +47,21 @@ def lacks_channels(shape: Sequence[int], extent: Sequence[int]) -> bool:
     return tuple(shape[-2:]) == tuple(extent) and tuple(shape[-3:]) != (*extent, 1)
 
 
-def centred(shape: Sequence[int], size: Size) -> tuple[slice, slice]:
-    """The rows and columns of torchvision's centre crop, whose offset rounds half to even."""
+def centred(
+    shape: Sequence[int], size: Size | Literal["square"], offset: Offset = "even"
+) -> tuple[slice, slice]:
+    """The rows and columns of a centre crop. The size "square" is the largest that fits.
+
+    The offset is half the surplus, with a half rounded to "even" as in torchvision, or down.
+    """
+    if isinstance(size, str):
+        require_choice("crop_first", size, ("square",))
+        size = min(shape)
     (height, width), (rows, columns) = shape, pair(size)
     if rows > height or columns > width:
         raise ConfigError(f"Cannot crop {rows}x{columns} out of {height}x{width}. Crop less.")
-    top, left = round((height - rows) / 2), round((width - columns) / 2)
+    whole = round if offset == "even" else int
+    top, left = whole((height - rows) / 2), whole((width - columns) / 2)
     return slice(top, top + rows), slice(left, left + columns)
 
 

@@ -76,7 +76,7 @@ class PrepareImage(Deterministic):
         flip: Mirror half of the samples.
         mean: Per channel, on a scale of 0 to 1.
         std: Per channel, on the same scale.
-        crop_first: A centre crop before resizing.
+        crop_first: A centre crop before resizing: a size, or "square" for the largest square.
         scale: For "random_resized", the range of the area to keep.
         normalize: False gives uint8 (T,)H,W,C, for `NormalizeImage` to finish on the device.
     """
@@ -89,7 +89,7 @@ class PrepareImage(Deterministic):
         flip: bool = False,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
-        crop_first: Size | None = None,
+        crop_first: Size | Literal["square"] | None = None,
         scale: Sequence[float] = (0.08, 1.0),
         normalize: bool = True,
     ) -> None:

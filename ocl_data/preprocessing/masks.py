@@ -169,7 +169,7 @@ class PrepareMask(Deterministic):
             `MultiMaskToTensor`, or "ids" for float32 planes of the ids 0 to `max_instances`.
             Pixels of the void id 255 are in none of those planes.
         crop: "center" for a square of `size` after resizing.
-        crop_first: A centre crop before resizing.
+        crop_first: A centre crop before resizing: a size, or "square" for the largest square.
         max_instances: For "ids". By default, the mask's largest id.
     """
 
@@ -178,7 +178,7 @@ class PrepareMask(Deterministic):
         size: Size | None = None,
         kind: Literal["dense", "binary", "multi", "ids"] = "dense",
         crop: Literal["center"] | None = None,
-        crop_first: Size | None = None,
+        crop_first: Size | Literal["square"] | None = None,
         max_instances: int | None = None,
     ) -> None:
         require_choice("kind", kind, ("dense", "binary", "multi", "ids"))
