@@ -233,3 +233,22 @@ def unpack(archive: Path, keep: Sequence[str]) -> Path:
                 pass
         done.write_text(_size_and_time(archive))
     return target
+
+
+def extract(archive: Path, member: str) -> Path:
+    """Copy one file out of a zip, such as another zip, which cannot be read in place."""
+    target = archive.with_name(f"{archive.name}.unpacked") / member
+    done = target.with_name(f".{target.name}.from")
+    with local.locked(archive.parent):
+        if not (target.exists() and done.exists() and done.read_text() == _size_and_time(archive)):
+            done.unlink(missing_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                _reading(archive),
+                zipfile.ZipFile(archive) as packed,
+                packed.open(member) as source,
+                target.open("wb") as file,
+            ):
+                shutil.copyfileobj(source, file)
+            done.write_text(_size_and_time(archive))
+    return target

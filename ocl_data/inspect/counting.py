@@ -27,6 +27,10 @@ def _visible(flags: Any) -> int:
     return int(np.count_nonzero(np.asarray(flags)[1:] > 0))
 
 
+def _things(flags: Any) -> int:
+    return int(np.count_nonzero(flags))
+
+
 def _boxes(value: Any) -> int:
     boxes = np.asarray(unwrapped(value))
     if not boxes.size:
@@ -40,6 +44,7 @@ _ENTRIES = Rule(len, "its entries, one per annotated object, crowds included")
 RULES = {  # The first that a split has is used.
     "instance_category": _ENTRIES,
     "instance_class": _ENTRIES,
+    "panoptic_isthing": Rule(_things, "its things, crowds included; stuff is not counted"),
     "objects.label": Rule(len, "its entries, one per annotated object, difficult ones included"),
     "metadata.num_instances": Rule(int, "its value, which includes objects that are out of view"),
     "instances.category": Rule(len, "its entries, which include objects that are out of view"),

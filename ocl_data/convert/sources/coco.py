@@ -4,7 +4,7 @@ import functools
 import logging
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
@@ -28,8 +28,8 @@ _MAPS = Download(  # COCO-Stuff's class id of each pixel.
     into="stuffthingmaps",
     optional=True,
 )
-_COUNTS = {"train2017": 118287, "val2017": 5000, "test2017": 40670, "unlabeled2017": 123403}
-_COUNTS["train2014"] = 19817  # The images of COCO20k.
+COUNTS = {"train2017": 118287, "val2017": 5000, "test2017": 40670, "unlabeled2017": 123403}
+COUNTS["train2014"] = 19817  # The images of COCO20k.
 _PUBLISHED = {  # Size and checksum. The SHA-256s are official, the MD5s from third parties.
     "train2017": (19336861798, "69a8bb58ea5f8f99d24875f21416de2e9ded3178e903f1f7603e283b9e06d929"),
     "val2017": (815585330, "4f7e2ccb2866ec5041993c9cf2a952bbed69647b115d0f74da7ce8f4bef82f05"),
@@ -41,6 +41,10 @@ _PUBLISHED = {  # Size and checksum. The SHA-256s are official, the MD5s from th
         "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
     ),
     "stuff_annotations_trainval2017": (1148688564, "2a27c15a2dfcbd2e1c9276dc23cac101"),
+    "panoptic_annotations_trainval2017": (
+        860725834,
+        "c05f76d2129b6b561eb70efe16e7006df62f73fb92889132d373b9d90e31a370",
+    ),
     "image_info_test2017": (
         1144034,
         "e52f412dd7195ac8f98d782b44c6dd30ea10241e9f42521f67610fbe055a74f8",
@@ -53,11 +57,17 @@ _PUBLISHED = {  # Size and checksum. The SHA-256s are official, the MD5s from th
 }
 
 
-def _zip(folder: str, name: str, provides: str) -> Download:
+def coco_zip(folder: str, name: str, provides: str) -> Download:
     size, digest = _PUBLISHED[name]
     official = len(digest) == 64
     checksum = f"{'sha256' if official else 'md5'}:{digest}"
     return Download(f"{_HOST}/{folder}/{name}.zip", size, checksum, provides, official=official)
+
+
+def in_oclf_order(images: Iterable[Image]) -> list[Image]:
+    ordered = sorted(images, key=lambda image: (len(str(image.id)), str(image.id)))
+    random.Random(_ORDER_SEED).shuffle(ordered)
+    return ordered
 
 
 def _make_with_class_map(make: MakeSample, maps: Files, record: Record) -> Sample:
@@ -100,14 +110,14 @@ class Coco(Source):
                 archives = {kind: name for kind, name in archives.items() if kind in chosen}
         return {
             kind: replace(
-                _zip("annotations", name, f"annotations/{kind}_{subset}.json"),
+                coco_zip("annotations", name, f"annotations/{kind}_{subset}.json"),
                 optional=self.annotations is None or kind == "image_info",
             )
             for kind, name in archives.items()
         }
 
     def downloads(self, split: str) -> Sequence[Download]:
-        images = _zip("zips", self._subset(split), self._subset(split))
+        images = coco_zip("zips", self._subset(split), self._subset(split))
         maps = [_MAPS] if split == "val_nocrowd" else []
         return [images, *self._annotation_files(split).values(), *maps]
 
@@ -151,10 +161,8 @@ class Coco(Source):
                 labels[f"{prefix}_category"] = annotations.labels()["instance_category"]
                 annotations.categories = {}
         listed = annotations.images.values() if found else _images_by_file_name(images, subset)
-        ordered = sorted(listed, key=lambda image: (len(str(image.id)), str(image.id)))
-        random.Random(_ORDER_SEED).shuffle(ordered)
-        kept = self._keep(ordered)
-        raw.expect(len(kept), _COUNTS[subset], images.where(subset))
+        kept = self._keep(in_oclf_order(listed))
+        raw.expect(len(kept), COUNTS[subset], images.where(subset))
         return annotations.records(kept)
 
     def _keep(self, images: list[Image]) -> list[Image]:

@@ -1,0 +1,8 @@
+# COCO 2017 with panoptic segments. Its test images have no public labels.
+defaults:
+  - base
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/coco2017_panoptic/train
+val_shards: ${oc.env:DATASET_PREFIX}/coco2017_panoptic/val
+use_autopadding: true
