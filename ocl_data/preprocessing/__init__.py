@@ -60,6 +60,8 @@ from ocl_data.preprocessing.video import FlowToTensor as FlowToTensor
 from ocl_data.preprocessing.video import NormalizeVideo as NormalizeVideo
 from ocl_data.preprocessing.video import ToSingleFrameVideo as ToSingleFrameVideo
 from ocl_data.preprocessing.video import VideoToTensor as VideoToTensor
+from ocl_data.preprocessing.video_protocols import PrepareVideoTruth as PrepareVideoTruth
+from ocl_data.preprocessing.video_protocols import ResizeFramesNearest as ResizeFramesNearest
 
 if not TYPE_CHECKING:  # Type checkers go by `as`.
     __all__ = [name for name, value in globals().items() if isinstance(value, type)]

@@ -25,11 +25,13 @@ from ocl_data.transforms.functions import Stream as Stream
 from ocl_data.transforms.orientation import PickOrientation as PickOrientation
 from ocl_data.transforms.pipe import Pipe as Pipe
 from ocl_data.transforms.repeat import Repeat as Repeat
+from ocl_data.transforms.require import RequireShapes as RequireShapes
 from ocl_data.transforms.sample_slices import SampleSlices as SampleSlices
 from ocl_data.transforms.shuffling import Shuffle as Shuffle
 from ocl_data.transforms.shuffling import Unbatch as Unbatch
 from ocl_data.transforms.take import Skip as Skip
 from ocl_data.transforms.take import Take as Take
+from ocl_data.transforms.take import TakePerWorker as TakePerWorker
 from ocl_data.transforms.video import DecodeRandomStridedWindow as DecodeRandomStridedWindow
 from ocl_data.transforms.video import DecodeRandomWindow as DecodeRandomWindow
 from ocl_data.transforms.video import VideoDecoder as VideoDecoder

@@ -108,6 +108,7 @@ class SampleClips(_Clips):
         short: What to do with a video that is shorter than a clip. "pad" repeats its last
             frame, and gives every clip the field `padding`, which is true for those repeats.
         optional: Further fields, which are read and cut if a video has them.
+        step: Starts are multiples of this.
     """
 
     def __init__(
@@ -118,15 +119,16 @@ class SampleClips(_Clips):
         clips_per_video: int = 1,
         short: Literal["error", "skip", "pad"] = "error",
         optional: Sequence[str] = (),
+        step: int = 1,
     ) -> None:
         require_choice("short", short, ("error", "skip", "pad"))
-        require_count(clips_per_video=clips_per_video)
-        require_positive(clips_per_video=clips_per_video)
+        require_count(clips_per_video=clips_per_video, step=step)
+        require_positive(clips_per_video=clips_per_video, step=step)
         if n_frames is None:
             raise ConfigError("`n_frames` must be a number. `SplitClips` can give whole videos.")
         buffer = _STREAM_BUFFER if clips_per_video > 1 else 1
         super().__init__(n_frames, fields, optional, stride, short == "pad", buffer)
-        self.clips_per_video, self.short = clips_per_video, short
+        self.clips_per_video, self.short, self.step = clips_per_video, short, step
 
     def count(self, length: int) -> int:
         if self._starts(length) or (self._pads and length):
@@ -140,10 +142,11 @@ class SampleClips(_Clips):
         )
 
     def piece(self, key: str, length: int, slot: int, seed: int) -> tuple[int, range]:
-        starts, drawn = max(self._starts(length), 1), derive_seed(seed, "start")
+        starts = range(0, max(self._starts(length), 1), self.step or 1)
+        count, drawn = len(starts), derive_seed(seed, "start")
         if self.clips_per_video == 1:  # A permutation takes time that grows with the video.
-            return self._from(drawn % starts, length)
-        return self._from(int(permute(np.array([slot % starts]), starts, drawn)[0]), length)
+            return self._from(starts[drawn % count], length)
+        return self._from(starts[permute(np.array([slot % count]), count, drawn)[0]], length)
 
 
 class SplitClips(_Clips):

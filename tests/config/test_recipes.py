@@ -11,6 +11,7 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.config.compose import shipped
 from ocl_data.datasets import WebdatasetDataModule
+from ocl_data.metrics import PROTOCOLS
 from tests.support.data import assert_same, picture
 from tests.test_oclf_faults import mp4
 
@@ -211,7 +212,8 @@ def test_every_papers_recipe_is_covered():
         "resized",
         "features",
     )
-    assert set(RECIPES) == {n for n in shipped("recipe") if not any(word in n for word in ours)}
+    papers = {n for n in shipped("recipe") if not any(word in n for word in ours)}
+    assert set(RECIPES) == papers - set(PROTOCOLS)  # Those are compared with recorded results.
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
