@@ -26,6 +26,9 @@ class Effect:
         moves_pixels: It may flip, crop or cut what it reads. "together": all fields alike.
         counts_split: It goes by positions in the whole split, and not in one worker's share.
         endless: True if it makes a stream endless, and False if it ends one.
+        needs: Fields that a sample may lack, but not a whole split, each with advice for the error.
+            They must be stored, unless an earlier step declares that it makes them.
+        refuses: Names of splits on which its result would be wrong, each with the reason.
     """
 
     reads: tuple[str, ...] = ()
@@ -39,6 +42,8 @@ class Effect:
     moves_pixels: bool | Literal["together"] = True
     counts_split: bool = False
     endless: bool | None = None
+    needs: Mapping[str, str] = field(default_factory=dict)
+    refuses: Mapping[str, str] = field(default_factory=dict)
 
 
 # Of a step that only chooses samples or their order.
@@ -89,7 +94,7 @@ def effects_of(declarer: Any) -> list[Effect]:
         inherited = default.framewise and "framewise" not in vars(declarer)
         if inherited and not still_holds(declarer, "framewise"):
             default = replace(default, framewise="inherited")
-        kept = ("reads", "counts_split", "endless")  # Assuming these is never wrong.
+        kept = ("reads", "counts_split", "endless", "needs", "refuses")  # These are safe.
         return [replace(default, **{name: getattr(one, name) for name in kept}) for one in effects]
     if "effect" in vars(kind) or kind.__module__.startswith("ocl_data."):
         return effects

@@ -65,7 +65,7 @@ class Conversion:
             if samples_per_shard is not None:
                 job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
             folders = {split: self.folder(split) for split in job.splits if split in self.splits}
-            outputs = {split: self._output(job, f, overwrite) for split, f in folders.items()}
+            outputs = {split: self._output(job, split, overwrite) for split in folders}
             title = f"{self.source.name} {', '.join(outputs)}"
             for split, made in run_job(job, outputs, executor, title).items():
                 index = open_index(self.raw.store, folders[split], made.base.index)
@@ -76,12 +76,12 @@ class Conversion:
         """What the source has to say after `run`."""
         return self.source._conclude(self.raw, {s: self.folder(s) for s in self.splits})
 
-    def _output(self, job: Job, folder: str, overwrite: bool) -> Output:
+    def _output(self, job: Job, split: str, overwrite: bool) -> Output:
         """A split with columns or updates is kept, if only the converter has changed since."""
-        store, newest = self.raw.store, self.source.revision
+        store, newest, folder = self.raw.store, self.source.revision, self.folder(split)
         with contextlib.suppress(DataError):
             old = None if overwrite or newest == 1 else manifest.load(store, folder)
-            for described in (self._describe(job, earlier) for earlier in range(1, newest)):
+            for described in (self._describe(job, split, earlier) for earlier in range(1, newest)):
                 if old and old.time and old.source.get("signature") == described["signature"]:
                     log.warning(
                         "%s is kept for its columns or updates, although this release checks and "
@@ -89,9 +89,9 @@ class Conversion:
                         urls.redact(folder),
                     )
                     return Output(store, folder, described, overwrite)
-        return Output(store, folder, self._describe(job, newest), overwrite)
+        return Output(store, folder, self._describe(job, split, newest), overwrite)
 
-    def _describe(self, job: Job, revision: int) -> dict[str, Any]:
+    def _describe(self, job: Job, split: str, revision: int) -> dict[str, Any]:
         """Where the data came from, for the manifest."""
         options = dataclasses.asdict(self.source) | dict(self.raw.choices)
         for field in dataclasses.fields(self.source):
@@ -107,7 +107,7 @@ class Conversion:
         if revision > 1:  # An empty class folder changes labels, and no file.
             basis.append(job.labels)
         signature = xxhash.xxh3_128_hexdigest(json.dumps(basis, default=str).encode())
-        return {**described, "labels": job.labels, "signature": signature}
+        return {**described, "split": split, "labels": job.labels, "signature": signature}
 
 
 def prepare(

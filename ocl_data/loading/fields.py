@@ -34,6 +34,15 @@ def required_fields(steps: Sequence[Step]) -> list[str]:
     return required
 
 
+def needed_fields(steps: Sequence[Step]) -> dict[str, str]:
+    """The `needs` of the steps that no earlier one says it makes, each with its advice."""
+    needed, made = dict[str, str](), set[str]()
+    for effect in effects(steps):
+        needed |= {field: advice for field, advice in effect.needs.items() if field not in made}
+        made |= {*(effect.writes or ()), *(new for _, new in _new_names(effect))}
+    return needed
+
+
 def stored_name(field: str, earlier: Sequence[Effect], framewise: bool = False) -> str | None:
     """The stored field that `field` is after the `earlier` effects, if none has changed it.
 

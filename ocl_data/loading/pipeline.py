@@ -8,9 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from ocl_data.effect import still_holds
-from ocl_data.errors import ConfigError, DataError
+from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
-from ocl_data.loading.fields import check_alignment, fields_to_read, required_fields, stored_name
+from ocl_data.loading.fields import (
+    check_alignment,
+    fields_to_read,
+    needed_fields,
+    required_fields,
+    stored_name,
+)
 from ocl_data.loading.mix import Mix, MixPart
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.planning import PlannedChain, plan_chain
@@ -170,6 +176,7 @@ def _open(
     steps = [*own, *later, *options.device_steps]
     fields = [*fields_to_read(steps), *part.fields, *options.fields]
     source = open_source(part.shards, fields or None, options.reading, part.fingerprint)
+    _check_fit(source, steps, options.name)
     for error in source.missing([*part.fields, *required_fields(steps)]).values():
         raise error
     for column, image, tied in source.aligned_fields():
@@ -179,6 +186,19 @@ def _open(
     chain = plan_chain(source.items(number), own, source, monitor)
     source.close()
     return Input(source, chain)
+
+
+def _check_fit(source: AnySource, steps: Sequence[Step], split: str) -> None:
+    """Refuse a source on which the steps would run without an error, and give wrong data."""
+    for effect in effects(steps):
+        for name in source.split_names() & effect.refuses.keys() if effect.refuses else ():
+            raise ConfigError(f"The {split} split is {name!r}: {effect.refuses[name]}")
+    needed = needed_fields(steps)
+    missing, known = source.missing(needed), source.known_fields()
+    for field, advice in needed.items():
+        if field in missing or (known and field not in known):
+            problem = missing.get(field, f"The field {field!r} was not found in the {split} split.")
+            raise MissingFieldError(f"{problem} {advice}")
 
 
 def _check_inputs(inputs: Sequence[Input], options: PipelineOptions, bad: list[str]) -> None:

@@ -21,6 +21,9 @@ from ocl_data.preprocessing.fields import MaskInstances as MaskInstances
 from ocl_data.preprocessing.fields import RandomSample as RandomSample
 from ocl_data.preprocessing.fields import RenameFields as RenameFields
 from ocl_data.preprocessing.fields import SampleFramesUsingIndices as SampleFramesUsingIndices
+from ocl_data.preprocessing.id_maps import PrepareCocoMasks as PrepareCocoMasks
+from ocl_data.preprocessing.id_maps import PreparePanopticMasks as PreparePanopticMasks
+from ocl_data.preprocessing.id_maps import PrepareVocMasks as PrepareVocMasks
 from ocl_data.preprocessing.images import AddImageSize as AddImageSize
 from ocl_data.preprocessing.images import Denormalize as Denormalize
 from ocl_data.preprocessing.images import NormalizeImage as NormalizeImage
@@ -38,6 +41,7 @@ from ocl_data.preprocessing.labels import PrepareInstanceMasks as PrepareInstanc
 from ocl_data.preprocessing.labels import (
     VOCInstanceMasksToDenseMasks as VOCInstanceMasksToDenseMasks,
 )
+from ocl_data.preprocessing.mask_grid import MaskGrid as MaskGrid
 from ocl_data.preprocessing.masks import AddEmptyMasks as AddEmptyMasks
 from ocl_data.preprocessing.masks import (
     AddSegmentationMaskFromInstanceMask as AddSegmentationMaskFromInstanceMask,

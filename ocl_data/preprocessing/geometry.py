@@ -14,6 +14,7 @@ from ocl_data.types import Array
 
 Size = int | Sequence[int]
 Offset = Literal["even", "floor"]
+LongSide = Literal["floor", "round"]
 INTERPOLATIONS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 
 
@@ -22,13 +23,22 @@ def pair(size: Size) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def resized(shape: Sequence[int], size: Size, max_size: int | None = None) -> tuple[int, int]:
+def require_rounding(offset: Offset, long_side: LongSide) -> None:
+    require_choice("offset", offset, ("even", "floor"))
+    require_choice("long_side", long_side, ("floor", "round"))
+
+
+def resized(
+    shape: Sequence[int], size: Size, max_size: int | None = None, long_side: LongSide = "floor"
+) -> tuple[int, int]:
     """The height and width after resizing to `size`: a pair, or the length of the short side."""
     height, width = shape
     if not isinstance(size, int) and len(size) == 2:
         return pair(size)
     short = pair(size)[0]
     long = int(short * max(height, width) / min(height, width))
+    if long_side == "round":
+        long = round(max(height, width) * (short / min(height, width)))
     if max_size is not None:
         if max_size <= short:
             raise ConfigError(f"max_size ({max_size}) must be greater than size ({short}).")
@@ -73,6 +83,23 @@ def nearest_exact(source: int, target: int) -> Array:
     return picked.view(-1).long().numpy()
 
 
+@functools.lru_cache(maxsize=4096)
+def nearest_pillow(source: int, target: int) -> Array:
+    """The same for Pillow, which adds up the step in float64."""
+    steps = np.full(target, source / target)
+    steps[0] /= 2
+    return np.minimum(steps.cumsum().astype(np.int64), source - 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def nearest_opencv(source: int, target: int) -> Array:
+    """The same for OpenCV's `INTER_NEAREST`, which does not shift by half a pixel."""
+    return np.minimum((np.arange(target) * (1 / (target / source))).astype(np.int64), source - 1)
+
+
+NEAREST = {"exact": nearest_exact, "pillow": nearest_pillow, "opencv": nearest_opencv}
+
+
 def pick(planes: Array, rows: Array, columns: Array) -> Array:
     """Those rows and columns of ...,H,W."""
     if planes.shape[-2:] == (len(rows), len(columns)) and columns[0] <= columns[-1]:
@@ -101,6 +128,17 @@ def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Arr
         # OpenCV writes into `target` if it can, and NumPy then has nothing to copy.
         target[...] = cv2.resize(image[frame], size[::-1], target, 0, 0, method).reshape(*size, -1)
     return made
+
+
+def resize_antialiased(image: Array, size: tuple[int, int], interpolation: str) -> Array:
+    """uint8 ...,H,W,C, as the `v2` of torchvision resizes it. Pillow is four times slower."""
+    if image.shape[-3:-1] == size:
+        return image
+    frames = torch.from_numpy(np.require(image, requirements="CW")).view(-1, *image.shape[-3:])
+    made = torch.nn.functional.interpolate(
+        frames.permute(0, 3, 1, 2), size, mode=interpolation, antialias=True
+    )
+    return made.permute(0, 2, 3, 1).contiguous().numpy().reshape(*image.shape[:-3], *size, -1)
 
 
 def interpolation_name(interpolation: object) -> str:

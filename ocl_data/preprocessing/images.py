@@ -13,7 +13,7 @@ from ocl_data import batch_rows
 from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
-from ocl_data.preprocessing.geometry import Size
+from ocl_data.preprocessing.geometry import LongSide, Offset, Size
 from ocl_data.types import Array, Sample
 
 
@@ -65,7 +65,7 @@ class NormalizeImage(Deterministic):
 class PrepareImage(Deterministic):
     """Crops, resizes and flips uint8 H,W,C or T,H,W,C, then normalises it to float32 (T,)C,H,W.
 
-    It replaces torchvision's `ToTensor`, `Resize(antialias=False)`, a clamp, a crop, a flip and
+    It replaces torchvision's `ToTensor`, `Resize`, a clamp, a crop, a flip and
     `Normalize`. It draws the same random numbers, and its pixels are within one grey level.
 
     Args:
@@ -79,6 +79,12 @@ class PrepareImage(Deterministic):
         crop_first: A centre crop before resizing: a size, or "square" for the largest square.
         scale: For "random_resized", the range of the area to keep.
         normalize: False gives uint8 (T,)H,W,C, for `NormalizeImage` to finish on the device.
+        antialias: Resize as torchvision's `v2` does on uint8 with `antialias=True`. With
+            "bilinear" that is within one grey level of Pillow.
+        offset: How a centre crop rounds half a pixel: to "even" as torchvision does, or "floor".
+        long_side: How the long side is rounded: "floor" as torchvision does, or "round".
+        flip_first: Mirror before cropping and resizing, not after. It needs `flip`.
+        scale_of: Whether `scale` is a share of the "image", or of its largest "square".
     """
 
     def __init__(
@@ -92,13 +98,24 @@ class PrepareImage(Deterministic):
         crop_first: Size | Literal["square"] | None = None,
         scale: Sequence[float] = (0.08, 1.0),
         normalize: bool = True,
+        antialias: bool = False,
+        offset: Offset = "even",
+        long_side: LongSide = "floor",
+        flip_first: bool = False,
+        scale_of: Literal["image", "square"] = "image",
     ) -> None:
+        geometry.require_rounding(offset, long_side)
+        require_choice("scale_of", scale_of, ("image", "square"))
+        if isinstance(crop_first, str):
+            require_choice("crop_first", crop_first, ("square",))
         require_choice("crop", crop, (None, "center", "random", "random_resized"))
         if crop and size is None:
             raise ConfigError(f"crop={crop!r} needs a `size`. Give one, or leave out `crop`.")
         self.size, self.interpolation = size, geometry.interpolation_name(interpolation)
         self.crop, self.flip, self.crop_first, self.scale = crop, flip, crop_first, scale
         self.mean, self.std, self.normalize = mean, std, normalize
+        self.antialias, self.offset, self.long_side = antialias, offset, long_side
+        self.flip_first, self.scale_of = flip_first, scale_of
         self._normalize = NormalizeImage(mean, std)
 
     @property
@@ -110,21 +127,29 @@ class PrepareImage(Deterministic):
 
     def _resize(self, frames: Array) -> Array:
         assert self.size is not None
-        target = geometry.resized(frames.shape[-3:-1], self.size)
+        shape = frames.shape[-3:-1]
+        target = geometry.resized(shape, self.size, long_side=self.long_side)
         if self.crop == "random_resized":
-            box = geometry.random_box(frames.shape[-3:-1], self.scale, (3 / 4, 4 / 3))
+            share = min(shape) / max(shape) if self.scale_of == "square" else 1
+            box = geometry.random_box(shape, [share * end for end in self.scale], (3 / 4, 4 / 3))
             frames = frames[..., box[0] : box[0] + box[2], box[1] : box[1] + box[3], :]
             target = geometry.pair(self.size)
-        frames = geometry.resize_image(frames, target, self.interpolation)
+        resize = geometry.resize_antialiased if self.antialias else geometry.resize_image
+        frames = resize(frames, target, self.interpolation)
         height, width = geometry.pair(self.size)
         if self.crop is None or target == (height, width):
             return frames
         if self.crop == "center":
-            rows, columns = geometry.centred(target, self.size)
+            rows, columns = geometry.centred(target, self.size, self.offset)
             return frames[..., rows, columns, :]
         top = int(torch.randint(0, target[0] - height + 1, (1,)))
         left = int(torch.randint(0, target[1] - width + 1, (1,)))
         return frames[..., top : top + height, left : left + width, :]
+
+    def _flip(self, frames: Array) -> Array:
+        if self.flip and torch.rand(1).item() < 0.5:
+            return cv2.flip(frames.reshape(-1, *frames.shape[-2:]), 1).reshape(frames.shape)
+        return frames
 
     def __call__(self, image: Array | torch.Tensor) -> Any:
         frames = np.asarray(image)
@@ -133,13 +158,15 @@ class PrepareImage(Deterministic):
                 f"PrepareImage takes uint8 H,W,C or T,H,W,C, not {frames.dtype} {frames.shape}. "
                 "Put it before any step that makes floats."
             )
+        if self.flip_first:
+            frames = self._flip(frames)
         if self.crop_first is not None:
-            rows, columns = geometry.centred(frames.shape[-3:-1], self.crop_first)
+            rows, columns = geometry.centred(frames.shape[-3:-1], self.crop_first, self.offset)
             frames = frames[..., rows, columns, :]
         if self.size is not None:
             frames = self._resize(frames)
-        if self.flip and torch.rand(1).item() < 0.5:
-            frames = cv2.flip(frames.reshape(-1, *frames.shape[-2:]), 1).reshape(frames.shape)
+        if not self.flip_first:
+            frames = self._flip(frames)
         return self._normalize(frames) if self.normalize else np.ascontiguousarray(frames)
 
 

@@ -18,6 +18,7 @@ from ocl_data.transforms.combining import Mixup as Mixup
 from ocl_data.transforms.consecutive import SampleConsecutive as SampleConsecutive
 from ocl_data.transforms.consecutive import SplitConsecutive as SplitConsecutive
 from ocl_data.transforms.filter import Filter as Filter
+from ocl_data.transforms.filter import FilterPresent as FilterPresent
 from ocl_data.transforms.functions import DuplicateFields as DuplicateFields
 from ocl_data.transforms.functions import Map as Map
 from ocl_data.transforms.functions import SimpleTransform as SimpleTransform

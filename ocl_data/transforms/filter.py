@@ -1,4 +1,4 @@
-"""A step that keeps some of the samples."""
+"""Steps that keep some of the samples."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -35,3 +35,19 @@ class Filter(Transform):
     def plan(self, items: Items, stored: StoredFields) -> Items | None:
         kept = stored.evaluate(self.keeps)
         return None if kept is None else items.select(np.flatnonzero(np.array(kept, bool)))
+
+
+class FilterPresent(Filter):
+    """Keeps the samples that have all of `fields`, such as COCO's images with annotations.
+
+    A split in which no sample has one of them is an error, whose message ends with `advice`.
+    """
+
+    def __init__(self, fields: Sequence[str], advice: str = "Use a split that has it.") -> None:
+        self.fields, self.advice = names(fields), advice
+
+    def keeps(self, sample: Sample) -> bool:
+        return all(field in sample for field in self.fields)
+
+    def effect(self) -> Effect:
+        return replace(CHOOSES, needs=dict.fromkeys(self.fields, self.advice))

@@ -37,6 +37,10 @@ class Source:
         """Fields that reading is known to give, for some samples at least."""
         return set()
 
+    def split_names(self) -> set[str]:
+        """The names of the splits that it reads, by their folders and as they were converted."""
+        return set()
+
     def aligned_fields(self) -> Iterator[tuple[str, str, set[str]]]:
         """Each column that lies over an image, that image, and the fields that must move alike."""
         return iter(())

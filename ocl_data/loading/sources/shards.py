@@ -66,6 +66,11 @@ class ShardSource(IndexedSource):
     def known_fields(self) -> set[str]:
         return self._reader.selection.fields
 
+    def split_names(self) -> set[str]:
+        tables = self._catalog.tables
+        converted = {t.manifest.source["split"] for t in tables if "split" in t.manifest.source}
+        return {os.path.basename(table.folder.rstrip("/")) for table in tables} | converted
+
     def aligned_fields(self) -> Iterator[tuple[str, str, set[str]]]:
         codecs = self._reader.selection.codecs
         read = {codec.field for codec in codecs.values()}

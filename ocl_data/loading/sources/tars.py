@@ -1,6 +1,7 @@
 """Tars without an index, which are read from front to back."""
 
 import itertools
+import os
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -35,6 +36,9 @@ class TarSource(StreamSource):
 
     def known_fields(self) -> set[str]:
         return self._survey.found
+
+    def split_names(self) -> set[str]:
+        return {os.path.basename(urls.parent(url)) for url in self._urls}
 
     def _undecoded(
         self, seed: EpochSeed, reader: int, readers: int, monitor: Monitor
