@@ -10,7 +10,7 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Read when litdata is import
 
 import click
 
-from benchmarks import chart, conversion, data, loading, remote, scale, video
+from benchmarks import chart, conversion, data, loading, remote, scale, scoring, video
 from benchmarks.measure import apart
 
 
@@ -32,6 +32,9 @@ def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float
         if wanted(title):
             apart(workload.dataset.build)
             results[title] = loading.run(title, workload, rounds)
+    if wanted("Scoring"):
+        apart(datasets["coco_val"].build)
+        results["Scoring"] = scoring.run(datasets["coco_val"], rounds)
     if wanted("Video"):
         results["Video"] = video.run(coco, work, size, rounds)
     if wanted("Remote"):

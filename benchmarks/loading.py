@@ -28,6 +28,7 @@ from ocl_data.transforms import SimpleTransform
 from ocl_data.types import Array, Sample
 
 _GREY_LEVEL = 1 / 255 / 0.224  # After normalising.
+_COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 _composed = functools.cache(compose)  # Parsing YAML is no part of loading, for any contender.
 
 
@@ -141,6 +142,11 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             movi_limit,
         ),
         "COCO evaluation": Workload(datasets["coco_val"], dinosaur, peers.coco_evaluation()),
+        "SPOT evaluation": Workload(
+            datasets["coco_val"],
+            ("dataset=coco", "recipe=spot_coco"),
+            peers.spot_evaluation(_COCO_IDS),
+        ),
         "CLEVR6 training": Workload(
             datasets["clevr"], ("dataset=clevr6", "recipe=slot_attention_clevr"), peers.clevr6()
         ),

@@ -108,6 +108,32 @@ def coco_evaluation() -> Pipeline:
     return Pipeline(members, make, training=False, collate=collate)
 
 
+def spot_evaluation(category_ids: list[int]) -> Pipeline:
+    """SPOT's steps as its paper's code has them: Pillow resizes the image and three id maps."""
+    chain = tv.Compose([tv.Resize(224), tv.CenterCrop(224), tv.ToTensor(), tv.Normalize(*IMAGENET)])
+    resized = tv.Compose([tv.Resize(320, tv.InterpolationMode.NEAREST), tv.CenterCrop(320)])
+
+    def make(sample: Sample) -> list[Sample]:
+        image = Image.open(io.BytesIO(sample["image.jpg"])).convert("RGB")
+        objects, classes, covered = np.zeros((3, image.height, image.width), np.uint8)
+        if sample.get("instance_mask.npy.gz"):
+            categories = decode_plainly("", sample["instance_category.npy"])
+            planes = decode_plainly(".gz", sample["instance_mask.npy.gz"])[..., 0]
+            for number in reversed(range(len(planes))):
+                inside = planes[number] != 0
+                objects[inside] = number + 1
+                classes[inside] = category_ids.index(categories[number]) + 1
+                covered += inside
+        maps = {"instance_mask": objects, "class_mask": classes, "ignore_mask": covered > 1}
+        masks = {
+            n: torch.from_numpy(np.array(resized(Image.fromarray(m)))) for n, m in maps.items()
+        }
+        return [{"__key__": sample["__key__"], "image": chain(image), **masks}]
+
+    members = ("image.jpg", "instance_mask.npy.gz", "instance_category.npy")
+    return Pipeline(members, make, training=False)
+
+
 def with_webdataset(dataset: Dataset, pipeline: Pipeline) -> Iterable[Sample]:
     samples = webdataset.WebDataset(
         sorted(map(str, dataset.tars.glob("*.tar"))),

@@ -31,7 +31,7 @@ class Predictions:
             self.keys = {file.stem for file in path.glob("*.npy")}
         else:
             with _readable(path):
-                self._archive = np.lib.npyio.NpzFile(path)
+                self._archive = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True)
             self.keys = set(self._archive)
         if not self.keys:
             raise DataError(f"{path} holds no `.npy` arrays. {_HOW}")

@@ -36,7 +36,7 @@ def fraction(protocol: Protocol, name: str, counted: Array) -> tuple[float, int]
         slots = np.ones(len(areas), bool)  # Even an empty slot is a false positive.
         return scores.matches(segments, areas - segments.sum(0), slots).fractions()[kind]
     if kind == "fg_ari":
-        counts = protocol.without_objects == "one" or counted[:, 1:].any()
+        counts = protocol.without_objects == "one" or bool(counted[:, 1:].any())
         score = scores.adjusted_rand(table[1:]) if counts else math.nan
     elif kind == "ari":
         counts = len(segments) >= protocol.fewest_segments
