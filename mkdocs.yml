@@ -27,6 +27,7 @@ nav:
   - pipelines.md
   - own-data.md
   - video.md
+  - evaluation.md
   - distributed.md
   - remote.md
   - columns.md

@@ -27,7 +27,7 @@ BLOCK = re.compile(r"^```(python|bash|yaml)\n(.*?)^```", re.MULTILINE | re.DOTAL
 PAGES = [
     path
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(path.read_text()) and path.name != "video.md"
+    if BLOCK.search(path.read_text()) and path.name not in ("video.md", "evaluation.md")
 ]
 
 
@@ -44,8 +44,8 @@ def run_program(*words):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_page(path):
-    names = {"__name__": __name__}
+def run_page(path, **given):
+    names = {"__name__": __name__, **given}
     for language, code in BLOCK.findall(path.read_text()):
         if language == "python" and not re.match(r"# \w+\.py\n", code):
             exec(compile(code, str(path), "exec"), names)
@@ -95,6 +95,15 @@ def test_the_video_page_trains_on_two_ranks_and_resumes(folder):
     unbroken = torch.load("run/last.ckpt", weights_only=True)
     assert resumed["global_step"] == 6
     assert_same(resumed["state_dict"], unbroken["state_dict"])
+
+
+@pytest.mark.slow
+def test_the_evaluation_page_runs_and_shows_a_true_table(folder, shared, coco):
+    (folder / "outputs").symlink_to(coco.parent)
+    page, slots = ROOT / "docs/evaluation.md", shared / "peer-golden/spot_coco/slots.npz"
+    run_page(page, model=lambda images: torch.rand(len(images), 7, 14, 14).softmax(1))
+    [table] = re.findall(r"```text\n( +protocol .*?)```", page.read_text(), re.DOTALL)
+    assert table in cli("score", slots, "dataset=coco", "--partial").output
 
 
 def write_own_data(folder):

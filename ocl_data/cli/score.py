@@ -46,7 +46,7 @@ def score(
         rows.append([protocol, *cells, f"{one['scored']} of {one['samples']}"])
     click.echo("Scores in per cent:")
     print_table(rows)
-    for protocol, reason in result["unfit"].items():
-        click.echo(f"{protocol} does not fit: {reason}")
+    if unfit := ", ".join(result["unfit"]):
+        click.echo(f"These do not fit: {unfit}. Name one with --protocol to see why.")
     if unused := result["unused"]:
         click.echo(f"{len(unused)} prediction(s) are of no scored sample, such as {unused[0]!r}.")

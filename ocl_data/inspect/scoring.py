@@ -17,7 +17,7 @@ def _batches(name: str, overrides: Sequence[str], split: str) -> Iterator[Sample
     module, sets = find_splits([f"recipe={name}", *overrides, "dataset.eval_batch_size=1"], split)
     if len(sets) > 1:
         raise ConfigError(f"There are several sets: {sets}. Name one with --split.")
-    loader = module._side_loader(sets[0])
+    loader = module._side_loader(sets[0], workers=module._running.num_workers)
     with progress_bar(name, module._open(sets[0]).size) as advance:
         for batch in loader:
             yield batch
