@@ -1,5 +1,6 @@
 """`ocl-data score`."""
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -30,8 +31,14 @@ def score(
     PREDICTIONS is an .npz file, or a folder of .npy files, with each sample's soft masks K,h,w (or
     T,K,h,w for video) under its key.
     """
+    import torch
+
     from ocl_data.inspect import scoring
 
+    # One sample is too little work for several threads, which would wait for the loader's cores.
+    restore = functools.partial(torch.set_num_threads, torch.get_num_threads())
+    click.get_current_context().call_on_close(restore)
+    torch.set_num_threads(1)
     result = scoring.score(predictions, overrides, split, only, partial)
     found = result["protocols"]
     if as_json:
