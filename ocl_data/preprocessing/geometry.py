@@ -134,7 +134,7 @@ def resize_antialiased(image: Array, size: tuple[int, int], interpolation: str) 
     """uint8 ...,H,W,C, as the `v2` of torchvision resizes it. Pillow is four times slower."""
     if image.shape[-3:-1] == size:
         return image
-    frames = torch.from_numpy(np.require(image, requirements="CW")).view(-1, *image.shape[-3:])
+    frames = torch.from_numpy(np.require(image, None, ["C", "W"])).view(-1, *image.shape[-3:])
     made = torch.nn.functional.interpolate(
         frames.permute(0, 3, 1, 2), size, mode=interpolation, antialias=True
     )

@@ -76,6 +76,7 @@ def paint(patches: Iterable[tuple[int, Patch]], ids: Array) -> Array:
     """Paint each patch's id over `ids`. Returns the pixels that had an id already."""
     overlap = np.zeros(ids.shape, bool)
     for number, (box, pixels) in patches:
-        overlap[box] |= pixels & (ids[box] != 0)
-        np.copyto(ids[box], number, where=pixels)
+        below = ids[box]
+        overlap[box] |= pixels & (below != 0)
+        below ^= (below ^ number) * pixels.view(np.uint8)  # Faster than a masked assignment.
     return overlap
