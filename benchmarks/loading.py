@@ -27,7 +27,7 @@ from ocl_data.storage.libc import keep_freed_memory
 from ocl_data.transforms import SimpleTransform
 from ocl_data.types import Array, Sample
 
-_GREY_LEVEL = 1 / 255 / 0.224  # After normalising.
+_GREY_LEVEL = 1 / 255 / 0.224 + 1e-6  # After normalising, in float32.
 _COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 _composed = functools.cache(compose)  # Parsing YAML is no part of loading, for any contender.
 
@@ -48,7 +48,7 @@ def decode_as_we_do(name: str, data: bytes) -> Any:
     return codecs.codec_of(name).decode(data, Limits())
 
 
-def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, flip: bool) -> float:
+def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **how: Any) -> float:
     """Decode, resize and normalise alone: bytes in memory, one reused batch, one process a core."""
 
     def work() -> None:
@@ -57,7 +57,9 @@ def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, fli
         batch = np.ones((BATCH, 3, 224, 224), np.float32)
         start = time.perf_counter()
         normalise = NormalizeImage(*peers.IMAGENET)
-        prepare = PrepareImage(224, "bicubic", "center", flip, normalize=False)
+        prepare = PrepareImage(
+            224, crop="center", normalize=False, **{"interpolation": "bicubic"} | how
+        )
         for number in range(count // WORKERS):
             normalise.into(prepare(decode(files[number % len(files)])), batch[number % BATCH])
         rates.put(count // WORKERS / (time.perf_counter() - start))
@@ -72,10 +74,10 @@ def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, fli
     return float(sum(rates.get() for _ in processes))
 
 
-def coco_limit(dataset: Dataset) -> float:
+def coco_limit(dataset: Dataset, **how: Any) -> float:
     files = [sample["image.jpg"] for sample in dataset.distinct()]
     decode = functools.partial(simplejpeg.decode_jpeg, fastdct=False, fastupsample=False)
-    return _limit(decode, files, dataset.count, True)
+    return _limit(decode, files, dataset.count, **how)
 
 
 def movi_limit(dataset: Dataset) -> float:
@@ -84,7 +86,7 @@ def movi_limit(dataset: Dataset) -> float:
     def decode(data: bytes) -> Array:
         return np.frombuffer(deflate.gzip_decompress(data), np.uint8).reshape(128, 128, 3)
 
-    return _limit(decode, files, 9 * dataset.count, False)
+    return _limit(decode, files, 9 * dataset.count)
 
 
 @dataclass
@@ -125,7 +127,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             peers.images("image.jpg", coco_chain),
             peers.images("image.jpg", coco_fast, decode_as_we_do),
             coco_chain,
-            coco_limit,
+            functools.partial(coco_limit, flip=True),
             flips=True,
             more={
                 "ocl_data, resized column": lambda: ours(
@@ -146,6 +148,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             datasets["coco_val"],
             ("dataset=coco", "recipe=spot_coco"),
             peers.spot_evaluation(_COCO_IDS),
+            limit=functools.partial(coco_limit, interpolation="bilinear", antialias=True),
         ),
         "CLEVR6 training": Workload(
             datasets["clevr"], ("dataset=clevr6", "recipe=slot_attention_clevr"), peers.clevr6()

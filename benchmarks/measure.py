@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -65,22 +66,25 @@ def _epoch(contender: Contender) -> dict[str, float]:
     }
 
 
+def _in_use() -> int:
+    """The machine's private and shared memory. No process has a queued torch batch mapped."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return 1024 * (int(fields["AnonPages:"]) + int(fields["Shmem:"]))
+
+
 def _memory(contender: Contender) -> float:
-    """Peak proportional set size of the process and its workers, over that at the start."""
+    """The peak when training is the slower side, so that every contender's queue is full."""
 
-    def size() -> int:
-        total = 0
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            try:
-                total += process.memory_full_info().pss
-            except psutil.Error:
-                continue
-        return total
+    def worked() -> float:
+        return sum(sum(one.cpu_times()[:2]) for one in psutil.Process().children(recursive=True))
 
-    before = peak = size()
-    for _, batch in zip(range(12), contender(), strict=False):
+    before = peak = _in_use()
+    for _, batch in zip(range(8), contender(), strict=False):
         _use(batch)
-        peak = max(peak, size())
+        last = None
+        while last != (last := worked()):
+            time.sleep(0.05)
+            peak = max(peak, _in_use())
     return (peak - before) / 1e6
 
 

@@ -109,7 +109,7 @@ def coco_evaluation() -> Pipeline:
 
 
 def spot_evaluation(category_ids: list[int]) -> Pipeline:
-    """SPOT's steps as its paper's code has them: Pillow resizes the image and three id maps."""
+    """SPOT's steps on stored planes: NumPy paints three id maps, and Pillow resizes all."""
     chain = tv.Compose([tv.Resize(224), tv.CenterCrop(224), tv.ToTensor(), tv.Normalize(*IMAGENET)])
     resized = tv.Compose([tv.Resize(320, tv.InterpolationMode.NEAREST), tv.CenterCrop(320)])
 
