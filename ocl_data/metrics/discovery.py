@@ -1,6 +1,8 @@
 """A protocol as a torchmetrics Metric."""
 
+import hashlib
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +20,11 @@ from ocl_data.types import Array
 # Scores are summed as whole multiples of 1 / _UNIT. Unlike a sum of floats, that sum does not
 # depend on the order, so on neither batches nor ranks. int64 holds 500 million scores.
 _UNIT = 1 << 34
+_NO_OBJECTS = (
+    "None of the {} scored samples has an object in {!r}, so these scores say nothing about the "
+    "slots. If the split has only boxes, its masks are empty: use one with outlines, or convert "
+    "it with `--fill-boxes`."
+)
 
 
 class ObjectDiscovery(Metric):
@@ -31,6 +38,7 @@ class ObjectDiscovery(Metric):
     is_differentiable, higher_is_better, full_state_update = False, True, False
     sums: Tensor
     counts: Tensor
+    samples: Tensor  # The number that were scored, and of those with an object.
 
     def __init__(self, protocol: str | Protocol, **options: Any) -> None:
         super().__init__(**options)
@@ -39,11 +47,18 @@ class ObjectDiscovery(Metric):
         self.protocol = PROTOCOLS[protocol] if isinstance(protocol, str) else protocol
         for name in ("sums", "counts"):
             self.add_state(name, torch.zeros(len(self.protocol.scores), dtype=torch.int64), "sum")
+        self.add_state("samples", torch.zeros(2, dtype=torch.int64), "sum")
+        # A MetricCollection updates only one of the metrics whose states agree after the first
+        # batch. This state keeps different protocols apart.
+        digest = hashlib.sha256(repr(self.protocol).encode()).digest()
+        self.add_state("rules", torch.tensor(list(digest[:8])), "max")
 
     def _tables(self, field: str, truth: Truth, slots: Tensor, count: int) -> Iterator[Array]:
         """For each sample that has any, the tables of its scored frames: T,2,rows,slots."""
         ids, ignore = truth.ids[field], truth.ignore
         if self.protocol.void is not None:
+            # In a narrow type, a void of -1 would match 255.
+            ids = ids if ids.is_floating_point() else ids.long()
             void = ids == self.protocol.void
             ids, ignore = ids * ~void, void if ignore is None else void | ignore
         true, predicted = (mask.flatten(2).flatten(0, 1) for mask in (ids, slots))
@@ -70,11 +85,18 @@ class ObjectDiscovery(Metric):
             found = [fraction(protocol, name, table) for table in items]
             totals.append([sum(round(a * _UNIT) for a, _ in found), sum(b for _, b in found)])
         sums, counts = torch.tensor(totals, device=self.sums.device).T
-        self.sums += sums
-        self.counts += counts
+        videos = tables[field_of(protocol, protocol.scores[0])]
+        samples = [len(videos), sum(bool(video[:, :, 1:].any()) for video in videos)]
+        # Not in place, which fails on states that were reset in inference mode.
+        self.sums, self.counts = self.sums + sums, self.counts + counts
+        self.samples = self.samples + self.samples.new_tensor(samples)
 
     def compute(self) -> dict[str, Tensor]:
         """Each score, from 0 to 1, over all ranks. ARI may be negative."""
+        scored, with_objects = self.samples.tolist()
+        if scored and not with_objects:
+            field = field_of(self.protocol, self.protocol.scores[0])
+            warnings.warn(_NO_OBJECTS.format(scored, field), stacklevel=3)
         dtype = torch.float32 if self.sums.is_mps else torch.float64
         found, rows = {}, zip(self.sums.tolist(), self.counts.tolist(), strict=True)
         for name, (total, count) in zip(self.protocol.scores, rows, strict=True):

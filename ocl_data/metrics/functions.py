@@ -13,13 +13,14 @@ from torch import Tensor
 
 from ocl_data.errors import ConfigError
 from ocl_data.metrics import scores
-from ocl_data.metrics.masks import contingency, numbered
+from ocl_data.metrics.masks import as_tensor, contingency, numbered
 from ocl_data.types import Array
 
 
 def _tables(truth: Tensor, predicted: Tensor, ignore: Tensor | None, per_frame: bool) -> Array:
     """B,rows,columns or B,T,rows,columns."""
-    given = [truth, predicted, *([] if ignore is None else [ignore])]
+    truth, predicted = as_tensor(truth), as_tensor(predicted)
+    given = [truth, predicted, *([] if ignore is None else [as_tensor(ignore)])]
     shapes = [tuple(mask.shape) for mask in given]
     if len(set(shapes)) > 1 or truth.ndim not in ((4,) if per_frame else (3, 4)):
         raise ConfigError(
@@ -27,7 +28,12 @@ def _tables(truth: Tensor, predicted: Tensor, ignore: Tensor | None, per_frame: 
             f"{'B,T,H,W' if per_frame else 'B,H,W or B,T,H,W'}. `slots_to_ids` makes ids of "
             "the right size from slot masks."
         )
-    true, slots, *ignored = (torch.as_tensor(mask).flatten(-2).flatten(0, -2) for mask in given)
+    if truth.ndim == 4 and torch.bool in (truth.dtype, predicted.dtype):
+        raise ConfigError(
+            f"Boolean masks {shapes[0]} look like a plane per object, and would be scored as the "
+            "frames of a video. `planes_to_ids` makes ids of planes. For a video, give `.long()`."
+        )
+    true, slots, *ignored = (mask.flatten(-2).flatten(0, -2) for mask in given)
     counted = contingency(
         *numbered(true, "`truth`"),
         *numbered(slots.to(true.device), "`predicted`"),

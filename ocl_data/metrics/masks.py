@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, require_choice
 from ocl_data.types import Array
 
 _CPU_VALUES = 1 << 20  # Enlarged at once. More would not stay in the processor's cache.
 _DEVICE_VALUES = 1 << 26
 _DENSE_IDS = 1 << 10  # Larger ids are numbered anew, as a table has a row for every id.
+
+
+def as_tensor(masks: Tensor | Array) -> Tensor:
+    """Also of a mirrored array, which torch cannot view."""
+    return masks if isinstance(masks, Tensor) else torch.tensor(np.ascontiguousarray(masks))
 
 
 def _first_best(planes: Tensor) -> Tensor:
@@ -30,6 +36,8 @@ def slots_to_ids(slots: Tensor, size: Sequence[int], upsample: str = "bilinear")
     The masks are enlarged first, in float32, by "bilinear" or "nearest-exact". Of equal slots, the
     first wins. The result is uint8, or int32 for more than 255 slots.
     """
+    require_choice("upsample", upsample, ("bilinear", "nearest-exact"))
+    slots = as_tensor(slots)
     if slots.ndim < 3 or 0 in slots.shape[-3:]:
         raise ConfigError(f"Slot masks are ...,K,h,w, but these are {tuple(slots.shape)}.")
     if slots.is_floating_point() and not slots.isfinite().all():
@@ -52,6 +60,14 @@ def planes_to_ids(planes: Tensor) -> tuple[Tensor, Tensor]:
 
     Plane j gets the id j + 1, and a pixel in no plane gets 0. The last plane keeps an overlap.
     """
+    planes = as_tensor(planes)
+    if planes.ndim < 3 or planes.shape[-1] == 1 < planes.shape[-2]:
+        raise ConfigError(
+            f"Planes are ...,K,H,W, but these are {tuple(planes.shape)}. Of stored masks, which "
+            "end in an axis of 1, give `masks[..., 0]`."
+        )
+    if planes.is_floating_point() and planes.frac().any():
+        raise ConfigError("These planes are soft masks. `slots_to_ids` makes ids of those.")
     ids = planes.new_zeros((*planes.shape[:-3], *planes.shape[-2:]), dtype=torch.int32)
     overlap = torch.zeros_like(ids, dtype=torch.bool)
     for number, plane in enumerate((planes != 0).unbind(-3), 1):

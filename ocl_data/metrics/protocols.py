@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from types import MappingProxyType
 from typing import Literal
 
@@ -31,7 +32,8 @@ class Protocol:
         ignored_as: "left_out" counts ignored pixels nowhere. With "no_segment" they enlarge the
             slots that cover them. With "background" they are that, in a slot of their own.
         never_ignore: The scores that pay no heed to `ignore`.
-        background_in: The scores for which the background is a segment like an object.
+        background_in: The scores for which the background is a segment like an object. An `ari`
+            that is not among them leaves the background out.
         without_objects: What `fg_ari` does with a sample without objects: "skip" it, or count
             "one". A sample whose objects are all ignored counts as 1 either way.
         fewest_segments: `ari` skips a sample with fewer.
@@ -67,6 +69,8 @@ class Protocol:
             raise ConfigError(f"`scores` is empty. Name some of {list(_SCORES)}.")
         if not self.video and any(name.startswith(PER_FRAME) for name in self.scores):
             raise ConfigError(f"The scores `{PER_FRAME}...` are of frames. Set `video` to true.")
+        if self.void is not None and not isinstance(self.void, Integral):
+            raise ConfigError(f"`void` is one id, such as 255, not {self.void!r}.")
         require_positive(size=self.size, fewest_segments=self.fewest_segments)
         require_choice("upsample", self.upsample, ("bilinear", "nearest-exact"))
         require_choice("ignored_as", self.ignored_as, ("left_out", "no_segment", "background"))

@@ -1,10 +1,13 @@
 import json
+import warnings
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchmetrics import MetricCollection
 
 import ocl_data
 from ocl_data import metrics
@@ -112,3 +115,62 @@ def test_unknown_names_get_a_suggestion():
         ObjectDiscovery("spot-coco")
     with pytest.raises(ConfigError, match="Did you mean 'fg_ari'"):
         Protocol(("fgari",))
+
+
+IDS = torch.tensor([[[1, 1], [2, 255]]], dtype=torch.uint8)
+SLOTS = torch.tensor([[[[1.0, 0], [0, 0]], [[0, 1], [1, 1]]]])
+FULL, EMPTY = ({"slots": SLOTS, "instance_mask": ids} for ids in (IDS, IDS * 0))
+
+
+def test_a_collection_keeps_apart_protocols_that_agree_on_the_first_batch():
+    protocols = {"a": Protocol(), "b": Protocol(without_objects="one"), "c": Protocol()}
+    collection = MetricCollection({name: ObjectDiscovery(p) for name, p in protocols.items()})
+    for batch in (FULL, EMPTY, EMPTY):
+        collection.update(SLOTS, batch)
+    found = collection.compute()
+    assert found["a_fg_ari"] != found["b_fg_ari"]
+    for name, protocol in protocols.items():
+        assert found[f"{name}_fg_ari"] == scored(protocol, [FULL, EMPTY, EMPTY])["fg_ari"]
+
+
+def test_it_goes_on_after_a_reset_in_inference_mode():
+    metric = ObjectDiscovery(Protocol())
+    with torch.inference_mode():
+        metric.update(SLOTS, EMPTY)
+        metric.reset()
+    metric.update(SLOTS, FULL)
+    assert metric(SLOTS, FULL) == metric.compute() == scored(Protocol(), [FULL])
+
+
+def test_a_run_without_any_object_gets_a_warning():
+    with pytest.warns(UserWarning, match="None of the 2 scored samples.*--fill-boxes"):
+        scored(Protocol(without_objects="one"), [EMPTY, EMPTY])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scored(Protocol(), [EMPTY, FULL, EMPTY])
+
+
+def test_void_is_compared_as_a_number():
+    assert scored(Protocol(void=-1), [FULL]) == scored(Protocol(), [FULL])
+    wide = FULL | {"instance_mask": IDS.numpy().astype(np.uint16)}
+    assert scored(Protocol(void=255), [wide]) == scored(Protocol(void=255), [FULL])
+    with pytest.raises(ConfigError, match="`void` is one id"):
+        Protocol(void=[254, 255])
+
+
+def test_ids_planes_and_soft_masks_are_not_taken_for_each_other():
+    with pytest.raises(ConfigError, match="look like ids"):
+        scored(Protocol(), [FULL | {"slots": IDS[:, None]}])
+    with pytest.raises(ConfigError, match="look like a plane per object"):
+        metrics.fg_ari(SLOTS.bool(), SLOTS.bool())
+    with pytest.raises(ConfigError, match="are soft masks"):
+        metrics.planes_to_ids(SLOTS.softmax(1))
+    with pytest.raises(ConfigError, match="end in an axis of 1"):
+        metrics.planes_to_ids(SLOTS[..., None])
+
+
+def test_the_functions_take_mirrored_arrays():
+    truth, slots = IDS.numpy()[..., ::-1], SLOTS.numpy()[..., ::-1]
+    predicted = metrics.slots_to_ids(slots, (2, 2))
+    assert metrics.planes_to_ids(slots)[0].equal(predicted + 1)
+    assert metrics.mbo(truth, predicted) == metrics.mbo(IDS, SLOTS.argmax(1))

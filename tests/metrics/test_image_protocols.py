@@ -20,7 +20,7 @@ from tests.support.data import assert_same, cli, convert, keys, make_tar, pictur
 
 NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
 ON_COCO = ["spot_coco", "dinosaur_coco_320", "videosaur_coco", "slotdiffusion_coco"]
-PLANES = "dataset.eval_transforms.masks.transform.planes"
+PLANES = "evaluation.planes"
 
 
 def load(recipe, *overrides, dataset="coco", **shards):

@@ -3,6 +3,7 @@
 defaults:
   - imagenet@train_transforms.pixels
   - imagenet@eval_transforms.pixels
+  - planes
   - _self_
 
 image_size: 224
@@ -20,7 +21,7 @@ eval_transforms:
       grid:
         _target_: ocl_data.preprocessing.MaskGrid
         size: ${dataset.mask_size}
-      planes: null
+      planes: ${evaluation.planes}
   pixels:
     transforms:
       image: {crop: center}

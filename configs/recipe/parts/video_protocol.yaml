@@ -1,9 +1,11 @@
 # @package _global_
 # What the recipes of VideoSAUR and SlotContrast share.
+defaults:
+  - planes  # The papers have 11 for MOVi-C, 24 for E, and 25 for YouTube-VIS.
+  - _self_
+
 clips:
   n_frames: 4  # In training. Starts are multiples of it.
-evaluation:
-  planes: null  # A number adds `segmentation_planes`: 11 for MOVi-C, 24 for E, 25 for YouTube-VIS.
 
 dataset:
   use_autopadding: true
