@@ -69,7 +69,11 @@ def score(
     if not found:
         reasons = {reason: name for name, reason in reversed(unfit.items())}
         listed = "".join(f"\n  {name}: {reason}" for reason, name in reversed(reasons.items()))
-        raise ConfigError(f"No protocol fits these predictions and this split.{listed}")
+        kind = "videos, T,K,h,w" if predictions.of_videos else "images, K,h,w"
+        raise ConfigError(
+            "No protocol fits these predictions and this split. By their number of axes, they are "
+            f"of {kind}.{listed}"
+        )
     return {
         "protocols": found,
         "unfit": unfit,

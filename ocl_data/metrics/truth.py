@@ -69,7 +69,7 @@ def _check_slots(slots: Tensor, mask: Tensor) -> None:
         height == width and slots.shape[-2] != slots.shape[-1]
     ):
         advice = f"h,w must have the proportions of {height}x{width}, and K comes before them."
-    elif not slots.is_floating_point() and slots.shape[-3] == 1 and (slots > 1).any():
+    elif slots.shape[-3] == 1 and (slots >= 2).any():
         advice = "These look like ids. Give a mask for each slot, from before the argmax."
     else:
         return

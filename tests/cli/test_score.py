@@ -53,6 +53,7 @@ def test_clips_take_their_frames_from_whole_videos(tmp_path, tracks):
         (lambda slots: {"a": slots[:9], "b": slots}, "has 9 frames, but the protocol scores"),
         (lambda slots: {"a": slots[0, 0]}, "has the shape (8, 8)"),
         (lambda slots: {"a": slots.transpose(0, 2, 3, 1), "b": slots}, "K comes before"),
+        (lambda slots: {"a": slots.argmax(1)[:, None] + 1}, "These look like ids"),
         (lambda slots: {"a": np.array([{}])}, "not a NumPy file of numbers"),
     ],
 )
@@ -60,3 +61,8 @@ def test_bad_predictions_are_named(tmp_path, tracks, saved, message):
     np.savez(path := tmp_path / "slots.npz", **saved(tracks))
     arguments = path, "dataset=ytvis2021", QUICK, "--protocol", "videosaur_ytvis"
     assert message in cli("score", *arguments, ok=False).output
+
+
+def test_it_says_how_it_read_predictions_that_fit_nothing(tmp_path, tracks):
+    np.savez(path := tmp_path / "slots.npz", a=tracks.argmax(1))
+    assert "they are of images" in cli("score", path, "dataset=ytvis2021", QUICK, ok=False).output

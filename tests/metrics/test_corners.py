@@ -11,6 +11,7 @@ import torch
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery, planes_to_ids
 
 NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
+pytestmark = pytest.mark.filterwarnings("ignore:None of the .* scored samples")
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from ocl_data.metrics import PROTOCOLS, ObjectDiscovery
 from tests.support.data import assert_same, cli, convert, keys, make_tar, picture
 
 NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
+pytestmark = pytest.mark.filterwarnings("ignore:None of the .* scored samples")
 ON_COCO = ["spot_coco", "dinosaur_coco_320", "videosaur_coco", "slotdiffusion_coco"]
 PLANES = "evaluation.planes"
 
