@@ -57,9 +57,7 @@ def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **h
         batch = np.ones((BATCH, 3, 224, 224), np.float32)
         start = time.perf_counter()
         normalise = NormalizeImage(*peers.IMAGENET)
-        prepare = PrepareImage(
-            224, crop="center", normalize=False, **{"interpolation": "bicubic"} | how
-        )
+        prepare = PrepareImage(224, crop="center", normalize=False, **how)
         for number in range(count // WORKERS):
             normalise.into(prepare(decode(files[number % len(files)])), batch[number % BATCH])
         rates.put(count // WORKERS / (time.perf_counter() - start))
@@ -86,7 +84,7 @@ def movi_limit(dataset: Dataset) -> float:
     def decode(data: bytes) -> Array:
         return np.frombuffer(deflate.gzip_decompress(data), np.uint8).reshape(128, 128, 3)
 
-    return _limit(decode, files, 9 * dataset.count)
+    return _limit(decode, files, 9 * dataset.count, interpolation="bicubic")
 
 
 @dataclass
@@ -127,7 +125,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             peers.images("image.jpg", coco_chain),
             peers.images("image.jpg", coco_fast, decode_as_we_do),
             coco_chain,
-            functools.partial(coco_limit, flip=True),
+            functools.partial(coco_limit, interpolation="bicubic", flip=True),
             flips=True,
             more={
                 "ocl_data, resized column": lambda: ours(
