@@ -67,7 +67,7 @@ def _run(
             continue
         for file in {file.url: file for file in conversion.missing()}.values():
             size = size_text(file.size) if file.size else "size not published"
-            action = "fetch by hand" if file.login or not conversion.raw.online else "fetch"
+            action = "fetch by hand" if file.manual or not conversion.raw.online else "fetch"
             click.echo(redact(f"{action} {conversion.raw.url(file.url)} ({size})"))
         for split in conversion.splits:
             for url in conversion.source.streams(conversion.raw, split):

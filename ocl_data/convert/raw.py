@@ -30,6 +30,7 @@ class Download:
         optional: The dataset can be converted without it.
         keep: For a gzipped tar, patterns of the files to unpack.
         login: Where to get a file that cannot be fetched without an account.
+        by_hand: Where to get a file that needs no account, but that a program cannot fetch.
     """
 
     url: str
@@ -41,10 +42,16 @@ class Download:
     optional: bool = False
     keep: tuple[str, ...] = ("*",)
     login: str = ""
+    by_hand: str = ""
 
     @property
     def name(self) -> str:
         return urls.name(self.url)
+
+    @property
+    def manual(self) -> bool:
+        """Whether the user has to fetch it."""
+        return bool(self.login or self.by_hand)
 
 
 @dataclass(frozen=True)
@@ -99,13 +106,13 @@ class Raw:
         """What to fetch. Optional files are left out if the user has unpacked any archive."""
         wanted = list(dict.fromkeys(files))
         extras = self.online and not any(map(self.unpacked, wanted))
-        return [file for file in wanted if not self.has(file) and (extras or not file.optional)]
+        absent = (file for file in wanted if not self.has(file))
+        return [file for file in absent if not file.optional or (extras and not file.manual)]
 
     def fetch(self, files: Iterable[Download]) -> None:
         wanted = list({file.url: file for file in files}.values())
-        for file in wanted:
-            if file.login or not self.online:
-                raise self.absent(file)
+        if blocked := [file for file in wanted if file.manual or not self.online]:
+            raise self.absent(*blocked)
         sizes = {file: self._size(file) for file in wanted}
         parts = (download.partial_path(self.root / file.name) for file in wanted)
         begun = sum(part.stat().st_size for part in parts if part.exists())
@@ -142,16 +149,21 @@ class Raw:
             return None
         return found
 
-    def absent(self, file: Download) -> NotFoundError:
+    def absent(self, *files: Download) -> NotFoundError:
+        """The error for missing files, with a line for each."""
+        return NotFoundError("\n".join(map(self._absence, files)))
+
+    def _absence(self, file: Download) -> str:
         unpacked = f" nor {Path(file.into, file.provides)}" if file.provides else ""
+        why = "It needs a login" if file.login else "It must be downloaded by hand"
         remedy = (
-            f"It needs a login: get {file.name} at {file.login} and put it in that folder"
-            if file.login
+            f"{why}: get it at {file.login or file.by_hand} and save it as {self.root / file.name}"
+            if file.manual
             else f"Put it there from {file.url}, run without --no-download and --partial, or "
             "choose other --splits"
         )
         word = "neither" if unpacked else "no"
-        return NotFoundError(f"{self.root} has {word} {file.name}{unpacked}. {remedy}.")
+        return f"{self.root} has {word} {file.name}{unpacked}. {remedy}."
 
     def path(self, file: Download) -> Path:
         """The file itself, checked against its published size and checksum."""
