@@ -10,8 +10,9 @@ from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import LIMIT, example, main
 from ocl_data.convert import registry
-from ocl_data.convert.conversion import prepare
+from ocl_data.convert.conversion import Conversion, prepare
 from ocl_data.convert.executors import Executor, available_cores
+from ocl_data.errors import StorageError
 from ocl_data.storage.urls import redact
 
 WORKERS = click.option(
@@ -54,25 +55,45 @@ def _run(
     where["download"] = not given.pop("no_download")
     where["choices"] = {k: v for k in _PICTURE_OPTIONS if (v := given.pop(k, None)) is not None}
     executor = Executor(available_cores() if workers is None else workers, scheduler)
+    unconverted: dict[str, list[str]] = {}  # The splits that each problem stops.
+    any_converted = False
     for conversion in prepare(name, given, **where):
         for line in conversion.source.describe(conversion.raw):
             click.echo(click.format_filename(line))
-        if not dry_run:
-            for folder, made in conversion.run(executor, **how):
-                size = size_text(sum(shard.size for shard in made.base.shards))
-                shards = len(made.base.shards)
-                click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
-            for line in conversion.conclusion():
-                click.echo(redact(click.format_filename(line)))
+        if dry_run:
+            _print_plan(conversion)
             continue
-        for file in {file.url: file for file in conversion.missing()}.values():
-            size = size_text(file.size) if file.size else "size not published"
-            action = "fetch by hand" if file.manual or not conversion.raw.online else "fetch"
-            click.echo(redact(f"{action} {conversion.raw.url(file.url)} ({size})"))
-        for split in conversion.splits:
-            for url in conversion.source.streams(conversion.raw, split):
-                click.echo(redact(f"read {url}"))
-            click.echo(redact(f"write {conversion.folder(split)}"))
+        ready, problems = conversion.fetch()
+        for split, problem in problems.items():
+            unconverted.setdefault(problem, []).append(f"{ready.source.name} {split}".strip())
+        if ready.splits:
+            _convert(ready, executor, how)
+            any_converted = True
+    if unconverted:
+        parts = [f"Not converted: {', '.join(s)}.\n{why}" for why, s in unconverted.items()]
+        rest = "The other splits are converted and are kept when you run the command again."
+        raise StorageError("\n\n".join(parts + [rest] * any_converted))
+
+
+def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) -> None:
+    for folder, made in conversion.run(executor, **how):
+        size = size_text(sum(shard.size for shard in made.base.shards))
+        shards = len(made.base.shards)
+        click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
+    for line in conversion.conclusion():
+        click.echo(redact(click.format_filename(line)))
+
+
+def _print_plan(conversion: Conversion) -> None:
+    raw = conversion.raw
+    for file in {file.url: file for file in conversion.missing()}.values():
+        size = size_text(file.size) if file.size else "size not published"
+        action = "fetch by hand" if file.manual or not raw.online else "fetch"
+        click.echo(redact(f"{action} {' or '.join(raw.addresses(file))} ({size})"))
+    for split in conversion.splits:
+        for url in conversion.source.streams(raw, split):
+            click.echo(redact(f"read {url}"))
+        click.echo(redact(f"write {conversion.folder(split)}"))
 
 
 def _source_option(source: type, field: dataclasses.Field[Any]) -> click.Option:

@@ -14,7 +14,7 @@ import xxhash
 from ocl_data.convert import notes, registry
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.output import Output
-from ocl_data.convert.raw import Download, Raw
+from ocl_data.convert.raw import FETCH_ERRORS, Download, Raw
 from ocl_data.convert.runner import Job, run_job
 from ocl_data.convert.source import Source, choose
 from ocl_data.errors import ConfigError, DataError, NotFoundError
@@ -48,6 +48,7 @@ class Conversion:
     splits: Sequence[str]
     raw: Raw
     prefix: str
+    fetched: bool = False
 
     def folder(self, split: str) -> str:
         return urls.join(self.prefix, *filter(None, (self.source.folder, split)))
@@ -56,11 +57,27 @@ class Conversion:
         needed = (file for split in self.splits for file in self.source.downloads(split))
         return self.raw.missing(needed)
 
+    def fetch(self) -> tuple["Conversion", dict[str, str]]:
+        """The conversion of the splits whose files could be had, and why each other's could not."""
+        raw, missing, problems = self.raw, self.missing(), {}
+        for split in self.splits:
+            needed = self.source.downloads(split)
+            try:
+                raw.fetch(file for file in missing if file in needed and not raw.has(file))
+                for file in needed:
+                    if raw.packed(file) and not raw.unpacked(file):
+                        raw.path(file)  # Checks it.
+            except FETCH_ERRORS as error:
+                problems[split] = str(error)
+        ready = [split for split in self.splits if split not in problems]
+        return dataclasses.replace(self, splits=ready, fetched=True), problems
+
     def run(
         self, executor: Executor, samples_per_shard: int | None = None, overwrite: bool = False
     ) -> Iterator[tuple[str, Manifest]]:
         """Convert, and give each split's folder and manifest as it is finished."""
-        self.raw.fetch(self.missing())
+        if not self.fetched:
+            self.raw.fetch(self.missing())
         for job in self.source.jobs(self.raw, self.splits):
             if samples_per_shard is not None:
                 job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
@@ -124,6 +141,7 @@ def prepare(
 ) -> list[Conversion]:
     """The conversions that `ocl-data convert NAME` runs. Nothing is fetched or written yet."""
     found, prefix = [], urls.normalise(out or default_prefix())
+    failed: dict[str, str] = {}  # Shared, so that a dead address costs its time once.
     for kind in registry.find(name):
         own = {field.name for field in dataclasses.fields(kind)}
         source = kind(**{k: v for k, v in (options or {}).items() if k in own})
@@ -136,6 +154,7 @@ def prepare(
             raise ConfigError("--out lies among the files of --raw. Choose a folder outside.")
         official = bool(source.folder) and not partial
         files = Raw(root, mirror, download, partial, Store(), raw, choices or {}, official)
+        files = dataclasses.replace(files, failed=failed)
         is_named = {source.name, *source.aliases} & set(name.lower().split("+"))
         if not is_named and (lacking := source.lacking(files)):
             log.warning("%s is not converted, since %s has no %s.", source.name, root, lacking)

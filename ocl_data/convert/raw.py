@@ -2,18 +2,20 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ocl_data.convert.files import Files, unpack, wrong_format
 from ocl_data.convert.masks import MaskReader
-from ocl_data.errors import DataError, NotFoundError, StorageError
+from ocl_data.errors import ConfigError, DataError, NotFoundError, StorageError
 from ocl_data.storage import Store, download, urls
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
+FETCH_ERRORS = DataError, NotFoundError, StorageError
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Download:
         keep: For a gzipped tar, patterns of the files to unpack.
         login: Where to get a file that cannot be fetched without an account.
         by_hand: Where to get a file that needs no account, but that a program cannot fetch.
+        copies: Further addresses, tried in turn if `url` fails. They need an official checksum.
     """
 
     url: str
@@ -43,6 +46,13 @@ class Download:
     keep: tuple[str, ...] = ("*",)
     login: str = ""
     by_hand: str = ""
+    copies: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.copies, str):
+            object.__setattr__(self, "copies", (self.copies,))
+        if self.copies and not (self.checksum and self.official):
+            raise ConfigError(f"{self.name} has `copies`, so it needs an official `checksum`.")
 
     @property
     def name(self) -> str:
@@ -68,6 +78,7 @@ class Raw:
     official: bool = False  # A whole published dataset, whose files need no second look.
     found: dict[str, Any] = field(default_factory=dict)  # For a source to keep what it has read.
     _checked: set[Path] = field(default_factory=set)
+    failed: dict[str, str] = field(default_factory=dict)  # Why each address is not tried again.
 
     @property
     def online(self) -> bool:
@@ -88,6 +99,10 @@ class Raw:
         if self.mirror is None:
             return official
         return urls.join(urls.normalise(self.mirror), urlsplit(official).path.lstrip("/"))
+
+    def addresses(self, file: Download) -> list[str]:
+        """In the order in which they are tried. With a mirror, no other host is contacted."""
+        return [file.url, *file.copies] if self.mirror is None else [self.url(file.url)]
 
     def unpacked(self, file: Download) -> Path | None:
         stem = file.name.partition(".")[0]
@@ -118,19 +133,38 @@ class Raw:
         begun = sum(part.stat().st_size for part in parts if part.exists())
         download.check_free_disk(self.root, sum(filter(None, sizes.values())) - begun)
         for file in (file for file, size in sizes.items() if size is not None):
-            url, path = self.url(file.url), self.root / file.name
-            log.info("Downloading %s", urls.redact(url))
-            mismatch = functools.partial(self._download_mismatch, file)
-            download.download(self.store, url, path, mismatch)
-            self._checked.add(path)
+            self._in_turn(file, functools.partial(self._download, file))
+
+    def _in_turn(self, file: Download, action: Callable[[str], T]) -> T:
+        """Run `action` on the first of a file's addresses for which it works."""
+        addresses = self.addresses(file)
+        for url in (url for url in addresses if url not in self.failed):
+            try:
+                return action(url)
+            except FETCH_ERRORS as error:
+                self.failed[url] = str(error)
+                if url != addresses[-1]:
+                    log.warning("Trying the next address of %s. %s", file.name, error)
+        remedy = (
+            f"Run again later, name another host with --mirror, or get {file.name} elsewhere and "
+            f"save it as {self.root / file.name}."
+        )
+        raise StorageError("\n".join([*(self.failed[url] for url in addresses), remedy]))
+
+    def _download(self, file: Download, url: str) -> None:
+        log.info("Downloading %s", urls.redact(url))
+        path, mismatch = self.root / file.name, functools.partial(self._download_mismatch, file)
+        size = file.size if file.official and not self.partial else None
+        download.download(self.store, url, path, mismatch, size)
+        self._checked.add(path)
 
     def _size(self, file: Download) -> int | None:
         """None for an optional file that the server does not have."""
         if file.size is not None and not self.partial:
             return file.size
         try:
-            return self.store.stat(self.url(file.url))[0] or 0
-        except (NotFoundError, StorageError) as error:
+            return self._in_turn(file, functools.partial(download.probe, self.store))[0] or 0
+        except StorageError as error:
             if not file.optional:
                 raise
             log.warning("Going without the optional %s: %s", file.name, error)

@@ -2,12 +2,14 @@
 
 import hashlib
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ocl_data.errors import DataError, StorageError
 from ocl_data.progress import progress_bar
 from ocl_data.storage import local, urls
+from ocl_data.storage.retry import retrying, timeout
 from ocl_data.storage.store import Store
 
 
@@ -46,14 +48,49 @@ def mismatch(path: Path, size: int | None, checksum: str | None) -> str | None:
     return None
 
 
-def download(store: Store, url: str, path: Path, problem: Callable[[Path], str | None]) -> None:
+def probe(store: Store, url: str) -> tuple[int | None, str]:
+    """As `Store.stat`, but a web server is given up after two timeouts and not after all tries."""
+    if not urls.is_http(url):
+        return store.stat(url)
+    patience = 2 * timeout()
+    deadline = time.monotonic() + patience
+
+    def ask() -> tuple[int | None, str]:
+        try:
+            chunk = store.client(url).read_and_wait(url, 0, 1)
+        except Exception as error:
+            if time.monotonic() < deadline:
+                raise
+            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+            raise StorageError(
+                f"{urls.redact(url)}: gave up after {patience:g} s ({urls.redact(cause)}). For a "
+                "slow server, raise OCL_DATA_TIMEOUT."
+            ) from None
+        return chunk.total, chunk.stamp
+
+    return retrying(url, ask)
+
+
+def download(
+    store: Store,
+    url: str,
+    path: Path,
+    problem: Callable[[Path], str | None],
+    published_size: int | None = None,
+) -> None:
     """Fetch `url` to `path`, resuming an earlier try. `problem` says what is wrong with a file."""
     partial, stamp_path = partial_path(path), path.with_name(f"{path.name}.stamp")
     path.parent.mkdir(parents=True, exist_ok=True)
     with local.locked(path.parent):
         if path.exists():  # Another conversion fetched it while we waited.
             return
-        size, stamp = store.stat(url)
+        size, stamp = probe(store, url)
+        if size is not None and published_size not in (None, size):
+            # Refused at once, so that an error page does not replace another address's part.
+            raise DataError(
+                f"{urls.redact(url)} is not the published file: it has {size:,} bytes instead of "
+                f"{published_size:,}. For an excerpt, pass --partial."
+            )
         start = partial.stat().st_size if partial.exists() else 0
         changed_on_server = stamp_path.exists() and stamp_path.read_text() != f"{size} {stamp}"
         if changed_on_server or (size is not None and start > size):
