@@ -1,4 +1,5 @@
 # CATER with masks, as videos.
+# Recipes: basic, savi_cater
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # The CATER videos with up to six slots in use.
+# Recipes: basic, savi_cater
 defaults:
   - cater
   - _self_

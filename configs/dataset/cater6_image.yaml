@@ -1,4 +1,5 @@
 # Frames of cater6.
+# Recipes: basic, basic_image, slot_attention_cater
 defaults:
   - cater6
   - parts/cater_frames@_here_

@@ -1,4 +1,5 @@
 # CLEVR with masks.
+# Recipes: basic, basic_image, slot_attention_clevr, slate_clevr, slot_masking_clevr
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # The CLEVR scenes with up to five objects, which OCLF calls clevr6.
+# Recipes: basic, basic_image, slot_attention_clevr, slate_clevr, slot_masking_clevr, occluded_slot_attention_clevr
 defaults:
   - clevr
   - _self_

@@ -1,4 +1,5 @@
 # COCO20k, for validation only.
+# Recipes: basic_coco, basic_image, dinosaur_coco, dinosaur_coco_randcrop, dinosaur_coco_origres, dinosaur_coco_imagenet_vit, slot_attention_coco, slate_coco, clip_coco, feature_reconstruction_coco, feature_reconstruction_coco_resnet, image_reconstruction_coco
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # COCO 2017 with panoptic segments. Its test images have no public labels.
+# Recipes: basic_image, ocb_coco, ctrlo_coco_panoptic
 defaults:
   - base
   - _self_

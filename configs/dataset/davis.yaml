@@ -1,4 +1,5 @@
 # DAVIS 2017 at 480p.
+# Recipes: basic_davis
 defaults:
   - base
   - parts/video@_here_

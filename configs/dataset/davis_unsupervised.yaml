@@ -1,4 +1,5 @@
 # DAVIS 2017 at 480p with the masks of its unsupervised task.
+# Recipes: basic_davis
 defaults:
   - davis
   - _self_

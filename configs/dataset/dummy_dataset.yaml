@@ -1,4 +1,5 @@
 # Random data. Set `batch_size`, and add entries to `data_shapes` and `data_types`.
+# Recipes: none
 _target_: ocl_data.datasets.DummyDataModule
 _convert_: all
 

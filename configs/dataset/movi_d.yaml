@@ -1,4 +1,5 @@
 # MOVi-D at 128x128, as videos. Its test split is the validation split.
+# Recipes: basic
 defaults:
   - base
   - parts/movi@_here_

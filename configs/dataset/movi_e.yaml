@@ -1,4 +1,5 @@
 # MOVi-E at 128x128, as videos. Its test split is the validation split.
+# Recipes: basic, videosaur_movi, slotcontrast_movi
 defaults:
   - base
   - parts/movi@_here_

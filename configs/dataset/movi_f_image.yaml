@@ -1,4 +1,5 @@
 # Frames of MOVi-F.
+# Recipes: basic, dinosaur_movi, slot_attention_movi, slot_attention_movi_flow, slate_movi
 defaults:
   - movi_f
   - parts/movi_frames@_here_

@@ -1,4 +1,5 @@
 # Multi-dSprites, coloured on coloured.
+# Recipes: basic, slot_attention_multi_dsprites
 defaults:
   - base
   - _self_

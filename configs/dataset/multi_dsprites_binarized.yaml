@@ -1,4 +1,5 @@
 # Multi-dSprites, black and white.
+# Recipes: basic, slot_attention_multi_dsprites
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # Objects Room.
+# Recipes: basic, basic_image, slot_attention_objects_room
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # Generated coloured shapes with masks.
+# Recipes: basic, basic_image, slot_attention_shapes
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # Tetrominoes.
+# Recipes: basic, basic_image, slot_attention_tetrominoes
 defaults:
   - base
   - _self_

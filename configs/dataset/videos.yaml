@@ -1,4 +1,5 @@
 # Your own videos, from `ocl-data convert videos`. Set train_shards, val_shards and test_shards.
+# Recipes: basic_video
 defaults:
   - base
   - _self_

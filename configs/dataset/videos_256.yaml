@@ -1,4 +1,5 @@
 # As videos, but `video` is the copy that `ocl-data derive SHARDS small reencoded_256` stored.
+# Recipes: basic_video
 defaults:
   - videos
   - _self_

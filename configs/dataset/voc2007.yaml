@@ -1,4 +1,5 @@
 # Pascal VOC 2007 segmentation.
+# Recipes: basic_voc, basic_image, dinosaur_voc, slot_attention_voc, slate_voc
 defaults:
   - base
   - _self_

@@ -1,4 +1,5 @@
 # Pascal VOC 2012 detection.
+# Recipes: basic_image
 defaults:
   - base
   - _self_

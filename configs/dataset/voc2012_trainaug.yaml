@@ -1,4 +1,5 @@
 # Pascal VOC 2012 segmentation, with SBD for training.
+# Recipes: basic_voc, basic_image, dinosaur_voc, slot_attention_voc, slate_voc, spot_voc
 defaults:
   - base
   - _self_

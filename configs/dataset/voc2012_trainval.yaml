@@ -1,4 +1,5 @@
 # Pascal VOC 2012 detection, with train and val together for both.
+# Recipes: basic_image
 defaults:
   - voc2012
   - _self_

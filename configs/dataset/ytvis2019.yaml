@@ -1,4 +1,5 @@
 # YouTube-VIS 2019. Validation is held out from the labelled videos.
+# Recipes: basic_ytvis
 defaults:
   - base
   - parts/video@_here_

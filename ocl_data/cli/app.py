@@ -13,7 +13,7 @@ from ocl_data.errors import ConfigError, OclDataError, require_known, suggest
 from ocl_data.shards import limits
 from ocl_data.storage.store import parse_size
 
-_READ_NO_SAMPLES = ("list", "log", "migrate")
+_READ_NO_SAMPLES = ("datasets", "list", "log", "migrate")
 _PATH_FIXES: dict[type, str] = {
     FileExistsError: "Name a folder, not a file.",
     NotADirectoryError: "A part of this path is a file. Name a folder.",

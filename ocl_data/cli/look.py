@@ -1,4 +1,4 @@
-"""`ocl-data list`, `info`, `preview` and `profile`."""
+"""`ocl-data info`, `preview` and `profile`."""
 
 import json
 import os
@@ -11,9 +11,6 @@ import click
 from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import example, main
-from ocl_data.convert import registry
-from ocl_data.convert.conversion import converted_splits, default_prefix
-from ocl_data.errors import ConfigError
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.summary import summarise
 from ocl_data.shards.view import open_catalog
@@ -40,26 +37,6 @@ def _shape(entry: dict[str, Any]) -> str:
     shape = ["..."] if entry["shape"] is None else entry["shape"]
     sizes = ["?" if size is None else str(size) for size in shape]
     return f"{entry['dtype']}[{', '.join(sizes)}]" if sizes else str(entry["dtype"])
-
-
-@main.command("list", epilog=example("DATASET_PREFIX=outputs ocl-data list"))
-def list_all() -> None:
-    """List datasets and recipes, and what is converted under DATASET_PREFIX."""
-    from ocl_data.config.compose import shipped
-
-    rows, configs = [], shipped("dataset")
-    others = {n: (s.__doc__ or "").strip() for n, s in registry.all_sources().items() if s().folder}
-    for name, text in sorted((others | configs).items()):
-        try:
-            splits = ",".join(converted_splits(registry.find(name)[0](), default_prefix()))
-        except ConfigError:  # A config that needs no shards.
-            splits = ""
-        rows.append([name, splits or "-", text])
-    click.echo(f"Datasets, and the splits converted under {urls.redact(default_prefix())}:")
-    print_table(rows)
-    for title, group in (("Recipes", "recipe"), ("Chains for `ocl-data derive`", "derive")):
-        click.echo(f"\n{title}:")
-        print_table(shipped(group).items())
 
 
 def _print_shards(info: dict[str, Any]) -> None:

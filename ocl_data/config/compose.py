@@ -34,6 +34,13 @@ def shipped(group: str) -> dict[str, str]:
     return {name: comment for name, comment in found.items() if name != "base"}
 
 
+def recipes_for(dataset: str) -> list[str]:
+    """The recipes that a shipped dataset config names in its `# Recipes:` line."""
+    path = Path(CONFIGS, "dataset", f"{dataset}.yaml")
+    line = re.search(r"^# Recipes:(.*)", path.read_text(), re.M) if path.is_file() else None
+    return [name for name in re.findall(r"\w+", line[1]) if name != "none"] if line else []
+
+
 def compose(*overrides: str) -> DictConfig:
     """Inside a Hydra program, its own search path is used, so its own configs are found too."""
     if "dataset=null" in overrides:
