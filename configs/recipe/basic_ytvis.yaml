@@ -1,5 +1,5 @@
 # @package dataset
-# Like basic_davis, with one mask plane per track, for ytvis2019 and ytvis2021.
+# Like basic_davis, with one mask plane per track, for YouTube-VIS and its like.
 defaults:
   - basic_davis
   - _self_

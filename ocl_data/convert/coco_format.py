@@ -16,7 +16,7 @@ from ocl_data.convert.pictures import Annotated, read_picture
 from ocl_data.convert.source import as_key
 from ocl_data.convert.text import read_json
 from ocl_data.errors import DataError
-from ocl_data.types import Sample
+from ocl_data.types import Array, Sample
 
 log = logging.getLogger(__name__)
 METADATA = ("instance_category", "instance_area", "instance_iscrowd", "stuff_category")
@@ -45,6 +45,7 @@ class Annotation(msgspec.Struct, gc=False):
 class Category(msgspec.Struct):
     id: CategoryId
     name: str | None = None
+    type: Any = None  # In EntitySeg, `thing` or `stuff`.
 
 
 class _File(msgspec.Struct):
@@ -66,8 +67,7 @@ def _dtype_for(largest: int) -> type:
     return np.uint8 if largest <= 255 else np.int32 if largest < 1 << 31 else np.int64
 
 
-def _is_outlined(entry: Annotation) -> bool:
-    text = entry.segmentation
+def is_outline(text: msgspec.Raw) -> bool:
     return len(text) > 64 or bool(re.search(rb"\d|counts", bytes(text)))
 
 
@@ -78,6 +78,7 @@ class Annotations:
         self.images: dict[str, Image] = {}
         self.categories: dict[int, str] = {}
         self._by_image: dict[str, dict[str, list[Annotation]]] = {}
+        self._types: dict[str, str] = {}
         self._ids: set[int] = set()
         self.objects = self.outlined = 0
 
@@ -90,6 +91,8 @@ class Annotations:
         self.images = own | self.images
         self.categories |= {category.id: category.name or "" for category in file.categories or ()}
         for category in file.categories or ():
+            if category.type in ("thing", "stuff"):
+                self._types[str(category.id)] = category.type
             if category.name and category.name != (name := self.categories[category.id]):
                 log.warning(
                     "%s: the categories %r and %r both have the id %d, which is taken for %r.",
@@ -111,7 +114,7 @@ class Annotations:
                 kinds.setdefault(prefix, []).append(entry)
                 self._ids.add(entry.category_id)
                 self.objects += 1
-                self.outlined += _is_outlined(entry)
+                self.outlined += is_outline(entry.segmentation)
 
     @property
     def zero_class(self) -> int | None:
@@ -131,10 +134,10 @@ class Annotations:
 
     def labels(self) -> dict[str, dict[str, str]]:
         named = {str(number): name for number, name in self.categories.items()}
-        if self.zero_class is None:
-            return {"instance_category": named}
-        classes = {str(n or self.zero_class): name for n, name in self.categories.items()}
-        return {"instance_category": named, "instance_class": classes}
+        found = {"instance_category": named}
+        if (zero := self.zero_class) is not None:
+            found["instance_class"] = {str(n or zero): name for n, name in self.categories.items()}
+        return found | ({"category_type": self._types} if self._types else {})
 
     def records(self, images: Sequence[Image]) -> list[Record]:
         small = all(0 <= number <= 255 for number in self._ids | set(self.categories))
@@ -167,7 +170,7 @@ class MakeSample:
             where = self.files.where(path)
             objects = _objects(entries, found.size, record.category_dtype, self.fill_boxes, where)
             is_lost |= self.notes_empty and any(
-                (self.fill_boxes or _is_outlined(entry)) and not mask.any()
+                (self.fill_boxes or is_outline(entry.segmentation)) and not mask.any()
                 for entry, mask in zip(entries, objects["mask.npy.gz"], strict=True)
             )
             if (zero := record.zero_class) is not None:
@@ -176,6 +179,17 @@ class MakeSample:
             sample |= {f"{prefix}_{field}": value for field, value in objects.items()}
         sample.pop("stuff_iscrowd", None)
         return sample | {"__origin__": notes.origin(path, found.note, notes.NO_PIXELS * is_lost)}
+
+
+def fill_box(box: Array, mask: Array) -> None:
+    left, top, right, bottom = np.round([*box[:2], *box[:2] + box[2:]]).clip(0).astype(int)
+    mask[top:bottom, left:right] = 1
+
+
+def box_of(mask: Array) -> Array:
+    """The x, y, width and height of a mask that is not empty."""
+    rows, columns = np.nonzero(mask)
+    return np.array([columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1])
 
 
 def _objects(
@@ -194,14 +208,10 @@ def _objects(
             ) from error
         if entry.bbox:
             box[:] = entry.bbox
-            if fill_boxes and not _is_outlined(entry):
-                left, top, right, bottom = (
-                    np.round([*box[:2], *box[:2] + box[2:]]).clip(0).astype(int)
-                )
-                mask[top:bottom, left:right] = 1
+            if fill_boxes and not is_outline(entry.segmentation):
+                fill_box(box, mask)
         elif mask.any():
-            rows, columns = np.nonzero(mask)
-            box[:] = columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1
+            box[:] = box_of(mask)
     areas = [m.sum() if e.area is None else e.area for e, m in zip(entries, masks, strict=True)]
     return {
         "mask.npy.gz": masks[..., None],

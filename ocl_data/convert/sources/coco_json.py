@@ -1,56 +1,18 @@
 """A user's own export in COCO's format."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ocl_data.convert.coco_format import METADATA, Annotations, Image, MakeSample
+from ocl_data.convert.coco_format import METADATA, Annotations, MakeSample
+from ocl_data.convert.export_paths import locate
 from ocl_data.convert.files import Files
 from ocl_data.convert.source import PICTURES, Job, OwnSource, Raw, option
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 
 log = logging.getLogger(__name__)
-
-
-def _tail_in(files: Files, name: str) -> str | None:
-    """The longest end of a path that is a file in `files`."""
-    parts = name.split("/")
-    tails = ("/".join(parts[start:]) for start in range(len(parts)) if parts[start])
-    inside = (files.spelled(tail) for tail in tails if ".." not in tail.split("/"))
-    return next(filter(files.exists, inside), None)
-
-
-def _locate(files: Files, images: Sequence[Image], where: str) -> None:
-    """Make file names relative to `files`. Tools write them as they were on their own machine."""
-    names = [image.file_name.replace("\\", "/").removeprefix("./") for image in images]
-    tails = [_tail_in(files, name) for name in names]
-    plain = [
-        tail is not None and tail.count("/") == name.count("/")
-        for tail, name in zip(tails, names, strict=True)
-    ]
-    owners, some_plain = dict[str, str](), any(plain)
-    for image, name, tail, is_plain in zip(images, names, tails, plain, strict=True):
-        is_absolute = name.startswith("/") or name[1:3] == ":/" or "://" in name
-        if os.path.isabs(name) and Path(name).parent.resolve().is_relative_to(files.root):
-            tail = (
-                Path(name).parent.resolve().relative_to(files.root) / Path(name).name
-            ).as_posix()
-        elif tail is None and is_absolute:
-            raise NotFoundError(
-                f"{where} names the absolute path {image.file_name!r}, and no end of it is a file "
-                f"in {files.root}. Give --images the folder that holds it."
-            )
-        elif tail is None or (some_plain and not (is_plain or is_absolute)):
-            continue  # Reading it says what is wrong.
-        if (other := owners.setdefault(tail, name)) != name:
-            raise DataError(
-                f"{where} names {other!r} and {name!r}, which both come down to {tail} in "
-                f"{files.root}. Give --images a folder that holds both under their own folders."
-            )
-        image.file_name = tail
 
 
 @dataclass(frozen=True)
@@ -63,6 +25,7 @@ class CocoJson(OwnSource):
     annotations: str | None = option(None, "The JSON file.")
     images: str | None = option(None, "The folder or zip that holds the files that it names.")
     fill_boxes: bool = option(False, "An object without an outline fills its box.", added=True)
+    search: bool = option(False, "Find an image by its name in any subfolder.", added=True)
 
     def _read(self, raw: Raw) -> tuple[Path, Files, Annotations]:
         if self.annotations is None or self.images is None:
@@ -75,7 +38,10 @@ class CocoJson(OwnSource):
             found.add(decode_text(path.read_bytes(), str(path)), str(path))
             if not found.images:
                 raise DataError(f"{path} lists no images. Check that it is the right file.")
-            _locate(files, list(found.images.values()), str(path))
+            images = found.images.values()
+            names = locate(files, [i.file_name for i in images], str(path), int(self.search))
+            for image, name in zip(images, names, strict=True):
+                image.file_name = name
         return path, files, raw.found["annotations"]
 
     def describe(self, raw: Raw) -> Iterator[str]:

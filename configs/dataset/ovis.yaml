@@ -1,0 +1,8 @@
+# OVIS. Only its train split is labelled, so there is no evaluation split.
+# Recipes: basic_ytvis
+defaults:
+  - base
+  - parts/video@_here_
+  - _self_
+
+train_shards: ${oc.env:DATASET_PREFIX}/ovis/train
