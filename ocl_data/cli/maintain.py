@@ -159,16 +159,20 @@ def compact(shards: str) -> None:
 @main.command(epilog=example("ocl-data migrate configs", "ocl-data migrate configs --write"))
 @click.argument("path", type=click.Path(path_type=Path))
 @click.option("--write", is_flag=True, help="Apply the changes instead of only showing them.")
-def migrate(path: Path, write: bool) -> None:
+@click.option("--folders", is_flag=True, help="Name split folders, for data that you convert anew.")
+def migrate(path: Path, write: bool, folders: bool) -> None:
     """Rewrite OCLF configs, a file or a folder, for ocl_data."""
     from ocl_data.config.migrate import migrations
 
-    found = migrations(path)
+    looked_at = migrations(path, folders)
+    found = [migration for migration in looked_at if migration.after != migration.before]
     for migration in found:
         click.echo(migration.diff())
         if write:
             migration.write()
     for reason in dict.fromkeys(reason for migration in found for reason in migration.reasons):
         click.echo(f"Why: {reason}", err=True)
+    for left in (left for migration in looked_at for left in migration.left):
+        click.echo(f"Left as it is: {left}", err=True)
     done = "changed" if write else "would change; apply with --write"
     click.echo(f"{len(found)} file(s) {done}." if found else "Nothing to change.", err=True)

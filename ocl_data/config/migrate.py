@@ -12,6 +12,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ocl_data.config.mistakes import unloadable
+from ocl_data.config.oclf_shards import FILES, read_range
 from ocl_data.convert.text import decode_text
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.storage import local
@@ -26,6 +27,7 @@ WHY = {
     "antialias": "torchvision now antialiases by default, which would change OCLF's pixels.",
     "decord": "Video is decoded with PyAV, which needs no decord context.",
     "clevr6": "OCLF's clevr6 keeps up to five objects. That is now clevr5; clevr6 keeps six.",
+    "folders": "Splits that ocl_data converts have other shard numbers, and know their size.",
 }
 
 
@@ -42,6 +44,7 @@ class Migration(NamedTuple):
     after: str
     encoding: str
     reasons: list[str]
+    left: tuple[str, ...] = ()  # What `folders` could not decide, for the user to look at.
 
     def diff(self) -> str:
         lines = self.before.splitlines(), self.after.splitlines()
@@ -76,6 +79,7 @@ class _Editor:
         self.text, self._in_dataset_group, self._own_clevr6 = text, in_dataset_group, own_clevr6
         self._newline = "\r\n" if "\r\n" in text else "\n"
         self._seen: set[int] = set()
+        self.left: list[tuple[int, str]] = []
 
     def _line_end(self, position: int) -> int:
         found = re.compile(r"\r?\n|$").search(self.text, position)
@@ -138,6 +142,38 @@ class _Editor:
         first = start - column + (len(dash) or -len(self._newline))
         yield _Edit(first, stop, lines, "decord")
 
+    def folders(self, node: Node, seen: set[int]) -> Iterator[_Edit]:
+        """Folders for the ranges that are a whole split, and no size where it is that split's."""
+        if isinstance(node, ScalarNode) or id(node) in seen:
+            return
+        seen.add(id(node))
+        for split in ("train", "val", "test"):
+            yield from self._folder(node, split)
+        for child in node.value:
+            yield from self.folders(child[1] if isinstance(node, MappingNode) else child, seen)
+
+    def _folder(self, node: Node, split: str) -> Iterator[_Edit]:
+        shards, size = _entry(node, f"{split}_shards"), _entry(node, f"{split}_size")
+        items = [shards[1]] if shards else []
+        items = items[0].value if items and isinstance(items[0], SequenceNode) else items
+        tars = [item for item in items if isinstance(item, ScalarNode) and ".tar" in item.value]
+        ranges = [read_range(item.value) for item in tars]
+        if problem := next((one.problem for one in ranges if one.problem), None):
+            fix = "Name the folder, and choose a part with `Take` or `Filter`"
+            self.left.append((tars[0].start_mark.line, f"{problem}. {fix}."))
+            return
+        for item in tars:
+            yield from self._replace(item, FILES, "", "folders")
+        if not size or not str(size[1].value).isdecimal():
+            return
+        whole = int(size[1].value) == sum(one.size for one in ranges)
+        if tars and len(tars) == len(items) and whole:
+            yield from self._replace(size[1], re.compile(r"\d+$"), "null", "folders")
+        else:
+            fix = "Check it against the new shards, or set it to null"
+            problem = f"{split}_size is not that of a whole split named beside it"
+            self.left.append((size[0].start_mark.line, f"{problem}. {fix}."))
+
     def defaults(self, root: Node) -> Iterator[_Edit]:
         listed = _entry(root, "defaults")
         if self._own_clevr6 or not listed or not isinstance(listed[1], SequenceNode):
@@ -151,7 +187,7 @@ class _Editor:
                     yield from self._replace(choice, _CLEVR6, "clevr5", "clevr6")
 
 
-def _migrate_file(path: Path, own_clevr6: bool) -> Migration:
+def _migrate_file(path: Path, own_clevr6: bool, folders: bool) -> Migration:
     data = path.read_bytes()
     before = after = decode_text(data, str(path))
     editor = _Editor(before, path.resolve().parent.name == "dataset", own_clevr6)
@@ -160,13 +196,16 @@ def _migrate_file(path: Path, own_clevr6: bool) -> Migration:
     except yaml.YAMLError as error:
         raise DataError(f"{unloadable(str(path), error)} Nothing was changed.") from None
     edits = [edit for root in roots for edit in (*editor.edits(root), *editor.defaults(root))]
+    if folders:  # A set, since an alias gives its anchor's edit again.
+        edits += {edit for root in roots for edit in editor.folders(root, set())}
     for edit in sorted(edits, reverse=True):
         after = after[: edit.start] + edit.text + after[edit.stop :]
     reasons = [text for name, text in WHY.items() if any(edit.reason == name for edit in edits)]
-    return Migration(path, before, after, json.detect_encoding(data), reasons)
+    left = tuple(f"{path}, line {line + 1}: {text}" for line, text in sorted(set(editor.left)))
+    return Migration(path, before, after, json.detect_encoding(data), reasons, left)
 
 
-def migrations(path: Path) -> list[Migration]:
+def migrations(path: Path, folders: bool = False) -> list[Migration]:
     """The changes to a YAML file, or to all below a folder. Nothing is written yet."""
     found = (p for p in path.rglob("*.y*ml") if p.suffix in (".yaml", ".yml") and p.is_file())
     visible = (p for p in found if not any(n.startswith(".") for n in p.relative_to(path).parts))
@@ -174,7 +213,7 @@ def migrations(path: Path) -> list[Migration]:
     if not files:
         raise NotFoundError(f"There is no YAML file at {path}. Name a file or a folder of configs.")
     # A user's own clevr6 keeps its predicate, so references to it stay right.
-    folders = (above for file in files for above in file.resolve().parents)
-    own_clevr6 = any((folder / "dataset/clevr6.yaml").exists() for folder in folders)
-    made = [_migrate_file(file, own_clevr6) for file in files]
-    return [migration for migration in made if migration.after != migration.before]
+    parents = (above for file in files for above in file.resolve().parents)
+    own_clevr6 = any((folder / "dataset/clevr6.yaml").exists() for folder in parents)
+    made = [_migrate_file(file, own_clevr6, folders) for file in files]
+    return [one for one in made if one.after != one.before or one.left]

@@ -111,3 +111,50 @@ def test_one_broken_file_stops_all_writing(tmp_path):
     (tmp_path / "b.yaml").write_text("a: [")
     assert "b.yaml is not valid YAML" in cli("migrate", tmp_path, "--write", ok=False).output
     assert (tmp_path / "a.yaml").read_text() == BEFORE
+
+
+RANGES = """\
+train_shards: ${oc.env:DATASET_PREFIX}/movi_c/train/shard-{000000..000298}.tar  # all
+train_size: 9737
+val_shards: &both
+  - "/data/voc2012_detection/train/shard-{000000..000021}.tar"
+  - "/data/voc2012_detection/val/shard-{000000..000022}.tar"
+val_size: 11540
+test_shards: *both
+test_size: 100
+"""
+
+
+def test_whole_ranges_and_their_sizes_become_folders_on_request(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(RANGES)
+    assert "Nothing to change" in cli("migrate", path, "--write").output
+    assert "line 8: test_size" in cli("migrate", path, "--write", "--folders").output
+    both = ["/data/voc2012_detection/train", "/data/voc2012_detection/val"]
+    assert yaml.safe_load(path.read_text()) == {
+        "train_shards": "${oc.env:DATASET_PREFIX}/movi_c/train",
+        "train_size": None,
+        "val_shards": both,
+        "val_size": None,
+        "test_shards": both,
+        "test_size": 100,
+    }
+    assert "# all" in path.read_text()
+    assert "Nothing to change" in cli("migrate", path, "--folders").output
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [
+        "/d/movi_c/train/shard-{000000..000297}.tar",
+        "/d/movi_c/train/shard-{000001..000298}.tar",
+        "/d/movi_c/train/shard-000000.tar",
+        "/d/clevrer/validation/shard-{000000..000050}.tar",
+        "/d/my-movi_c/train/shard-{000000..000298}.tar",
+        "['/d/movi_c/train/shard-{000000..000298}.tar', '/d/movi_c/val/shard-000001.tar']",
+    ],
+)
+def test_a_part_of_a_split_never_becomes_all_of_it(tmp_path, shards):
+    text = f"train_shards: {shards}\ntrain_size: 9737\n"
+    (path := tmp_path / "a.yaml").write_text(text)
+    assert f"Left as it is: {path}, line 1" in cli("migrate", path, "--write", "--folders").output
+    assert path.read_text() == text
