@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hydra_plugins.ocl_data_configs import CONFIGS
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ocl_data.datasets import WebdatasetDataModule
 
 
-_GROUP = r"(dataset|recipe|hydra\.searchpath)="
-_NO_DATASET = "Name a dataset, as in dataset=shapes. `ocl-data list` shows them all."
+_GROUP = r"(dataset|recipe|hydra\.searchpath)=(?!null$)"
+_NO_DATASET = "Name a dataset, as in dataset=shapes. `ocl-data datasets` shows them all."
 
 
 def shipped(group: str) -> dict[str, str]:
@@ -63,7 +63,7 @@ def compose(*overrides: str) -> DictConfig:
         except HydraException as error:
             if not str(error) and error.__cause__:  # It only stands for an error of OmegaConf's.
                 raise mistakes.unloadable(_failed_file(error, overrides), error.__cause__) from None
-            raise ConfigError(_explain_override(str(error), overrides)) from None
+            raise ConfigError(_explain_override(error, overrides)) from None
         except mistakes.UNLOADABLE as error:
             raise mistakes.unloadable(_failed_file(error, overrides), error) from None
 
@@ -77,7 +77,26 @@ def _failed_file(error: BaseException, overrides: tuple[str, ...]) -> str:
     return f"The config of `{' '.join(overrides)}`"
 
 
-def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
+def _explain_merge(override: str, overrides: tuple[str, ...]) -> str | None:
+    """For a list given in place of a dict, or the reverse."""
+    key, _, value = override.lstrip("+").partition("=")
+    before = hydra.compose("ocl_data", [o for o in overrides if re.match(_GROUP, o)])
+    node = OmegaConf.select(before, key, throw_on_resolution_failure=False)
+    if isinstance(node, ListConfig) and value.startswith("{"):
+        return f"`{override}` gives a dict, but {key} is a list. Write '{key}=[a,b]'."
+    if isinstance(node, DictConfig) and value.startswith("["):
+        return f"`{override}` gives a list, but {key} is a dict. {mistakes.how_to_merge(key)}"
+    if isinstance(node, DictConfig) and value.startswith("{"):
+        return (
+            f"`{override}` does not fit the dict {key}: it names an entry that is not there, or "
+            f"gives a list for a dict. To add an entry, begin with `+`. To change one, follow "
+            f"this layout:\n{OmegaConf.to_yaml(node).rstrip()}"
+        )
+    return None
+
+
+def _explain_override(error: HydraException, overrides: tuple[str, ...]) -> str:
+    message = str(error)
     if "You must specify 'dataset'" in message:
         return _NO_DATASET
     for override in overrides:
@@ -85,9 +104,19 @@ def _explain_override(message: str, overrides: tuple[str, ...]) -> str:
             names = match[2].split(".")
             nested = "".join(f"{{{name}:" for name in names) + match[3] + "}" * len(names)
             return f"Hydra takes no dotted name with a leading digit. Write '{match[1]}={nested}'."
+    if isinstance(error, OverrideParseException):
+        return (
+            f"`{error.override}` is not a valid override ({message.splitlines()[0]}). Write "
+            "name=value, name=[1,2] or name={key:value}, with every bracket and quote closed."
+        )
+    if match := re.match(r"Error merging override (.*)", message):
+        return _explain_merge(match[1], overrides) or message
     if not (match := re.search(r"Could not override '([^']+)'", message)):
         return message
     groups = [override for override in overrides if re.match(_GROUP, override)]
+    for override in (o for o in overrides if o.startswith(f"{match[1]}={{")):
+        if explained := _explain_merge(override, overrides):
+            return explained
     holder, _, name = match[1].rpartition(".")
     known = ["dataset", "recipe"]
     if holder and any(group.startswith("dataset") for group in groups):

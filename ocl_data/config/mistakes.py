@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import pkgutil
+import re
 import traceback
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ UNLOADABLE = (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError, Recur
 
 _FLAG = (bool | int | None, "true or false, without quotes")
 NAMES = (str | list[str] | None, "a list of names")
-_STEPS = (dict[Any, Any] | list[Any] | None, "a dict of steps")
+_SIZE = (float | list[float] | None, "a number of pixels such as 128, or [height,width]")
+_BY_NAME = {"image_size": _SIZE, "mask_size": _SIZE}
 # By annotation: arguments whose wrong values would otherwise be taken, or fail only much later.
 _EXPECTED: list[tuple[Any, tuple[Any, str]]] = [
     (bool, _FLAG),
@@ -78,6 +80,33 @@ def _place(node: DictConfig, key: str = "_target_") -> str:
     return node._get_full_key(key).removesuffix("._target_")
 
 
+def how_to_merge(key: str) -> str:
+    return f"To change one entry and keep the rest, write '{key}={{NAME:{{SETTING:VALUE}}}}'."
+
+
+def _require_targets(node: DictConfig, name: str, what: str) -> None:
+    """Refuse steps, or a step's functions, that an override has replaced by plain values."""
+    place, held = _place(node, name), node[name]
+    fix = how_to_merge(re.split(r"\.(?=\d)", place)[0])
+    if isinstance(held, str | int | float) or (what == "function" and OmegaConf.is_list(held)):
+        raise ConfigError(f"{place} must be a dict of {what}s, but it is {held!r}. {fix}")
+    if not isinstance(held, DictConfig) or "_target_" in held:
+        return
+    for key in held:
+        entry = held[key]
+        if isinstance(entry, str | int | float | ListConfig):
+            raise ConfigError(
+                f"{place}.{key!s} must be a {what}, which is a dict with a `_target_`, but it is "
+                f"{entry!r}. {fix} `null` removes a {what}."
+            )
+        if isinstance(entry, DictConfig) and "_target_" not in entry:
+            others = [str(other) for other in held if other != key]
+            raise ConfigError(
+                f"{place}.{key!s} has no `_target_`. Give it one to make a new {what}, or use the "
+                f"name of one that exists to change that.{suggest(str(key), others)}"
+            )
+
+
 def check_arguments(config: DictConfig) -> None:
     """Refuse values of a wrong type for our own targets, such as the text "no" for a flag."""
     for node, target in _targets(config):
@@ -86,8 +115,12 @@ def check_arguments(config: DictConfig) -> None:
             with contextlib.suppress(ImportError, AttributeError, ValueError, TypeError):
                 parameters = inspect.signature(pkgutil.resolve_name(target)).parameters
         for name in (name for name in parameters if name in node):
+            if name.endswith("_transforms"):
+                _require_targets(node, name, "step")
+            elif name == "transforms" and target.endswith(".SimpleTransform"):
+                _require_targets(node, name, "function")
             by_annotation = (e for kind, e in _EXPECTED if parameters[name].annotation == kind)
-            if expected := _STEPS if name.endswith("_transforms") else next(by_annotation, None):
+            if expected := _BY_NAME.get(name) or next(by_annotation, None):
                 value = node[name]
                 plain = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
                 if isinstance(plain, str | int | float | list):  # Not what is yet to be built.
