@@ -59,7 +59,9 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
         return
     for stored in info["stored"]:
         _print_shards(stored)
-    if not info["planned"]:
+    if info.get("generated"):
+        click.echo(f"Random data: {info['samples']} samples, {info['batches']} batches.")
+    elif not info["planned"]:
         click.echo(f"Epochs are streamed, because {info['streamed_because']}.")
     elif info["batches"] is None:
         click.echo("The epoch is planned, and has no end.")

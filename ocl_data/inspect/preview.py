@@ -1,14 +1,16 @@
 """The samples that a config gives the model, made ready for `ocl-data preview`."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ocl_data import preprocessing as P
+from ocl_data.config.compose import from_config
+from ocl_data.datasets.dummy import DummyDataModule
 from ocl_data.inspect.cards import Card, Hints, card
-from ocl_data.inspect.info import find_splits
+from ocl_data.inspect.info import dummy_batches, splits_of
 from ocl_data.inspect.names import Names, class_names, common_labels, labels_of
 from ocl_data.transforms.base import get_field
 
@@ -98,11 +100,11 @@ def _hints(steps: Sequence[Any], names: Names) -> Hints:
     return hints
 
 
-def config_cards(
-    overrides: Sequence[str], only: str | None, count: int, fields: Sequence[str] | None = None
-) -> list[Card]:
-    """After all chains, in batches of one where possible, so that no padding hides a sample."""
-    module, names = find_splits(overrides, only, ("val", "train", "test"))
+def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
+    if isinstance(made, DummyDataModule):
+        chain = made.train_transforms if only == "train" else made.eval_transforms
+        return dummy_batches(made, only or "val"), _hints(chain, {})
+    module, names = splits_of(made, only, ("val", "train", "test"))
     name = names[0]
     split = module._open(name)
     catalogs = [getattr(one.source, "_catalog", None) for one in split.inputs]  # Only of shards.
@@ -110,7 +112,14 @@ def config_cards(
     steps = *split.all_steps, *module._device_steps
     hints = _hints([step.transform for step in steps], class_names(labels))
     loader = module._side_loader(name, 1)
-    batches = (module.apply_device_transforms(b, training=name == "train") for b in loader)
+    return (module.apply_device_transforms(b, training=name == "train") for b in loader), hints
+
+
+def config_cards(
+    overrides: Sequence[str], only: str | None, count: int, fields: Sequence[str] | None = None
+) -> list[Card]:
+    """After all chains, in batches of one where possible, so that no padding hides a sample."""
+    batches, hints = _batches(from_config(*overrides), only)
     rows = (_row(batch, n) for batch in batches for n in range(int(batch.get("batch_size", 1))))
     samples = itertools.islice(rows, count)
     if fields:

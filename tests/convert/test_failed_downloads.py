@@ -65,7 +65,9 @@ def test_the_other_splits_are_converted(hosts, tmp_path, fault):
     message = run(ok=False)
     assert converted(tmp_path) == ["first train", "second train"]
     assert "Not converted: first test, second test." in message and hosts[0].url in message
-    assert f"save it as {tmp_path}/data/first/test.zip" in message and len(hosts[0].requests) <= 2
+    assert f"save it as {tmp_path}/data/first/test.zip" in message
+    # Two tries for both sources together. The HTTP client repeats a reset request once by itself.
+    assert len(hosts[0].requests) <= (4 if fault == "reset" else 2)
     hosts[0].fault = lambda name: None
     run()
     assert len(open_shards("outputs/second/test")) == 3
