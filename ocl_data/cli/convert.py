@@ -9,6 +9,7 @@ import click
 from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import LIMIT, example, main
+from ocl_data.columns.published import add_columns
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import Conversion, prepare
 from ocl_data.convert.executors import Executor, available_cores
@@ -80,6 +81,8 @@ def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) ->
         size = size_text(sum(shard.size for shard in made.base.shards))
         shards = len(made.base.shards)
         click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
+    for line in add_columns(conversion, executor, how["overwrite"]):
+        click.echo(redact(line))
     for line in conversion.conclusion():
         click.echo(redact(click.format_filename(line)))
 

@@ -35,8 +35,9 @@ def converted_splits(source: Source, prefix: str) -> list[str]:
     found = []
     for split in source.splits:
         with contextlib.suppress(NotFoundError):
-            next(Finder(Store()).find(urls.join(prefix, source.folder, split)), None)
-            found.append(split)
+            next(Finder(Store()).find(folder := urls.join(prefix, source.folder, split)), None)
+            if not source._column or source._column in manifest.require(Store(), folder).columns:
+                found.append(split)
     return found
 
 

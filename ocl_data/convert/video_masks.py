@@ -12,6 +12,7 @@ from ocl_data.convert.masks import MaskReader
 from ocl_data.convert.pictures import Size
 from ocl_data.convert.video_survey import Video, stem
 from ocl_data.errors import DataError
+from ocl_data.shards.codecs import Blob
 from ocl_data.types import Array, Sample
 from ocl_data.video.encoding import resized_ids
 
@@ -111,3 +112,26 @@ def mask_fields(
         member = array_member("segmentations", frames(np.int32), len(paths))
     labelled = np.array([path is not None for path in paths])
     return {"segmentations": member, "labelled.npy": labelled}, list(noted)
+
+
+def planes_member(read: MaskReader, video: Video, count: int, size: Size) -> Blob:
+    """Planes of 0 and 1, from `video.masks`, which lists each frame's binary masks in turn."""
+
+    def plane(path: str) -> Array:
+        ids, where = read(path).ids, read.files.where(path)
+        if ids.shape[:2] != size:
+            raise DataError(
+                f"{where} is {ids.shape[1]}x{ids.shape[0]}, but its frame is {size[1]}x{size[0]}. "
+                "Save the masks at that size."
+            )
+        if (top := ids.max()) not in (0, 1, 255) or ((ids != 0) & (ids != top)).any():
+            raise DataError(
+                f"{where} holds the values {np.unique(ids).tolist()[:8]}, and is no binary mask. "
+                "Pass `--mask-values threshold` to take the bright half for the object, or "
+                "`--mask-values binary` to take all but 0."
+            )
+        return (ids != 0).astype(np.uint8)
+
+    each = len(video.masks) // count
+    paths = (video.masks[start : start + each] for start in range(0, len(video.masks), each))
+    return array_member("segmentations", (np.stack(list(map(plane, p))) for p in paths), count)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,7 +84,8 @@ class MakeVideo:
     def _file(self, video: Video) -> _Read:
         extension = layouts.split_extension(video.path)[1]
         codec = _MP4 if self.short_side else _MP4._replace(name=f"video.{extension}")
-        data = OnDisk((self.files.root / video.path).open("rb"))
+        is_packed, path = self.files.root.is_file(), self.files.root / video.path
+        data = self.files.read(video.path) if is_packed else OnDisk(path.open("rb"))
         with self._decoding(video):
             member = codec.describe(data)
         times, masks, more = Table.parse(member.setup).frames["time"], {}, {}
@@ -177,3 +178,18 @@ class MakeVideo:
                 ) from error
             log.warning("%s The video is left out.", error)
             return None
+
+
+@dataclass(frozen=True)
+class WithPlanes:
+    """Adds `segmentations`, T,K,H,W,1, for a video whose masks are K binary files a frame."""
+
+    make: Callable[[Video], Sample | None]
+    masks: MaskReader
+
+    def __call__(self, video: Video) -> Sample | None:
+        if (sample := self.make(video)) is None:
+            return None
+        shape = parse_layout(sample["video"].layout)[1]
+        planes = video_masks.planes_member(self.masks, video, shape[0], (shape[1], shape[2]))
+        return sample | {"segmentations": planes}

@@ -11,6 +11,13 @@ from ocl_data.types import Sample
 
 _HOST = "http://data.csail.mit.edu/clevrer"
 _NUMBERS = {"train": range(10000), "validation": range(10000, 15000), "test": range(15000, 20000)}
+_SIZES = {  # In bytes, as third parties recorded them.
+    "video_train": 12354893389,
+    "video_validation": 6206059321,
+    "video_test": 6149404859,
+    "annotation_train": 156761889,
+    "annotation_validation": 78386966,
+}
 
 
 def _make(videos: Files, annotations: Files | None, record: tuple[int, str]) -> Sample:
@@ -30,7 +37,12 @@ class Clevrer(Source):
     def downloads(self, split: str) -> Sequence[Download]:
         first = f"{_NUMBERS[split][0]:05d}-{_NUMBERS[split][1000]:05d}"
         return [
-            Download(f"{_HOST}/{kind}s/{split}/{kind}_{split}.zip", provides=f"{kind}_{first}")
+            Download(
+                f"{_HOST}/{kind}s/{split}/{kind}_{split}.zip",
+                _SIZES[f"{kind}_{split}"],
+                provides=f"{kind}_{first}",
+                official=False,
+            )
             for kind in (("video",) if split == "test" else ("video", "annotation"))
         ]
 
