@@ -1,4 +1,4 @@
-"""Reads a CSV file that says, for each name in its first column, whether something is true."""
+"""Reads a CSV file that says, for each name, whether something is true."""
 
 import csv
 import io
@@ -22,16 +22,17 @@ def read_truths(files: Files, path: str, column: str, key: Callable[[str], str])
         rows = ([cell.strip() for cell in row] for row in reader)
         try:
             headers = ([cell.lower() for cell in row] for row in rows)
-            if not (header := next((row for row in headers if column in row[1:]), None)):
+            if not (header := next((row for row in headers if column in row and row[1:]), None)):
                 continue
             at, found = header.index(column), dict[str, bool]()
             for row in filter(any, rows):
                 place, value = f"{where}, line {reader.line_num},", "".join(row[at : at + 1])
                 if (truth := _TRUTHS.get(value.lower())) is None:
                     raise DataError(f"{place} has {value!r} as {column!r}. Write True or False.")
-                if found.setdefault(key(row[0]), truth) != truth:
-                    raise DataError(f"{place} contradicts an earlier row of {row[0]}. Remove one.")
+                name = next(filter(None, row[:at] + row[at + 1 :]), "")
+                if found.setdefault(key(name), truth) != truth:
+                    raise DataError(f"{place} contradicts an earlier row of {name!r}. Remove one.")
             return found
         except csv.Error as error:
             raise DataError(f"{where}, line {reader.line_num}: {error}. Correct it.") from None
-    raise DataError(f"{where} has no column {column!r} after one of names. Restore its header.")
+    raise DataError(f"{where} has no column {column!r} beside one of names. Restore its header.")

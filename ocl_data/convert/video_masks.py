@@ -130,7 +130,7 @@ def planes_member(read: MaskReader, video: Video, count: int, size: Size) -> Blo
                 "Pass `--mask-values threshold` to take the bright half for the object, or "
                 "`--mask-values binary` to take all but 0."
             )
-        return (ids != 0).astype(np.uint8)
+        return np.asarray(ids != 0, np.uint8)
 
     each = len(video.masks) // count
     paths = (video.masks[start : start + each] for start in range(0, len(video.masks), each))

@@ -78,7 +78,7 @@ def physion_files(raw, videos, packed):
     return raw
 
 
-@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_physion_keeps_its_subsets_apart(tmp_path, out, packed):
     videos = [encode(moving(6, 16, 16, seed)) for seed in range(3)]
     raw = physion_files(tmp_path / "raw", videos, packed)
@@ -134,6 +134,7 @@ def test_a_table_is_read_as_spreadsheets_save_it_and_doubts_are_errors(tmp_path)
         return read_truths(Files(write(tmp_path, {"t.csv": text.encode()})), "t.csv", "hit", str)
 
     assert read('\ufeffTitle\r\n;Hit\r\n"a";TRUE\r\n;\r\nb; false\r\n') == {"a": True, "b": False}
+    assert read("hit,,name\n1,,a\n0,,b") == {"a": True, "b": False}
     for text, message in [("a,", "line 2, has ''"), ("a,1\na,0", "line 3, contradicts")]:
         with pytest.raises(DataError, match=message):
             read(f",hit\n{text}")
@@ -176,7 +177,7 @@ def movi_files(planes):
     return files
 
 
-@pytest.mark.parametrize("name", ["movi_solid", "movi_tex"])
+@pytest.mark.parametrize("name", ["movi_solid", pytest.param("movi_tex", marks=pytest.mark.slow)])
 def test_movi_keeps_all_ten_planes_from_any_archive(tmp_path, out, name):
     planes = np.random.default_rng(0).integers(0, 2, (24, 10, 16, 16), np.uint8)
     planes[:, 8], planes[:, 9] = 1, 0
