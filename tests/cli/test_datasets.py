@@ -15,7 +15,8 @@ from tests.convert.test_published import PUBLISHED, mirror  # noqa: F401
 from tests.support.data import cli, convert, python
 
 NEED_A_COLUMN = {"dinosaur_coco_resized", "dinosaur_coco_features"}
-VARIANTS = ["clevr5", "clevr6", "cater", "cater6", "cater6_image", "movi_c_image"]
+# Not cater6: its filter leaves none of the few training videos in the test data.
+VARIANTS = ["clevr5", "clevr6", "cater", "movi_c_image"]
 VARIANTS += [f"movi_{level}" for level in "abdef"]
 
 
