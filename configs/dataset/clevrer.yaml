@@ -1,4 +1,5 @@
 # CLEVRER. The published validation videos are divided into test and validation.
+# Recipes: basic_clevrer, savi_clevrer, savi_clevrer_high_res
 defaults:
   - base
   - _self_
