@@ -176,8 +176,8 @@ def test_ytvis2022_takes_its_labels_from_the_ground_truth(raw, packed):
         listed = dump(labels(name)) if name == "train" else dump(labels(name), annotations=None)
         files = frames(f"{name}/JPEGImages/", name) | {f"{name}/instances.json": listed}
         pack(raw / f"{name}.zip", files) if packed else write(raw, files)
-    said = convert("ytvis2022", False, raw=raw)
-    assert "valid/gt.json" in said and "test/test_gt.json" in said and "train.zip" not in said
+    said = convert("ytvis2022", False, raw=raw, splits="val,test")
+    assert "valid/gt.json" in said and "test/test_gt.json" in said and "valid.zip" not in said
     truth = {"gt.json": dump(labels("valid")), "gt_short.json": dump(labels("valid", 9))}
     if packed:
         pack(raw / "validation_gt.zip", {f"any/{name}": data for name, data in truth.items()})
@@ -185,7 +185,7 @@ def test_ytvis2022_takes_its_labels_from_the_ground_truth(raw, packed):
         write(raw / "valid", truth)
     place = raw if packed else raw / "test"
     write(place, {"test_gt.json": dump(labels("test"), annotations=None)})
-    assert "published data has 2,985" in convert("ytvis2022", False, raw=raw)
+    assert "published data has 2,985" in convert("ytvis2022", False, raw=raw, splits="train")
     assert "has no tracks" in convert("ytvis2022", False, raw=raw, splits="test")
     write(place, {"test_gt.json": dump(labels("test"))})
     convert("ytvis2022", raw=raw, partial=True)
