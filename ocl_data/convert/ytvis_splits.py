@@ -20,14 +20,14 @@ class Part(NamedTuple):
     Attributes:
         frames: Archives of which any one will do. Each `provides` the folder of the videos.
         labels: The JSON file, or an archive that `provides` it.
-        count: The number of videos, if it is known.
+        videos: How many it has, if that is known.
         certain: False for a count whose mismatch only warns.
         labelled: Whether the file must have tracks.
     """
 
     frames: tuple[Download, ...]
     labels: Download
-    count: int | None = None
+    videos: int | None = None
     certain: bool = True
     labelled: bool = True
 
@@ -88,11 +88,11 @@ class YtvisSplits(Source):
             found = Annotations(holder.parse(path, decode_text), where := holder.where(path))
             if part.labelled and not found.tracks:
                 raise DataError(f"{where} has no tracks. Replace it with the file of labels.")
-            if part.count and part.certain:
-                raw.expect(len(found.videos), part.count, where)
-            elif part.count not in (None, len(found.videos)) and not raw.partial:
+            if part.videos and part.certain:
+                raw.expect(len(found.videos), part.videos, where)
+            elif part.videos not in (None, len(found.videos)) and not raw.partial:
                 log.warning(
-                    "%s has %d videos, and others report %d.", where, len(found.videos), part.count
+                    "%s has %d videos, and others report %d.", where, len(found.videos), part.videos
                 )
             make = _frames(raw, part, found)
             inputs = [make.files.stamp(make.folder), holder.stamp(path)]
