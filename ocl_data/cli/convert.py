@@ -89,10 +89,13 @@ def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) ->
 
 def _print_plan(conversion: Conversion) -> None:
     raw = conversion.raw
-    for file in {file.url: file for file in conversion.missing()}.values():
+    for file in {file.url: file for file in (*conversion.missing(), *conversion.unmet())}.values():
         size = size_text(file.size) if file.size else "size not published"
         action = "fetch by hand" if file.manual or not raw.online else "fetch"
-        click.echo(redact(f"{action} {' or '.join(raw.addresses(file))} ({size})"))
+        what = " or ".join(raw.addresses(file))
+        if file.manual:  # Its `url` only gives it a name.
+            what = f"{file.name} at {file.login or file.by_hand}"
+        click.echo(redact(f"{action} {what} ({size}{', needs a login' * bool(file.login)})"))
     for split in conversion.splits:
         for url in conversion.source.streams(raw, split):
             click.echo(redact(f"read {url}"))

@@ -58,10 +58,18 @@ class Conversion:
         needed = (file for split in self.splits for file in self.source.downloads(split))
         return self.raw.missing(needed)
 
+    def unmet(self) -> dict[Download, str]:
+        """What the user has to fetch, of files for which others would do too, and how."""
+        each = (self.source._unmet(self.raw, split) for split in self.splits)
+        return {file: how for unmet in each for file, how in unmet.items()}
+
     def fetch(self) -> tuple["Conversion", dict[str, str]]:
         """The conversion of the splits whose files could be had, and why each other's could not."""
         raw, missing, problems = self.raw, self.missing(), {}
         for split in self.splits:
+            if self.source._unmet(raw, split):
+                problems[split] = "\n".join(self.unmet().values())
+                continue
             needed = self.source.downloads(split)
             try:
                 raw.fetch(file for file in missing if file in needed and not raw.has(file))
@@ -78,6 +86,8 @@ class Conversion:
     ) -> Iterator[tuple[str, Manifest]]:
         """Convert, and give each split's folder and manifest as it is finished."""
         if not self.fetched:
+            if unmet := self.unmet():
+                raise NotFoundError("\n".join(unmet.values()))
             self.raw.fetch(self.missing())
         for job in self.source.jobs(self.raw, self.splits):
             if samples_per_shard is not None:
@@ -183,7 +193,7 @@ def _default_splits(conversion: Conversion) -> list[str]:
     usual = [split for split in conversion.splits if split not in source.on_request]
     if raw.online or not raw.partial:
         return usual
-    present = [split for split in usual if not raw.missing(source.downloads(split))]
+    present = [s for s in usual if not (raw.missing(source.downloads(s)) or source._unmet(raw, s))]
     if present and present != usual:
         absent = ", ".join(split for split in usual if split not in present)
         log.warning("The excerpt in %s has no files for: %s.", raw.root, absent)

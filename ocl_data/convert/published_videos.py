@@ -111,6 +111,12 @@ class FrameFolders(PublishedVideos):
     def downloads(self, split: str) -> Sequence[Download]:
         return [self.archive]
 
+    def _unmet(self, raw: Raw, split: str) -> Mapping[Download, str]:
+        """Any folder or archive may hold the videos."""
+        others = (path.is_dir() or path.name.endswith(_ARCHIVES) for path in raw.root.glob("*"))
+        is_unmet = self.archive.optional and not any(others)
+        return {self.archive: str(raw.absent(self.archive))} if is_unmet else {}
+
     def _video(self, raw: Raw, files: Files, matches: list[re.Match[str]], masked: bool) -> Video:
         folder = matches[0][0].rpartition("/")[0]
         frames = sorted((int(m["frame"]), m[0]) for m in matches if m["frame"])

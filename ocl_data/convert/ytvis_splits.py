@@ -66,23 +66,24 @@ class YtvisSplits(Source):
     parts: ClassVar[Mapping[str, Part]]
 
     def downloads(self, split: str) -> Sequence[Download]:
-        """With a choice of archives none is required, and `jobs` says what is missing."""
+        """With a choice of archives none is required, and `_unmet` says what is missing."""
         part = self.parts[split]
         files = dict.fromkeys((*part.frames, part.labels))
         return [dataclasses.replace(file, optional=len(part.frames) > 1) for file in files]
 
-    def _absences(self, raw: Raw, splits: Sequence[str]) -> Iterator[str]:
-        for part in (self.parts[split] for split in splits):
-            if not any(map(raw.has, part.frames)):
-                others = (n for file in part.frames[1:] for n in (file.name, f"{file.provides}/"))
-                instead = ", ".join(dict.fromkeys(others))
-                yield f"{raw.absent(part.frames[0])} Any of these will do too: {instead}."
-            if not raw.has(part.labels):
-                yield str(raw.absent(part.labels))
+    def _unmet(self, raw: Raw, split: str) -> Mapping[Download, str]:
+        part, unmet = self.parts[split], {}
+        if len(part.frames) == 1:
+            return {}
+        if not any(map(raw.has, part.frames)):
+            first, *rest = part.frames
+            others = dict.fromkeys(n for file in rest for n in (file.name, f"{file.provides}/"))
+            unmet[first] = f"{raw.absent(first)} Any of these will do too: {', '.join(others)}."
+        if not raw.has(part.labels):
+            unmet[part.labels] = str(raw.absent(part.labels))
+        return unmet
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
-        if absent := dict.fromkeys(self._absences(raw, splits)):
-            raise NotFoundError("\n".join(absent))
         for split in splits:
             holder, path = _labels(raw, (part := self.parts[split]).labels)
             found = Annotations(holder.parse(path, decode_text), where := holder.where(path))

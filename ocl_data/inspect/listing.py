@@ -30,8 +30,7 @@ def _sources(name: str) -> list[Source]:
 
 def _downloads(source: Source) -> list[Download]:
     usual = (split for split in source.all_splits() if split not in source.on_request)
-    files = (file for split in usual for file in source.downloads(split))
-    return [file for file in files if not (file.optional and file.manual)]
+    return [file for split in usual for file in source.downloads(split)]
 
 
 def _describe(name: str, description: str, prefix: str) -> Dataset:

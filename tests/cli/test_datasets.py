@@ -28,6 +28,9 @@ def test_sizes_access_and_converted_splits(shapes):
     assert found["voc2012"]["known_bytes"] == 1999639040 + 1850626560
     assert all(found[name]["download_bytes"] is None for name in ("voc2012", "movi_c", "clevr"))
     assert found["ytvis2021"]["login"] and not found["coco"]["by_hand"]
+    for name in ("movi_solid", "movi_tex", "hq_ytvis", "ovis"):
+        assert found[name]["by_hand"] and found[name]["download_bytes"] is None
+        assert found[name]["login"] == (name == "hq_ytvis")
     assert "spot_voc" in found["voc2012_trainaug"]["recipes"]
     assert "Did you mean 'coco'" in cli("datasets", "cocoo", ok=False).output
 
