@@ -27,6 +27,7 @@ nav:
   - pipelines.md
   - own-data.md
   - video.md
+  - statistics.md
   - evaluation.md
   - distributed.md
   - remote.md
