@@ -63,6 +63,12 @@ class DummyDataModule(DataModule):
         mask_size: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__()
+        for setting, given in {"data_shapes": data_shapes, "data_types": data_types}.items():
+            if not isinstance(given, Mapping):
+                raise ConfigError(
+                    f"`{setting}` is {given!r}, and must be a dict with an entry for each field, "
+                    "as in +dataset.data_shapes.image=[8,8,3] +dataset.data_types.image=image."
+                )
         for name in data_shapes:
             if not _TYPES.fullmatch(str(data_types.get(name))):
                 raise ConfigError(
