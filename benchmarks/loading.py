@@ -2,7 +2,6 @@
 
 import functools
 import multiprocessing
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,37 +14,29 @@ import simplejpeg
 import torch
 from torchvision import transforms as tv
 
-from benchmarks import peers
+from benchmarks import dali, peers, tuned
 from benchmarks.data import Dataset, plain_members
 from benchmarks.measure import BATCH, WORKERS, Contender, apart, race, table
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
-from ocl_data.shards import codecs
 from ocl_data.shards.codecs.compression import compress
-from ocl_data.shards.limits import Limits
 from ocl_data.storage.libc import keep_freed_memory
-from ocl_data.transforms import SimpleTransform
 from ocl_data.types import Array, Sample
 
 _GREY_LEVEL = 1 / 255 / 0.224 + 1e-6  # After normalising, in float32.
-_COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_LOOSE = 10  # Grey levels on average. A crop that is half a pixel off stays below it.
+_LIBRARIES: dict[str, Any] = {"webdataset": peers.with_webdataset, "litdata": peers.with_litdata}
+COLUMN = "ocl_data, from a resized column"
 _composed = functools.cache(compose)  # Parsing YAML is no part of loading, for any contender.
 
 
-def ours(dataset: Dataset, *overrides: str, chain: Any = None) -> Iterable[Sample]:
-    """The shipped configs. `chain` replaces their image transform."""
+def ours(dataset: Dataset, *overrides: str) -> Iterable[Sample]:
+    """The shipped configs."""
     paths = [f"dataset.{name}_shards={dataset.ours}" for name in ("train", "val", "test")]
     sizes = [f"dataset.batch_size={BATCH}", f"dataset.num_workers={WORKERS}"]
     module = instantiate(_composed(*paths, *sizes, *overrides).dataset)
-    for step in module.train_transforms:
-        if chain and isinstance(step, SimpleTransform):
-            step.transforms["image"] = chain
     loader: Iterable[Sample] = getattr(module, f"{dataset.ours.name}_dataloader")()
     return loader
-
-
-def decode_as_we_do(name: str, data: bytes) -> Any:
-    return codecs.codec_of(name).decode(data, Limits())
 
 
 def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **how: Any) -> float:
@@ -91,65 +82,59 @@ def movi_limit(dataset: Dataset) -> float:
 class Workload:
     dataset: Dataset
     overrides: tuple[str, ...]
-    plain: peers.Pipeline
-    fast: peers.Pipeline | None = None  # The peers with our decode and resize functions.
-    chain: Any = None  # Their torchvision chain, for us to run.
+    usual: peers.Pipeline
+    tuned: peers.Pipeline | None = None
     limit: Callable[[Dataset], float] | None = None
     flips: bool = False
     more: dict[str, Contender] = field(default_factory=dict)
 
     def contenders(self) -> dict[str, Contender]:
         found: dict[str, Contender] = {"ocl_data": lambda: ours(self.dataset, *self.overrides)}
-        libraries = {"webdataset": peers.with_webdataset, "litdata": peers.with_litdata}
-        for name, library in libraries.items():
-            found[name] = functools.partial(library, self.dataset, self.plain)
-        for name, library in libraries.items() if self.fast else ():
-            assert self.fast is not None
-            found[f"{name}, our functions"] = functools.partial(library, self.dataset, self.fast)
-        if self.chain:
-            found["ocl_data, their chain"] = lambda: ours(
-                self.dataset, *self.overrides, chain=self.chain
-            )
+        for suffix, pipeline in (("", self.usual), (", tuned", self.tuned)):
+            for name, library in _LIBRARIES.items() if pipeline else ():
+                found[name + suffix] = functools.partial(library, self.dataset, pipeline)
         return found | self.more
 
 
 def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
-    coco_chain = peers.dinosaur_chain(tv.CenterCrop(224), tv.RandomHorizontalFlip())
-    coco_fast = PrepareImage(224, "bicubic", "center", True, *peers.IMAGENET)
-    movi_fast = PrepareImage(224, "bicubic", None, False, *peers.IMAGENET)
+    coco, val = datasets["coco"], datasets["coco_val"]
+    chain = peers.dinosaur_chain(tv.CenterCrop(224), tv.RandomHorizontalFlip())
     dinosaur = ("dataset=coco", "recipe=dinosaur_coco")
+    more: dict[str, Contender] = {}
+    if dali.is_installed():
+        more["DALI"] = lambda: dali.coco_training(coco)
+    more[COLUMN] = lambda: ours(coco, "dataset=coco", "recipe=dinosaur_coco_resized")
     return {
         "COCO training": Workload(
-            datasets["coco"],
+            coco,
             dinosaur,
-            peers.images("image.jpg", coco_chain),
-            peers.images("image.jpg", coco_fast, decode_as_we_do),
-            coco_chain,
+            peers.images("image.jpg", chain),
+            tuned.coco_training(),
             functools.partial(coco_limit, interpolation="bicubic", flip=True),
             flips=True,
-            more={
-                "ocl_data, resized column": lambda: ours(
-                    datasets["coco"], "dataset=coco", "recipe=dinosaur_coco_resized"
-                )
-            },
+            more=more,
         ),
         "MOVi-C frames": Workload(
             datasets["movi"],
             ("dataset=movi_c_image", "recipe=dinosaur_movi"),
             peers.movi_frames(peers.dinosaur_chain()),
-            peers.movi_frames(movi_fast, decode_as_we_do),
-            peers.dinosaur_chain(),
+            tuned.movi_frames(),
             movi_limit,
         ),
-        "COCO evaluation": Workload(datasets["coco_val"], dinosaur, peers.coco_evaluation()),
+        "COCO evaluation": Workload(
+            val, dinosaur, peers.coco_evaluation(), tuned.coco_evaluation()
+        ),
         "SPOT evaluation": Workload(
-            datasets["coco_val"],
+            val,
             ("dataset=coco", "recipe=spot_coco"),
-            peers.spot_evaluation(_COCO_IDS),
-            limit=functools.partial(coco_limit, interpolation="bilinear", antialias=True),
+            peers.spot_evaluation(),
+            tuned.spot_evaluation(),
         ),
         "CLEVR6 training": Workload(
-            datasets["clevr"], ("dataset=clevr6", "recipe=slot_attention_clevr"), peers.clevr6()
+            datasets["clevr"],
+            ("dataset=clevr6", "recipe=slot_attention_clevr"),
+            peers.clevr6(peers.clevr_chain()),
+            tuned.clevr6(),
         ),
         "35x35 arrays": Workload(
             datasets["tiny"], ("dataset=shapes",), peers.images("image.npy", torch.from_numpy)
@@ -157,52 +142,53 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
     }
 
 
-def check_agreement(workload: Workload) -> None:
-    """Every contender's first batch must be what the plain code makes of the same samples."""
-    stored = workload.dataset.distinct()
+def check_agreement(workload: Workload) -> dict[str, float]:
+    """Each contender's largest pixel error in grey levels, against the usual code on its samples.
+
+    Masks must be equal. Tuned peers and DALI resize in other ways, so only their mean is bounded.
+    """
+    stored, errors = workload.dataset.distinct(), dict[str, float]()
     for name, contender in workload.contenders().items():
         batch = next(iter(contender()))
         assert len(batch["image"]) == BATCH, name
         for row, key in enumerate(batch["__key__"][:8]):
             source = key.split("_")[0]
             members = plain_members(stored[int(source) % len(stored)]) | {"__key__": source}
-            [wanted] = (s for s in workload.plain.make(members) if s["__key__"] == key)
+            [wanted] = (s for s in workload.usual.make(members) if s["__key__"] == key)
             image = wanted.pop("image")
             assert (batch["image"].dtype, batch["image"].shape[1:]) == (image.dtype, image.shape)
             views = [image, image.flip(-1)] if workload.flips else [image]
-            error = min(float((batch["image"][row] - view).abs().max()) for view in views)
-            assert error <= _GREY_LEVEL, f"{name} differs by {error} on {key}"
+            differences = ((batch["image"][row] - view).abs() / _GREY_LEVEL for view in views)
+            error = min(differences, key=lambda levels: float(levels.mean()))
+            errors[name] = max(errors.get(name, 0), float(error.max()))
+            is_exact = name.startswith("ocl_data") or name in _LIBRARIES
+            assert error.max() <= 1 if is_exact else error.mean() <= _LOOSE, f"{name} on {key}"
             for mask in wanted.keys() - {"__key__"}:
                 planes, count = batch[mask][row], len(wanted[mask])
                 assert torch.equal(planes[:count], wanted[mask]) and not planes[count:].any(), name
+    return errors
 
 
 def run(title: str, workload: Workload, rounds: int) -> dict[str, Any]:
-    apart(lambda: check_agreement(workload))
+    errors = apart(lambda: check_agreement(workload))
     ours(workload.dataset, *workload.overrides)
-    results: dict[str, Any] = race(workload.contenders(), rounds)
-    counts = [found["samples"] for found in results.values()]
-    assert max(counts) - min(counts) < BATCH, f"The contenders' epochs differ: {counts}"
-    peer, whole = (
-        max(results[name][rate] for name in ("webdataset", "litdata"))
-        for rate in ("per_second", "whole_epoch")
-    )
+    limit = functools.partial(workload.limit, workload.dataset) if workload.limit else None
+    results: dict[str, Any] = race(workload.contenders(), rounds, limit)
+    rates = {name: found["per_second"] for name, found in results.items()}
+    usual = max(rates[name] for name in _LIBRARIES)
+    best = max(rate for name, rate in rates.items() if not name.startswith(("ocl_data", "limit")))
     rows = [
         [
             name,
-            f"{r['per_second']:,.0f} ({r['per_second'] / peer:.2f}x)",
-            f"{r['whole_epoch']:,.0f} ({r['whole_epoch'] / whole:.2f}x)",
+            *(f"{rates[name]:,.0f}", f"{rates[name] / best:.2f}", f"{rates[name] / usual:.2f}"),
             *(f"{r['cpu_ms']:.3g}", f"{r['peak_mb']:.0f}", f"{r['first_batch_s']:.2f}"),
+            f"{errors[name]:.1f}",
         ]
         for name, r in results.items()
+        if name != "limit"
     ]
-    if (measure := workload.limit) is not None:
-        limit = statistics.median(apart(lambda: measure(workload.dataset)) for _ in range(rounds))
-        shares = (results["ocl_data"][rate] / limit for rate in ("per_second", "whole_epoch"))
-        rows.append(
-            [f"ocl_data over the limit, {limit:,.0f}", *(f"{s:.0%}" for s in shares), "", "", ""]
-        )
-        results["limit"] = {"per_second": limit}
-    header = ["", "Sustained/s", "Whole epoch/s", "CPU ms/sample", "Peak MB", "First batch, s"]
-    table(title, header, rows)
+    header = ["", "Samples/s", "Over best peer", "Over usual", "CPU ms/sample", "Peak MB"]
+    table(title, [*header, "First batch, s", "Pixel error"], rows)
+    if limit:
+        print(f"The limit is {rates['limit']:,.0f}/s: {rates['ocl_data'] / rates['limit']:.0%}\n")
     return results

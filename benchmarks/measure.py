@@ -1,6 +1,7 @@
 """Runs a contender in a process of its own, and measures it."""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -15,6 +16,8 @@ import torch
 T = TypeVar("T")
 Contender = Callable[[], Iterable[dict[str, Any]]]
 WORKERS, BATCH = 2, 64
+_SECONDS, _BATCHES = 6, 16  # An epoch is cut once it has reached both.
+_MARK_SECONDS = 0.05  # Reading the processes' CPU time more often would slow a fast loader.
 _job: Callable[[], Any]
 
 
@@ -46,24 +49,28 @@ def _use(batch: dict[str, Any]) -> int:
     return len(batch["__key__"])
 
 
+def _busy(processes: Iterable[psutil.Process]) -> float:
+    return float(sum(sum(process.cpu_times()[:2]) for process in processes))
+
+
 def _epoch(contender: Contender) -> dict[str, float]:
-    """The sustained rate leaves out the first quarter, in which processes and buffers are made."""
-    cpu, start, samples, marks = cpu_seconds(), time.perf_counter(), 0, []
-    for batch in contender():
+    """Leaves out the first quarter, in which processes and buffers are made. A slow one is cut."""
+    start, samples, marks = time.perf_counter(), 0, list[tuple[int, float, float]]()
+    for number, batch in enumerate(contender(), 1):
         samples += _use(batch)
-        marks.append((samples, time.perf_counter() - start))
-    seconds = time.perf_counter() - start
-    multiprocessing.active_children()  # Reaps workers, so that their time counts.
-    # Workers deliver in bursts of one batch each, so measure between the ends of whole bursts.
-    bursts = marks[WORKERS - 1 : -1 : WORKERS]
-    (before, begun), (after, ended) = bursts[len(bursts) // 4], bursts[-1]
-    return {
-        "samples": samples,
-        "per_second": (after - before) / (ended - begun),
-        "whole_epoch": samples / seconds,
-        "cpu_ms": (cpu_seconds() - cpu) / samples * 1000,
-        "first_batch_s": marks[0][1],
-    }
+        if number == 1:
+            first = time.perf_counter() - start
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        # Workers deliver in bursts of one batch each, so measure between the ends of whole bursts.
+        now = time.perf_counter() - start
+        if number % WORKERS == 0 and (not marks or now > marks[-1][1] + _MARK_SECONDS):
+            marks.append((samples, now, _busy(processes)))
+            if now > _SECONDS and number >= _BATCHES:
+                break
+    else:
+        marks.pop()  # Near its end, some workers are idle.
+    count, seconds, cpu = (b - a for a, b in zip(marks[len(marks) // 4], marks[-1], strict=True))
+    return {"per_second": count / seconds, "cpu_ms": cpu / count * 1000, "first_batch_s": first}
 
 
 def _in_use() -> int:
@@ -76,7 +83,8 @@ def _memory(contender: Contender) -> float:
     """The peak when training is the slower side, so that every contender's queue is full."""
 
     def worked() -> float:
-        return sum(sum(one.cpu_times()[:2]) for one in psutil.Process().children(recursive=True))
+        others = [t for t in psutil.Process().threads() if t.id != os.getpid()]  # As DALI has.
+        return _busy(psutil.Process().children(True)) + sum(t.user_time for t in others)
 
     before = peak = _in_use()
     for _, batch in zip(range(8), contender(), strict=False):
@@ -88,18 +96,22 @@ def _memory(contender: Contender) -> float:
     return (peak - before) / 1e6
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, float]]:
-    """Medians over several epochs. Contenders take turns, so drift hits all."""
+def race(
+    contenders: Mapping[str, Contender], rounds: int, limit: Callable[[], float] | None = None
+) -> dict[str, dict[str, float]]:
+    """Medians over several epochs. Contenders and the limit take turns, so drift hits all."""
     memory = {name: apart(lambda c=one: _memory(c)) for name, one in contenders.items()}  # type: ignore[misc]
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+    limits = []
     for _ in range(rounds):
+        limits += [apart(limit)] if limit else []
         for name, contender in contenders.items():
             runs[name].append(apart(lambda c=contender: _epoch(c)))  # type: ignore[misc]
     return {
         name: {key: statistics.median(run[key] for run in some) for key in some[0]}
         | {"peak_mb": memory[name]}
         for name, some in runs.items()
-    }
+    } | ({"limit": {"per_second": statistics.median(limits)}} if limits else {})
 
 
 def table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

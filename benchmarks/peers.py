@@ -21,6 +21,7 @@ from benchmarks.measure import BATCH, WORKERS
 from ocl_data.types import Array, Sample
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_COCO_IDS = sorted({*range(1, 91)} - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 
 def decode_plainly(name: str, data: bytes) -> Array:
@@ -34,6 +35,10 @@ def dinosaur_chain(*geometry: Any) -> Any:
     resize = tv.Resize(224, tv.InterpolationMode.BICUBIC, antialias=False)
     steps = [tv.ToTensor(), resize, lambda image: image.clamp(0, 1), *geometry]
     return tv.Compose([*steps, tv.Normalize(*IMAGENET)])
+
+
+_DINOSAUR = dinosaur_chain(tv.CenterCrop(224))
+_SPOT = tv.Compose([tv.Resize(224), tv.CenterCrop(224), tv.ToTensor(), tv.Normalize(*IMAGENET)])
 
 
 def clevr_chain() -> Any:
@@ -67,8 +72,8 @@ def movi_frames(chain: Any, decode: Any = decode_plainly) -> Pipeline:
     return Pipeline(("video.npy.gz",), make, one_to_one=False)
 
 
-def clevr6() -> Pipeline:
-    image = images("image.npy.gz", clevr_chain())
+def clevr6(chain: Any, decode: Any = decode_plainly) -> Pipeline:
+    image = images("image.npy.gz", chain, decode)
 
     def make(sample: Sample) -> list[Sample]:
         return image.make(sample) if decode_plainly("", sample["visibility.npy"]).sum() <= 7 else []
@@ -76,18 +81,20 @@ def clevr6() -> Pipeline:
     return Pipeline(("image.npy.gz", "visibility.npy"), make, one_to_one=False)
 
 
-def coco_evaluation() -> Pipeline:
-    chain, crop = dinosaur_chain(tv.CenterCrop(224)), tv.CenterCrop(224)
+def dinosaur_image(data: bytes) -> Any:
+    return _DINOSAUR(decode_plainly(".jpg", data))
 
-    def resized(planes: Array) -> Any:
-        height, width = planes.shape[1:]
-        size = [int(224 * side / min(height, width)) for side in (height, width)]
-        floats = torch.from_numpy(planes)[None].float()
-        return crop(interpolate(floats, size, mode="nearest-exact")[0].byte())
 
+def float_masks(planes: Array) -> Any:
+    height, width = planes.shape[1:]
+    size = [int(224 * side / min(height, width)) for side in (height, width)]
+    floats = torch.from_numpy(planes)[None].float()
+    return tv.functional.center_crop(interpolate(floats, size, mode="nearest-exact")[0].byte(), 224)
+
+
+def coco_evaluation(image: Any = dinosaur_image, resized: Any = float_masks) -> Pipeline:
     def make(sample: Sample) -> list[Sample]:
-        image = decode_plainly(".jpg", sample["image.jpg"])
-        objects = classes = np.zeros((1, *image.shape[:2]), np.uint8)
+        objects = classes = np.zeros((1, 224, 224), np.uint8)
         if sample.get("instance_mask.npy.gz"):
             categories = decode_plainly("", sample["instance_category.npy"])
             planes = decode_plainly(".gz", sample["instance_mask.npy.gz"])[..., 0]
@@ -95,7 +102,7 @@ def coco_evaluation() -> Pipeline:
             flat = objects.max(axis=0)
             classes = np.stack([(flat == value) * value for value in np.unique(flat) if value])
         masks = {"instance_mask": resized(objects), "segmentation_mask": resized(classes)}
-        return [{"__key__": sample["__key__"], "image": chain(image), **masks}]
+        return [{"__key__": sample["__key__"], "image": image(sample["image.jpg"]), **masks}]
 
     def collate(samples: list[Sample]) -> Any:
         for name in ("instance_mask", "segmentation_mask"):
@@ -108,27 +115,30 @@ def coco_evaluation() -> Pipeline:
     return Pipeline(members, make, training=False, collate=collate)
 
 
-def spot_evaluation(category_ids: list[int]) -> Pipeline:
-    """SPOT's steps on stored planes: NumPy paints three id maps, and Pillow resizes all."""
-    chain = tv.Compose([tv.Resize(224), tv.CenterCrop(224), tv.ToTensor(), tv.Normalize(*IMAGENET)])
+def spot_image(data: bytes) -> Any:
+    return _SPOT(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def spot_evaluation(image: Any = spot_image) -> Pipeline:
+    """SPOT's steps on stored planes: NumPy paints three id maps, and Pillow resizes them."""
     resized = tv.Compose([tv.Resize(320, tv.InterpolationMode.NEAREST), tv.CenterCrop(320)])
 
     def make(sample: Sample) -> list[Sample]:
-        image = Image.open(io.BytesIO(sample["image.jpg"])).convert("RGB")
-        objects, classes, covered = np.zeros((3, image.height, image.width), np.uint8)
+        objects, classes, covered = np.zeros((3, 320, 320), np.uint8)
         if sample.get("instance_mask.npy.gz"):
             categories = decode_plainly("", sample["instance_category.npy"])
             planes = decode_plainly(".gz", sample["instance_mask.npy.gz"])[..., 0]
+            objects, classes, covered = np.zeros((3, *planes.shape[1:]), np.uint8)
             for number in reversed(range(len(planes))):
                 inside = planes[number] != 0
                 objects[inside] = number + 1
-                classes[inside] = category_ids.index(categories[number]) + 1
+                classes[inside] = _COCO_IDS.index(categories[number]) + 1
                 covered += inside
         maps = {"instance_mask": objects, "class_mask": classes, "ignore_mask": covered > 1}
         masks = {
             n: torch.from_numpy(np.array(resized(Image.fromarray(m)))) for n, m in maps.items()
         }
-        return [{"__key__": sample["__key__"], "image": chain(image), **masks}]
+        return [{"__key__": sample["__key__"], "image": image(sample["image.jpg"]), **masks}]
 
     members = ("image.jpg", "instance_mask.npy.gz", "instance_category.npy")
     return Pipeline(members, make, training=False)
