@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ocl_data.effect import Effect, effects_of
 from ocl_data.errors import ConfigError, OclDataError, TransformError
@@ -55,8 +55,8 @@ class Step(NamedTuple):
     def apply(self, sample: Sample) -> Sample:
         """Only for a one-to-one step."""
         transform = self.transform
-        if isinstance(transform, OneToOne) and type(transform).__call__ is OneToOne.__call__:
-            return transform.apply(sample)
+        if type(transform).__call__ is OneToOne.__call__:
+            return cast(OneToOne, transform).apply(sample)
         if len(results := list[Sample](transform([sample]))) != 1:
             raise ConfigError(f"it sets one_to_one, but made {len(results)} samples of one")
         return results[0]

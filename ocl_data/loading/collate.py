@@ -200,6 +200,11 @@ class Collator:
         shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
         whole = self._allocate((len(values), *shape), functools.reduce(torch.promote_types, dtypes))
         target: Any = _as_array(whole)
+        if len(shapes) == 1 and shape and set(map(type, values)) == {np.ndarray}:
+            np.concatenate(
+                values, out=target.reshape(len(values) * shape[0], *shape[1:]), casting="unsafe"
+            )
+            return whole
         sources: list[Any] = [_as_array(value) for value in values]
         if target is None or any(source is None for source in sources):
             target, sources = whole, [torch.as_tensor(value) for value in values]

@@ -3,14 +3,20 @@
 Reading needs no help from the worker, so it works even if that is stuck in C code with the GIL.
 """
 
+import functools
 import mmap
 import struct
 from multiprocessing.connection import Connection
 
 from ocl_data.loading.workers.memory import new_file
 
-_STAGE, _SUBJECT = struct.Struct("256s"), struct.Struct("768s")  # Longer texts are cut.
-_SIZE = _STAGE.size + _SUBJECT.size
+_STAGE_BYTES, _SUBJECT = 256, struct.Struct("768s")  # Longer texts are cut.
+_SIZE = _STAGE_BYTES + _SUBJECT.size
+
+
+@functools.lru_cache(maxsize=256)
+def _packed(stage: str) -> bytes:
+    return struct.pack(f"{_STAGE_BYTES}s", stage.encode("utf-8", "replace"))
 
 
 class Activity:
@@ -21,12 +27,12 @@ class Activity:
 
     def note(self, stage: str, subject: str | None = None) -> None:
         """Without a `subject`, the last one stays."""
-        _STAGE.pack_into(self._memory, 0, stage.encode("utf-8", "replace"))
+        self._memory[:_STAGE_BYTES] = _packed(stage)
         if subject is not None:
-            _SUBJECT.pack_into(self._memory, _STAGE.size, subject.encode("utf-8", "replace"))
+            _SUBJECT.pack_into(self._memory, _STAGE_BYTES, subject.encode("utf-8", "replace"))
 
     def read(self) -> str:
-        both = self._memory[: _STAGE.size], self._memory[_STAGE.size :]
+        both = self._memory[:_STAGE_BYTES], self._memory[_STAGE_BYTES:]
         return " ".join(text.rstrip(b"\0").decode("utf-8", "replace") for text in both).strip()
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ from ocl_data.types import Array, Bytes
 
 VIDEO_RANK = 4  # In other programs' tars, an array with at least this many axes counts as a video.
 MAX_HEADER = 10_012  # NumPy's limit for a header, plus the bytes before it.
+_USUAL_START = npy.MAGIC_PREFIX + bytes([1, 0, 118, 0])  # Version 1.0, and a header of 128 bytes.
 _PLAIN_UP_TO = 512 - 128  # With its header it fits one tar block, so gzip would save nothing.
 
 
@@ -114,6 +115,8 @@ class Header(NamedTuple):
 
 
 def read_header(data: Bytes, *, zipped: bool = False) -> Header:
+    if not zipped and data[:10] == _USUAL_START:
+        return _parse(bytes(data[:128]))
     if zipped:
         start = isal_zlib.decompressobj(31).decompress(data[:1024], 256)
         if len(start) < 12 or _header_size(start) > len(start):
