@@ -10,7 +10,7 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Read when litdata is import
 
 import click
 
-from benchmarks import chart, conversion, data, loading, remote, scale, scoring, video
+from benchmarks import chart, conversion, dali, data, loading, remote, scale, scoring, video
 from benchmarks.measure import apart
 
 
@@ -31,6 +31,8 @@ def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float
     for title, workload in loading.workloads(datasets).items():
         if wanted(title):
             apart(workload.dataset.build)
+            if "DALI" in workload.more:
+                dali.index(workload.dataset)
             results[title] = loading.run(title, workload, rounds)
     if wanted("Scoring"):
         apart(datasets["coco_val"].build)

@@ -1,5 +1,6 @@
 """COCO training with NVIDIA DALI on the CPU, from the tars that webdataset reads."""
 
+import contextlib
 import importlib
 from collections.abc import Iterator
 
@@ -21,6 +22,16 @@ def is_installed() -> bool:
     return True
 
 
+def index(dataset: Dataset) -> None:
+    """With DALI's own tool. Without an index it would scan the tars at every start."""
+    for tar in dataset.tars.glob("*.tar"):
+        if not (path := tar.with_suffix(".tar.idx")).exists():
+            with contextlib.closing(
+                importlib.import_module("wds2idx").IndexCreator(str(tar), str(path), False)
+            ) as made:
+                made.create_index()
+
+
 def coco_training(dataset: Dataset) -> Iterator[Sample]:
     """It decodes only the central square, and hands over its batches without a copy."""
     from nvidia.dali import Pipeline, fn, math, types
@@ -28,8 +39,13 @@ def coco_training(dataset: Dataset) -> Iterator[Sample]:
     pipeline = Pipeline(BATCH, WORKERS, device_id=None, seed=0, exec_dynamic=True)
     with pipeline:
         tars = sorted(map(str, dataset.tars.glob("*.tar")))
+        indexes = [f"{tar}.idx" for tar in tars]
         files = fn.readers.webdataset(
-            paths=tars, ext=["image.jpg"], random_shuffle=True, initial_fill=4 * BATCH
+            paths=tars,
+            index_paths=indexes,
+            ext=["image.jpg"],
+            random_shuffle=True,
+            initial_fill=4 * BATCH,
         )
         size = fn.peek_image_shape(files, dtype=types.FLOAT)[:2]
         side = math.min(size[0], size[1])

@@ -123,8 +123,8 @@ class Dataset:
             self._repeated(samples),
             self.ours,
             samples_per_shard=self.per_shard,
-            frame_fields=["video", "segmentations"],
-            metadata_fields=["visibility"],
+            frame_fields=[name for name in ("video", "segmentations") if name in samples[0]],
+            metadata_fields=[name for name in ("visibility",) if name in samples[0]],
         )
         if self.folder == "coco2017/train":
             ocl_data.derive(self.ours, "resized", "resized_224", workers=2)

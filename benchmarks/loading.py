@@ -16,7 +16,7 @@ from torchvision import transforms as tv
 
 from benchmarks import dali, peers, tuned
 from benchmarks.data import Dataset, plain_members
-from benchmarks.measure import BATCH, WORKERS, Contender, apart, race, table
+from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, table
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.shards.codecs.compression import compress
@@ -173,7 +173,9 @@ def run(title: str, workload: Workload, rounds: int) -> dict[str, Any]:
     errors = apart(lambda: check_agreement(workload))
     ours(workload.dataset, *workload.overrides)
     limit = functools.partial(workload.limit, workload.dataset) if workload.limit else None
-    results: dict[str, Any] = race(workload.contenders(), rounds, limit)
+    results: dict[str, Any] = race(workload.contenders(), rounds, limit=limit)
+    for name, contender in workload.contenders().items():
+        results[name]["peak_mb"] = apart(functools.partial(peak_mb, contender))
     rates = {name: found["per_second"] for name, found in results.items()}
     usual = max(rates[name] for name in _LIBRARIES)
     best = max(rate for name, rate in rates.items() if not name.startswith(("ocl_data", "limit")))
@@ -191,4 +193,5 @@ def run(title: str, workload: Workload, rounds: int) -> dict[str, Any]:
     table(title, [*header, "First batch, s", "Pixel error"], rows)
     if limit:
         print(f"The limit is {rates['limit']:,.0f}/s: {rates['ocl_data'] / rates['limit']:.0%}\n")
-    return results
+    summary = {"ocl_data": rates["ocl_data"], "best peer": best, "usual recipe": usual}
+    return results | {"rates": summary}

@@ -1,5 +1,6 @@
 """Runs a contender in a process of its own, and measures it."""
 
+import functools
 import multiprocessing
 import os
 import resource
@@ -53,7 +54,7 @@ def _busy(processes: Iterable[psutil.Process]) -> float:
     return float(sum(sum(process.cpu_times()[:2]) for process in processes))
 
 
-def _epoch(contender: Contender) -> dict[str, float]:
+def sustained(contender: Contender) -> dict[str, float]:
     """Leaves out the first quarter, in which processes and buffers are made. A slow one is cut."""
     start, samples, marks = time.perf_counter(), 0, list[tuple[int, float, float]]()
     for number, batch in enumerate(contender(), 1):
@@ -79,7 +80,7 @@ def _in_use() -> int:
     return 1024 * (int(fields["AnonPages:"]) + int(fields["Shmem:"]))
 
 
-def _memory(contender: Contender) -> float:
+def peak_mb(contender: Contender) -> float:
     """The peak when training is the slower side, so that every contender's queue is full."""
 
     def worked() -> float:
@@ -87,7 +88,7 @@ def _memory(contender: Contender) -> float:
         return _busy(psutil.Process().children(True)) + sum(t.user_time for t in others)
 
     before = peak = _in_use()
-    for _, batch in zip(range(8), contender(), strict=False):
+    for _, batch in zip(range(6), contender(), strict=False):
         _use(batch)
         last = None
         while last != (last := worked()):
@@ -96,22 +97,30 @@ def _memory(contender: Contender) -> float:
     return (peak - before) / 1e6
 
 
+def whole_epoch(contender: Contender) -> dict[str, float]:
+    """For contenders whose samples differ in cost, so that all must do the same ones."""
+    start, samples = cpu_seconds(), sum(map(_use, contender()))
+    multiprocessing.active_children()  # Reaps workers, so that their time counts.
+    return {"cpu_ms": (cpu_seconds() - start) / samples * 1000}
+
+
 def race(
-    contenders: Mapping[str, Contender], rounds: int, limit: Callable[[], float] | None = None
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    measure: Callable[[Contender], dict[str, float]] = sustained,
+    limit: Callable[[], float] | None = None,
 ) -> dict[str, dict[str, float]]:
     """Medians over several epochs. Contenders and the limit take turns, so drift hits all."""
-    memory = {name: apart(lambda c=one: _memory(c)) for name, one in contenders.items()}  # type: ignore[misc]
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
-    limits = []
-    for _ in range(rounds):
-        limits += [apart(limit)] if limit else []
-        for name, contender in contenders.items():
-            runs[name].append(apart(lambda c=contender: _epoch(c)))  # type: ignore[misc]
+    jobs: dict[str, Callable[[], dict[str, float]]] = {
+        name: functools.partial(measure, contender) for name, contender in contenders.items()
+    }
+    if limit:
+        jobs = {"limit": lambda: {"per_second": limit()}} | jobs
+    runs = [{name: apart(job) for name, job in jobs.items()} for _ in range(rounds)]
     return {
-        name: {key: statistics.median(run[key] for run in some) for key in some[0]}
-        | {"peak_mb": memory[name]}
-        for name, some in runs.items()
-    } | ({"limit": {"per_second": statistics.median(limits)}} if limits else {})
+        name: {key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]}
+        for name in jobs
+    }
 
 
 def table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -71,16 +71,16 @@ def run(dataset: Dataset, root: Path, rounds: int) -> dict[str, Any]:
                 "30 ms, no cache": lambda: ours(dataset, *remote),
                 "30 ms, warm cache": lambda: ours(dataset, *cached),
             },
-            3 * rounds,  # These rates differ by less than a single epoch varies.
+            rounds + 2,  # These rates differ by little more than a single epoch varies.
         )
     index = open_catalog(dataset.ours, Store(), Limits()).tables[0].indexes[""]
     members = index.arrays["members"]
     needed = int(np.sum(members["size"][members["name"] == index.names.index("image.jpg")]))
-    rates = ("per_second", "whole_epoch")
+    local_rate = results["local"]["per_second"]
     rows = [
-        [name, *(f"{r[k]:,.0f} ({r[k] / results['local'][k]:.0%})" for k in rates)]
+        [name, f"{r['per_second'] / local_rate:.0%}", f"{r['first_batch_s']:.2f}"]
         for name, r in results.items()
     ]
     title = f"Remote (without a cache, bytes fetched over bytes needed: {fetched / needed:.3f})"
-    table(title, ["", "Sustained/s", "Whole epoch/s"], rows)
+    table(title, ["", "Share of local speed", "First batch, s"], rows)
     return results | {"fetched_over_needed": fetched / needed}

@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import peers, remote, video_peers
-from benchmarks.measure import WORKERS, Contender, apart, race, table
+from benchmarks.measure import WORKERS, Contender, apart, race, table, whole_epoch
 from benchmarks.video_data import Videos
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.preprocessing import PrepareImage
@@ -76,7 +76,7 @@ def _race(videos: Videos, clips: int, readers: dict[str, Any], rounds: int) -> d
     for name, read in readers.items():
         contenders[name] = functools.partial(_peer, videos.files, keys, read)
     apart(lambda: _check_agreement(contenders))
-    return race(contenders, rounds)
+    return race(contenders, rounds, whole_epoch)
 
 
 def _group_bytes(path: Path, starts: list[int]) -> int:
