@@ -46,3 +46,5 @@ world_size: null
 image_size: null
 mask_size: null
 timeout: null
+normalize_on_device: false
+decode_on_device: false

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from ocl_data.convert import registry
+from ocl_data.datasets import deferring, finishing
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import DeviceSteps, device_steps, run_on_device
@@ -30,7 +31,12 @@ from ocl_data.errors import (
 )
 from ocl_data.loading import ranks, spec
 from ocl_data.loading.chain import Step, Steps, named_steps
-from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
+from ocl_data.loading.collate import (
+    Collation,
+    collate_with_autopadding,
+    collate_with_batch_size,
+    map_leaves,
+)
 from ocl_data.loading.loader import Loader, LoaderOptions
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.loading.sources.base import ReadOptions
@@ -98,10 +104,14 @@ class WebdatasetDataModule(DataModule):
         mask_size: Likewise.
         timeout: Seconds without a batch after which a loader with workers fails. By default it
             only reports the worker, the sample and the step.
+        normalize_on_device: uint8 leaves the workers, and is normalised before `device_transforms`.
+        decode_on_device: JPEG files leave the workers, and are decoded, cut and normalised there.
 
     Attributes:
         collate_fn: Makes a batch of a list of samples. Set it before asking for a loader.
     """
+
+    _deferring: str | None = None  # The option that is on. Earlier pickles have none.
 
     def __init__(
         self,
@@ -149,6 +159,8 @@ class WebdatasetDataModule(DataModule):
         image_size: int | Sequence[int] | None = None,
         mask_size: int | Sequence[int] | None = None,
         timeout: float | None = None,
+        normalize_on_device: bool = False,
+        decode_on_device: bool = False,
     ) -> None:
         super().__init__()
         if train_shards is None and val_shards is None and test_shards is None:
@@ -174,6 +186,11 @@ class WebdatasetDataModule(DataModule):
         self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
         self._own_steps = {"val": val_transforms, "test": test_transforms}
         self._device_steps = device_steps(device_transforms)
+        if not {normalize_on_device, decode_on_device} <= {False, True}:
+            raise ConfigError("`normalize_on_device` and `decode_on_device` are true or false.")
+        if normalize_on_device or decode_on_device:
+            self._deferring = deferring.DECODE if decode_on_device else deferring.NORMALIZE
+            self._device_steps.insert(0, Step(self._deferring, finishing.Finish()))
         self._specs = {True: spec.parse(train_spec or {}), False: spec.parse(eval_spec or {})}
         self._pins = {"train": train_fingerprint, "val": val_fingerprint, "test": test_fingerprint}
         self._fields = names(fields or ())
@@ -215,6 +232,7 @@ class WebdatasetDataModule(DataModule):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = vars(self) | {"_splits": {}, "_loaders": {}}
         state.pop("on_after_batch_transfer", None)
+        state.pop("transfer_batch_to_device", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -261,14 +279,24 @@ class WebdatasetDataModule(DataModule):
         usual = self.batch_size if name == "train" else self.eval_batch_size
         return self._set(name).batch_size or usual
 
-    def _open(self, name: str) -> Pipeline:
-        """The split as the attributes describe it now. It is opened again only if they change."""
+    def _open(self, name: str, finished: bool = False) -> Pipeline:
+        """The split as the attributes describe it now. It is opened again only if they change.
+
+        With `finished`, its steps leave nothing to the device.
+        """
+        option = None if finished else self._deferring
+        entry = name if option == self._deferring else f"finished {name}"
         given, training = self._set(name), name == "train"
         shuffle = training and self.shuffle_train
         shards = given.shards if isinstance(given.shards, str | os.PathLike) else id(given.shards)
         settings = shards, shuffle, self.shuffle_buffer_size
-        if name in self._splits and self._splits[name][0] == settings:
-            return self._splits[name][1]
+        if option and Collation.of(self.collate_fn).function:
+            raise ConfigError(
+                f"Your `collate_fn` would get unfinished images. Turn off `{option}`, or do its "
+                "work in `device_transforms`."
+            )
+        if entry in self._splits and self._splits[entry][0] == settings:
+            return self._splits[entry][1]
         options = PipelineOptions(
             name=name,
             reading=dataclasses.replace(self._reading, scattered=shuffle and not self._window),
@@ -282,13 +310,16 @@ class WebdatasetDataModule(DataModule):
             max_error_share=self._max_error_share,
         )
         try:
-            pipeline = build_pipeline(given.shards, self._steps_of(name), options)
+            parts = given.shards, self._steps_of(name), options
+            pipeline = (
+                deferring.build_deferring(*parts, option) if option else build_pipeline(*parts)
+            )
         except NoShardsError as error:
             command = registry.command_for(error.folder)
             remedy = f"Make it with `{command}`" if command else "Write it with `ocl-data convert`"
             problem = f"{error} {remedy}, or check DATASET_PREFIX."
             raise NotFoundError(urls.redact(problem)) from None
-        self._splits[name] = settings, pipeline, given  # While `given` lives, no other has its id.
+        self._splits[entry] = settings, pipeline, given  # While `given` lives, none has its id.
         how = "planned" if pipeline.planned else f"streamed, because {pipeline.streamed_because}"
         log.info("The %s split is %s.", name, how)
         if (size := getattr(self, f"{name}_size", None)) is not None:
@@ -304,8 +335,8 @@ class WebdatasetDataModule(DataModule):
     def setup(self, stage: str | None = None) -> None:
         self._agree()
         if self._device_steps:  # Lightning would say that the model's hook is not run; it is.
-            message = "You have overridden `on_after_batch_transfer` in both"
-            warnings.filterwarnings("ignore", message)
+            hooks = "on_after_batch_transfer" + "|transfer_batch_to_device" * bool(self._deferring)
+            warnings.filterwarnings("ignore", f"You have overridden `({hooks})` in both")
         if stage == "fit" and self.trainer is not None:
             fit_loop.check_supported(self.trainer)
             self._progress.fit_begins(self.trainer)
@@ -378,7 +409,7 @@ class WebdatasetDataModule(DataModule):
         return self._evaluation_loaders("val" if self.test_shards is None else "test")
 
     def _samples(self, name: str) -> Pipe:
-        return all_samples(self._open(name), self.seed, self._progress.now().epoch)
+        return all_samples(self._open(name, finished=True), self.seed, self._progress.now().epoch)
 
     def train_data_iterator(self) -> Pipe:
         """All training samples of the current epoch, after the sample steps."""
@@ -442,8 +473,15 @@ class WebdatasetDataModule(DataModule):
         epoch, step = (self._progress.running, self._progress.now().step) if training else (0, 0)
         return run_on_device(self._device_steps, batch, EpochSeed(self.seed, epoch, training), step)
 
-    def apply_device_transforms(self, batch: Any, *, training: bool = True) -> Any:
-        """Run `device_transforms` in a plain loop. Under Lightning they run by themselves."""
+    def apply_device_transforms(
+        self, batch: Any, *, training: bool = True, device: torch.device | str | None = None
+    ) -> Any:
+        """Finish a batch and run `device_transforms` in a plain loop, as Lightning does by itself.
+
+        With a `device`, the batch is first moved there, without blocking if that is a GPU.
+        """
+        if device is not None:
+            batch = finishing.send(batch, torch.device(device))
         self._progress.on_device |= training
         return self._on_device(batch, training)
 
@@ -452,6 +490,16 @@ class WebdatasetDataModule(DataModule):
         if self._device_steps:
             hook = types.MethodType(WebdatasetDataModule._after_transfer, self)
             vars(self)["on_after_batch_transfer"] = hook
+        if self._deferring:
+            transfer = types.MethodType(WebdatasetDataModule._transfer, self)
+            vars(self)["transfer_batch_to_device"] = transfer
+
+    def _transfer(self, batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
+        """The rest of the batch is moved by a subclass's hook, or else by the model's."""
+        batch, own = finishing.send_unfinished(batch, device), type(self).transfer_batch_to_device
+        if self.trainer is None or own is not DataModule.transfer_batch_to_device:
+            return own(self, batch, device, dataloader_idx)
+        return self.trainer.lightning_module.transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _after_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         trainer = self.trainer

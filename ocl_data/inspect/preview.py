@@ -106,7 +106,7 @@ def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
         return dummy_batches(made, only or "val"), _hints(chain, {})
     module, names = splits_of(made, only, ("val", "train", "test"))
     name = names[0]
-    split = module._open(name)
+    split = module._open(name, finished=True)
     catalogs = [getattr(one.source, "_catalog", None) for one in split.inputs]  # Only of shards.
     labels = common_labels([{} if catalog is None else labels_of(catalog) for catalog in catalogs])
     steps = *split.all_steps, *module._device_steps

@@ -19,6 +19,9 @@ class DropEntries(Deterministic):
     def __init__(self, keys: Iterable[str]) -> None:
         self.keys = names(keys)
 
+    def _values_used(self) -> tuple[str, ...]:
+        return ()
+
     def __call__(self, sample: Sample) -> Sample:
         return {name: value for name, value in sample.items() if name not in self.keys}
 
@@ -28,6 +31,9 @@ class RenameFields:
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
         self.mapping = dict(mapping)
+
+    def _values_used(self) -> tuple[str, ...] | None:
+        return () if type(self) is RenameFields else None  # Only then is `renames` declared.
 
     def __call__(self, sample: Sample) -> Sample:
         for source in self.mapping.keys() - sample.keys():
@@ -48,6 +54,9 @@ class AddFields(Deterministic):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
+
+    def _values_used(self) -> tuple[str, ...]:
+        return tuple(self.values)
 
     def __call__(self, sample: Sample) -> Sample:
         return sample | self.values

@@ -30,6 +30,11 @@ def _effect(needed: Sequence[str], source: str, *also: str) -> Effect:
     return Effect((*needed, *also), draws=False, keeps_results=False, needs=needs)
 
 
+def _masks_of(effect: Effect) -> tuple[str, ...]:
+    """Of the image, these steps take only the shape."""
+    return tuple(field for field in effect.reads if field != "image")
+
+
 def _planes(sample: Sample, key: str, per_object: Sequence[str]) -> Array:
     """K,H,W. A sample with none of the fields has no objects."""
     extent = sample["image"].shape[:2]
@@ -127,6 +132,9 @@ class PrepareCocoMasks:
         own = _effect(["instance_mask", *self._per_object], source, "image", *optional)
         return replace(own, refuses={"val_nocrowd": _NO_CROWDS} if self.crowds else {})
 
+    def _values_used(self) -> tuple[str, ...]:
+        return _masks_of(self.effect())
+
     def __call__(self, sample: Sample) -> Sample:
         planes = _planes(sample, "instance_mask", self._per_object)
         kept, classes = np.arange(len(planes)), np.zeros(0, np.uint8)
@@ -182,6 +190,9 @@ class PreparePanopticMasks:
     def effect(self) -> Effect:
         return _effect(["panoptic_mask", *self._per_object], "dataset=coco_panoptic", "image")
 
+    def _values_used(self) -> tuple[str, ...]:
+        return _masks_of(self.effect())
+
     def __call__(self, sample: Sample) -> Sample:
         planes = _planes(sample, "panoptic_mask", self._per_object)
         rows, columns = positions(self.grid, planes.shape[1:])
@@ -224,6 +235,9 @@ class PrepareVocMasks:
 
     def effect(self) -> Effect:
         return _effect([field for _, field in self._FIELDS], "dataset=voc2012_trainaug")
+
+    def _values_used(self) -> tuple[str, ...]:
+        return _masks_of(self.effect())
 
     def __call__(self, sample: Sample) -> Sample:
         masks = {}

@@ -14,6 +14,7 @@ from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import LongSide, Offset, Size
+from ocl_data.preprocessing.on_device import WorkersHalf
 from ocl_data.types import Array, Sample
 
 
@@ -37,18 +38,27 @@ class NormalizeImage(Deterministic):
         self._scales: list[float] = (1 / (255 * deviations)).tolist()
         self._shifts: list[float] = (-means / deviations).tolist()
 
-    def __call__(self, image: Array | torch.Tensor) -> torch.Tensor:
+    def _deferring(self, decode: bool, is_batch: bool) -> WorkersHalf | None:
+        ours = type(self) is NormalizeImage
+        return WorkersHalf(self, None, is_batch) if ours and not decode else None
+
+    def _check(self, image: Array | torch.Tensor) -> None:
         channels = image.shape[-1]
         if image.dtype not in (np.uint8, torch.uint8) or len(self._scales) not in (1, channels):
             raise ConfigError(
                 f"Expected uint8 pixels with {len(self._scales)} channel(s) last, but got "
                 f"{image.dtype} of the shape {tuple(image.shape)}."
             )
+
+    def __call__(self, image: Array | torch.Tensor) -> torch.Tensor:
+        self._check(image)
         if isinstance(image, torch.Tensor) and not image.is_cpu:
-            constants = torch.tensor([self._shifts, self._scales], device=image.device)
+            constants = torch.tensor([self._shifts, self._scales], device="cpu")
+            # A blocking copy would wait for all the work that the GPU has still to do.
+            constants = constants.to(image.device, non_blocking=image.is_cuda)
             planes = image.movedim(-1, -3).to(torch.float32, memory_format=torch.contiguous_format)
             return planes.mul_(constants[1, :, None, None]).add_(constants[0, :, None, None])
-        pixels = np.asarray(image)
+        pixels, channels = np.asarray(image), image.shape[-1]
         out = batch_rows.empty((*pixels.shape[:-3], channels, *pixels.shape[-3:-1]), np.float32)
         for frame in itertools.product(*map(range, pixels.shape[:-3])):
             self.into(pixels[frame], out[frame])
@@ -125,26 +135,40 @@ class PrepareImage(Deterministic):
     def effect(self) -> Effect:
         return replace(super().effect(), draws=self.flip or self.crop not in (None, "center"))
 
+    def _deferring(self, decode: bool, is_batch: bool) -> WorkersHalf | None:
+        can = type(self) is PrepareImage and self.normalize and not (decode and is_batch)
+        return WorkersHalf(self._normalize, self, is_batch) if can else None
+
+    def _random_box(self, shape: Sequence[int]) -> tuple[slice, slice]:
+        share = min(shape) / max(shape) if self.scale_of == "square" else 1
+        box = geometry.random_box(shape, [share * end for end in self.scale], (3 / 4, 4 / 3))
+        return slice(box[0], box[0] + box[2]), slice(box[1], box[1] + box[3])
+
+    def _kept(self, target: tuple[int, int]) -> tuple[slice, slice] | None:
+        """The crop after resizing, if there is one."""
+        if self.crop is None or self.size is None:
+            return None
+        height, width = geometry.pair(self.size)
+        if target == (height, width):
+            return None
+        if self.crop == "center":
+            return geometry.centred(target, self.size, self.offset)
+        top = int(torch.randint(0, target[0] - height + 1, (1,)))
+        left = int(torch.randint(0, target[1] - width + 1, (1,)))
+        return slice(top, top + height), slice(left, left + width)
+
     def _resize(self, frames: Array) -> Array:
         assert self.size is not None
         shape = frames.shape[-3:-1]
         target = geometry.resized(shape, self.size, long_side=self.long_side)
         if self.crop == "random_resized":
-            share = min(shape) / max(shape) if self.scale_of == "square" else 1
-            box = geometry.random_box(shape, [share * end for end in self.scale], (3 / 4, 4 / 3))
-            frames = frames[..., box[0] : box[0] + box[2], box[1] : box[1] + box[3], :]
+            rows, columns = self._random_box(shape)
+            frames = frames[..., rows, columns, :]
             target = geometry.pair(self.size)
         resize = geometry.resize_antialiased if self.antialias else geometry.resize_image
         frames = resize(frames, target, self.interpolation)
-        height, width = geometry.pair(self.size)
-        if self.crop is None or target == (height, width):
-            return frames
-        if self.crop == "center":
-            rows, columns = geometry.centred(target, self.size, self.offset)
-            return frames[..., rows, columns, :]
-        top = int(torch.randint(0, target[0] - height + 1, (1,)))
-        left = int(torch.randint(0, target[1] - width + 1, (1,)))
-        return frames[..., top : top + height, left : left + width, :]
+        kept = self._kept(target)
+        return frames if kept is None else frames[..., kept[0], kept[1], :]
 
     def _flip(self, frames: Array) -> Array:
         if self.flip and torch.rand(1).item() < 0.5:
@@ -199,6 +223,9 @@ class AddImageSize(Deterministic):
 
     def __init__(self, key: str = "image", target_key: str = "image_size") -> None:
         self.key, self.target_key = key, target_key
+
+    def _values_used(self) -> tuple[str, ...]:
+        return (self.target_key,)
 
     def __call__(self, sample: Sample) -> Sample:
         return sample | {self.target_key: np.array(sample[self.key].shape[:2], np.int64)}

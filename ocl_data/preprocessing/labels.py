@@ -98,6 +98,9 @@ class VOCInstanceMasksToDenseMasks(Deterministic):
         self.classes_key, self.ignore_mask_key = classes_key, ignore_mask_key
         self.instance_axis = instance_axis
 
+    def _values_used(self) -> tuple[str, ...]:
+        return self.instance_mask_key, self.class_mask_key, self.classes_key, self.ignore_mask_key
+
     def __call__(self, sample: Sample) -> Sample:
         class_map = np.expand_dims(sample[self.class_mask_key], self.instance_axis)
         dense = sample[self.instance_mask_key] * class_map
@@ -140,6 +143,15 @@ class PrepareInstanceMasks(Deterministic):
     ) -> None:
         self.size, self.crop, self.ignore_key = size, crop, ignore_key
         self._resize = PrepareMask(size, "dense", crop)
+
+    def _values_used(self) -> tuple[str, ...]:
+        return (
+            "instance_mask",
+            "segmentation_mask",
+            "instance_category",
+            "instance_class",
+            *filter(None, [self.ignore_key]),
+        )
 
     def __call__(self, sample: Sample) -> Sample:
         made = {k: v for k, v in sample.items() if k not in ("instance_category", "instance_class")}

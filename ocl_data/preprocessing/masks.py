@@ -291,6 +291,9 @@ class AddEmptyMasks(Deterministic):
     def __init__(self, mask_keys: str | Iterable[str], take_size_from: str = "image") -> None:
         self.mask_keys, self.take_size_from = names(mask_keys), take_size_from
 
+    def _values_used(self) -> tuple[str, ...]:
+        return self.mask_keys
+
     def __call__(self, sample: Sample) -> Sample:
         shape = (1, *sample[self.take_size_from].shape[:2], 1)
         return sample | {k: np.zeros(shape, np.uint8) for k in self.mask_keys if k not in sample}

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import Codec, codec_of, decoder_of, shape, video_codec
+from ocl_data.shards.codecs import Codec, codec_of, decoder_of, shape, undecoded, video_codec
 from ocl_data.shards.naming import BARE, Naming
 from ocl_data.types import Sample
 
@@ -33,7 +33,8 @@ class Selection:
         plain = naming.unasked() if fields is None else always
         one_picture = naming.pictures and BARE not in naming.crowded
         picture = naming.picture_asked(fields or ()) if one_picture else None
-        for field in fields or ():
+        as_files = [field for field in fields or () if field.endswith(undecoded.SUFFIX)]
+        for field in (field for field in fields or () if field not in as_files):
             found = [c for c in stored if f"{c.name}.".startswith(f"{field}.") or c.field == field]
             holders = [c for c in stored if c.has_entries and field.startswith(f"{c.field}.")]
             if not found and holders:
@@ -59,6 +60,11 @@ class Selection:
         self._holders_only = set(self._entries.values()) - chosen
         plain |= {codec.name: codec for codec in stored if codec.field in self._entries.values()}
         self.codecs: dict[str, Codec] = plain | decoded
+        for field in as_files:
+            self.codecs |= (
+                files := undecoded.of_field(self.codecs, field[: -len(undecoded.SUFFIX)])
+            )
+            self.unmatched += [] if files else [field]
         also_bytes = {n: c for n, c in plain.items() if n in decoded and type(c) is Codec}
         self.readings = self.codecs, also_bytes, shapes
         self.members = {*self.codecs, *shapes}

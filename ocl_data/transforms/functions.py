@@ -1,9 +1,11 @@
 """Steps that apply a user's functions."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ocl_data.deferred import deferring, values_used
 from ocl_data.effect import Effect, effects_of
 from ocl_data.transforms.base import OneToOne, Transform, get_field, require_sample
 from ocl_data.transforms.context import Asking
@@ -31,6 +33,14 @@ class SimpleTransform(OneToOne):
             for effect in effects_of(function)
         ]
 
+    def _deferring(self, decode: bool, is_batch: bool) -> tuple[Transform, set[str]] | None:
+        halves = {field: deferring(fn, decode, is_batch) for field, fn in self.transforms.items()}
+        if not (halves := {field: half for field, half in halves.items() if half}):
+            return None
+        step = copy.copy(self)
+        step.transforms = self.transforms | halves
+        return step, set(halves)
+
 
 class DuplicateFields(OneToOne):
     """Adds each source field under its target name too. The value is shared, not copied."""
@@ -48,6 +58,21 @@ class DuplicateFields(OneToOne):
 
     def effect(self) -> Effect:
         return Effect(copies=self.mapping, draws=False, keeps_results=False, moves_pixels=False)
+
+    def _values_used(self) -> tuple[str, ...]:
+        return ()
+
+
+def _used_by(function: Any, declared: Sequence[str]) -> set[str] | None:
+    """Renames inside torchvision's `Compose` are not followed, so they count as uses."""
+    kind, used = type(function), set[str]()
+    if (kind.__module__, kind.__name__) != ("torchvision.transforms.transforms", "Compose"):
+        return values_used(function, declared)
+    for inner in function.transforms:
+        if (own := _used_by(inner, declared)) is None:
+            return None
+        used = used.union(own, *(pair for one in effects_of(inner) for pair in one.renames.items()))
+    return used
 
 
 class Map(OneToOne):
@@ -72,6 +97,9 @@ class Map(OneToOne):
     def effect(self) -> list[Effect]:
         effects = effects_of(self.transform)
         return [replace(one, draws=True) for one in effects] if self._asking.wants_rng else effects
+
+    def _values_used(self) -> set[str] | None:
+        return _used_by(self.transform, self.fields)
 
 
 class Stream(Transform):

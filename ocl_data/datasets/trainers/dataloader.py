@@ -228,7 +228,8 @@ class TrainerLoader(Loader, DataLoader[Any]):
             warnings.warn(
                 "`device_transforms` have not run, because the trainer has only this loader. Give "
                 "it the DataModule, or call `apply_device_transforms(batch)` of the DataModule in "
-                "your `on_after_batch_transfer`.",
+                "your `on_after_batch_transfer`. That also finishes the images of "
+                "`normalize_on_device` and `decode_on_device`.",
                 stacklevel=2,
             )
 
