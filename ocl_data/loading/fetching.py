@@ -11,7 +11,7 @@ import numpy as np
 from ocl_data.errors import OclDataError
 from ocl_data.loading.chain import Step, apply_steps
 from ocl_data.loading.monitor import Monitor
-from ocl_data.loading.pipeline import Input
+from ocl_data.loading.pipeline import Input, Pipeline
 from ocl_data.loading.planning import FrameChoice
 from ocl_data.loading.randomness import reseed, seed_own
 from ocl_data.loading.sources.base import IndexedSource, Load
@@ -90,6 +90,20 @@ def _cut(fields: Sequence[str], length: int, frames: range, sample: Sample) -> S
     for field in (field for field in names(fields) if len(sample[field]) != length):
         raise ValueError(f"a step changed the length of {field!r}. Set its `framewise` to False")
     return sample | {field: sample[field][list(frames)] for field in names(fields)}
+
+
+def announced(pipeline: Pipeline, blocks: Iterable[Array]) -> Iterator[Array]:
+    """The same blocks of items. Within a window, their source hears of many at a time."""
+    source, blocks = pipeline.inputs[0].source, iter(blocks)
+    if not (pipeline.window and len(pipeline.inputs) == 1 and source.indexed):
+        yield from blocks
+        return
+    count = source.rows_ahead()
+    for first in blocks:
+        group = [first, *itertools.islice(blocks, count // max(len(first), 1))]
+        if count:
+            source.announce(np.concatenate([items["row"] for items in group]))
+        yield from group
 
 
 def ahead(values: Iterable[T], count: int) -> Iterator[T]:

@@ -1,13 +1,15 @@
 """The indexed samples at a location, numbered through all its shards."""
 
 import os
+import tempfile
 from collections.abc import Collection, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import IO, NamedTuple
 
 import numpy as np
+import xxhash
 
-from ocl_data.errors import DataError, MissingFieldError, suggest
+from ocl_data.errors import DataError, MissingFieldError, OclDataError, StorageError, suggest
 from ocl_data.shards import manifest
 from ocl_data.shards.codecs import Codec, codec_of, parse_layout
 from ocl_data.shards.index import Index, Row
@@ -15,28 +17,68 @@ from ocl_data.shards.manifest import Manifest, Stored
 from ocl_data.shards.naming import Naming, crowded_groups
 from ocl_data.shards.selection import Selection
 from ocl_data.shards.writer import file_checksum
-from ocl_data.storage import File, Store, local, urls
+from ocl_data.storage import File, Store, urls
+from ocl_data.storage.cache import Cache
 from ocl_data.storage.retry import retrying
 from ocl_data.types import Array
 
 
 def open_index(store: Store, folder: str, stored: Stored) -> Index:
-    """Verify and map an index. A remote one is first copied to the cache folder."""
-    url = path = urls.join(folder, stored.path)
+    """Verify and map an index. A remote one is first copied to this machine."""
+    url = urls.join(folder, stored.path)
     if not urls.is_local(url):
-        path = str(store.cache_dir / "indexes" / f"{stored.checksum}.npz")
-        retrying(path, lambda: os.makedirs(os.path.dirname(path), exist_ok=True))
-        with local.locked(os.path.dirname(path)):
-            if os.path.exists(path) and file_checksum(path) == stored.checksum:
-                return Index.open(path)
-            with local.atomic(path) as temporary, temporary.open("wb") as file:
-                file.writelines(store.chunks(url))
-    if retrying(url, lambda: file_checksum(path)) != stored.checksum:
-        raise DataError(
-            f"{urls.redact(url)} is damaged: its checksum is not the one in the manifest. "
-            "Restore it, or convert or index the split again."
-        )
-    return Index.open(path)
+        return _open_copy(store, File(url, stored.size, stored.checksum))
+    if retrying(url, lambda: file_checksum(url)) != stored.checksum:
+        raise _damaged_index(url)
+    return Index.open(url)
+
+
+def _open_copy(store: Store, file: File, verified: bool = False) -> Index:
+    """Map a copy in the cache or, if that cannot keep one, in a temporary file without a name."""
+    cache, name, reopen = (
+        Cache(store),
+        urls.redact(file.url),
+        partial(_open_copy, store, file, True),
+    )
+    for _ in range(2):  # A damaged copy is fetched again.
+        try:
+            descriptor = cache.open_index(file)
+        except DataError:
+            raise _damaged_index(file.url) from None
+        if descriptor is None:
+            break
+        with os.fdopen(descriptor, "rb") as copy:
+            if verified or _checksum_of(copy) == file.checksum:
+                return Index.of_file(copy, name, reopen)
+        cache.drop(file)
+    try:
+        with tempfile.TemporaryFile() as temporary:
+            temporary.writelines(store.chunks(file.url))
+            if _checksum_of(temporary) != file.checksum:
+                raise _damaged_index(file.url)
+            return Index.of_file(temporary, name, reopen)
+    except OclDataError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot keep a copy of {name} in {store.cache_dir} or in the temporary folder "
+            f"({error}). Set OCL_DATA_CACHE or `cache_dir` to a folder with room for it."
+        ) from None
+
+
+def _checksum_of(file: IO[bytes]) -> str:
+    digest = xxhash.xxh3_128()
+    file.seek(0)
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+def _damaged_index(url: str) -> DataError:
+    return DataError(
+        f"{urls.redact(url)} is damaged: its checksum is not the one in the manifest. "
+        "Restore it, or convert or index the split again."
+    )
 
 
 class Table:

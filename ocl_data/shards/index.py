@@ -9,9 +9,9 @@ import mmap
 import struct
 import tokenize
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -128,6 +128,7 @@ class Index:
         self._map: mmap.mmap | None = None
         self._layouts: dict[int, str] = {}
         self._unchecked: set[int] = set()  # Blocks of rows.
+        self._reopen: Callable[[], Index] | None = None
 
     @classmethod
     def from_rows(cls, rows: Sequence[Row]) -> "Index":
@@ -160,14 +161,21 @@ class Index:
     @classmethod
     def open(cls, path: str) -> "Index":
         """Map a local file whose checksum the caller has verified."""
-        file = retrying(path, lambda: open(path, "rb"))  # noqa: SIM115
+        with retrying(path, lambda: open(path, "rb")) as file:
+            return cls.of_file(file, path)
+
+    @classmethod
+    def of_file(
+        cls, file: IO[bytes], path: str, reopen: Callable[[], "Index"] | None = None
+    ) -> "Index":
+        """Map an open file. With `reopen`, a pickle calls that, and `path` is only for errors."""
         try:
-            with file, zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(file) as archive:
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 index = cls(_map_arrays(archive, mapped))
         except _MALFORMED as error:
             raise _damaged(path, error) from error
-        index._path, index._map = path, mapped
+        index._path, index._map, index._reopen = path, mapped, reopen
         index._unchecked = set(range(-(-len(index) // _BLOCK)))
         if len(mapped) <= _RESIDENT_BYTES:
             index.check()
@@ -214,6 +222,8 @@ class Index:
                     raise _damaged(self._path, f"{count} frames have the layout {layout!r}")
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._reopen:
+            return self._reopen, ()
         return (Index.open, (self._path,)) if self._path else (Index, (self.arrays,))
 
     def __len__(self) -> int:

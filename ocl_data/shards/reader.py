@@ -3,7 +3,7 @@
 import itertools
 import logging
 import shlex
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from ocl_data.storage.ranges import Range
 from ocl_data.types import Array, Bytes, Sample
 
 log = logging.getLogger(__name__)
+_TINY = 16 << 10  # The bytes that a sample takes in its tar, up to which requests cost the most.
+_AHEAD = 128 << 20  # The bytes of tar whose tiny samples are announced at a time.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Reader:
         self.fields, self.metadata = fields, metadata
         self.selection = Selection(catalog.naming, fields)
         self.layers = [self._layers_of(table) for table in catalog.tables]
+        ranges.expect(f for layers in self.layers for layer in layers for f in layer.files)
 
     def __setstate__(self, old: dict[str, Any]) -> None:
         """Look the codecs up again, since a pickle of the first release holds only their names."""
@@ -76,18 +79,47 @@ class Reader:
         return layers
 
     def expect_random_access(self) -> None:
-        """If the cache is too small, stop evicting, or every sample would fetch a whole shard."""
+        """Warn if the cache is too small, since each sample outside it then costs a request."""
         store = self.ranges.store
         files = {f for ls in self.layers for layer in ls for f in layer.files}
         if not store.caches_shards:
             return
         if (size := sum(f.size for f in files if not urls.is_local(f.url))) > store.cache_size:
-            self.ranges.evict = False
             log.warning(
                 "The shards (%.1f GB) do not fit the cache (%.1f GB), so the rest are read by "
-                "range. Raise its size or, in training, set shuffle='window'.",
+                "range. Raise its size or, for tiny samples, set shuffle='window'.",
                 *(size / 1e9, store.cache_size / 1e9),
             )
+
+    def rows_ahead(self) -> int:
+        """How many rows to give `announce` at a time. 0 unless samples are tiny and remote."""
+        layers = (layer for layers in self.layers for layer in layers if _is_tiny_remote(layer))
+        size = sum(file.size for layer in layers for file in layer.files)
+        return size and _AHEAD * sum(len(t.indexes[""]) for t in self.catalog.tables) // size
+
+    def announce(self, rows: Array) -> None:
+        """Name the rows that will be fetched next, so that neighbours can share a request."""
+        self.ranges.gather(self._tiny_ranges(np.unique(rows).astype(np.int64)))
+
+    def _tiny_ranges(self, rows: Array) -> Iterator[tuple[File, Array, Array, float]]:
+        catalog = self.catalog
+        places, firsts = np.unique(catalog.shard_of(rows), return_index=True)
+        tiny = {
+            table: list(filter(_is_tiny_remote, layers))
+            for table, layers in zip(catalog.tables, self.layers, strict=True)
+        }
+        for place, chosen in zip(places.tolist(), np.split(rows, firsts[1:]), strict=False):
+            table, shard = catalog.shards[place]
+            own = chosen - catalog.starts[place] + table.starts[shard]
+            share = len(own) / table.manifest.base.shards[shard].samples
+            for layer in tiny[table]:
+                positions, _ = _wanted_members(layer, own)
+                members = layer.index.arrays["members"][positions]
+                starts, stops = layer.index.bounds("frames", positions)
+                members = members[members["size"] > 0]
+                if len(members) and (starts == stops).all():  # Frames may be read singly.
+                    offsets, sizes = (members[n].astype(np.int64) for n in ("offset", "size"))
+                    yield layer.files[shard], offsets, sizes, share
 
     def missing(self, fields: Collection[str]) -> dict[str, Exception]:
         """Those of the reader's `fields` that no sample has, each with its error."""
@@ -100,6 +132,22 @@ class Reader:
     ) -> "Fetch":
         """Start reading rows. Of the `frame_fields`, read only each row's `frames`."""
         return Fetch(self, rows, frames, frame_fields)
+
+
+def _is_tiny_remote(layer: _Layer) -> bool:
+    files = layer.files
+    if not files or urls.is_local(files[0].url):
+        return False
+    return sum(file.size for file in files) <= _TINY * len(layer.index)
+
+
+def _wanted_members(layer: _Layer, rows: Array) -> tuple[Array, Array]:
+    """The wanted members of some rows: their positions in the index, and those of their rows."""
+    starts, stops = layer.index.bounds("members", rows)
+    counts = stops - starts
+    positions = np.repeat(stops - np.cumsum(counts), counts) + np.arange(counts.sum())
+    wanted = layer.is_wanted[layer.index.arrays["members"]["name"][positions]]
+    return positions[wanted], np.repeat(np.arange(len(rows)), counts)[wanted]
 
 
 class Fetch:
@@ -135,11 +183,8 @@ class Fetch:
             stale = index.arrays["stale"][rows]
             self._stale |= dict.fromkeys(numbers[stale].tolist(), layer.name)
             numbers, rows = numbers[~stale], rows[~stale]
-        starts, stops = index.bounds("members", rows)
-        counts = stops - starts
-        positions = np.repeat(stops - np.cumsum(counts), counts) + np.arange(counts.sum())
-        wanted = layer.is_wanted[index.arrays["members"]["name"][positions]]
-        positions, owners = positions[wanted], np.repeat(numbers, counts)[wanted].tolist()
+        positions, of_rows = _wanted_members(layer, rows)
+        owners = numbers[of_rows].tolist()
         members = index.arrays["members"][positions].tolist()
         spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
         metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields

@@ -1,12 +1,13 @@
 """A size-limited folder of whole remote files, shared by all processes of a machine.
 
 An entry is named by its content, so it cannot be stale, and it appears by a rename, so it cannot
-be partial. An evicted entry stays readable for those who have it open.
+be partial. An entry that is in use is never evicted: if there is no room, a file is not kept.
 """
 
 import logging
 import os
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from typing import NamedTuple
 import xxhash
 
 from ocl_data.errors import DataError, OclDataError
-from ocl_data.storage import local, urls
+from ocl_data.storage import urls
+from ocl_data.storage.space import Claim, Space, hold
 from ocl_data.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -40,23 +42,48 @@ class File(NamedTuple):
 
 
 class Cache:
-    """The cache of a store. Without `evict`, a full cache keeps its files and takes no more."""
+    """The cache of a store. A descriptor that it gives keeps its entry from eviction."""
 
-    def __init__(self, store: Store, *, evict: bool = True) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._folder = store.cache_dir / "shards"
-        self._evict = evict
+        self._space = Space.of(store.cache_dir)
         self._failed = False
+
+    def claim(self, checksums: Collection[str]) -> Claim | None:
+        """Keep the shards that a reader will need. None if the folder cannot be written."""
+        try:
+            return self._space.claim(checksums)
+        except OSError:
+            return None  # Reported when a file has to be fetched.
+
+    def has(self, file: File) -> bool:
+        return os.path.exists(self._space.shards / file.checksum)
+
+    def find(self, file: File) -> int | None:
+        """A descriptor of the local copy, if there is one."""
+        return _open_entry(self._space.shards / file.checksum, file.size)
 
     def open(self, file: File, *, verify: bool = True) -> int | None:
         """A descriptor of the local copy, fetched if need be. None if it cannot be kept."""
-        path = self._folder / file.checksum
+        return self._open(file, self._space.shards / file.checksum, verify)
+
+    def _index_path(self, file: File) -> Path:
+        return self._space.indexes / f"{file.checksum}.npz"
+
+    def open_index(self, file: File) -> int | None:
+        """As `open`, for an index."""
+        return self._open(file, self._index_path(file), True)
+
+    def drop(self, file: File) -> None:
+        for path in self._space.shards / file.checksum, self._index_path(file):
+            self._space.remove(path)
+
+    def _open(self, file: File, path: Path, verify: bool) -> int | None:
         descriptor = _open_entry(path, file.size)
         if descriptor is not None or self._failed or file.size > self._store.cache_size:
             return descriptor
         try:
-            (self._folder / "locks").mkdir(parents=True, exist_ok=True)
-            with local.locked(self._lock(file.checksum)):
+            with self._space.fetching(file.checksum):
                 descriptor = _open_entry(path, file.size)
                 return self._fetch(file, path, verify) if descriptor is None else descriptor
         except OclDataError:
@@ -64,63 +91,37 @@ class Cache:
         except OSError as error:
             self._failed = True
             log.warning(
-                "Cannot write to the cache %s (%s); reading without it.", self._folder, error
+                "Cannot write to the cache %s (%s); reading without it. `cache_dir` or "
+                "OCL_DATA_CACHE moves it.",
+                *(self._store.cache_dir, error),
             )
             return None
 
-    def drop(self, file: File) -> None:
-        (self._folder / file.checksum).unlink(missing_ok=True)
-
-    def _lock(self, checksum: str) -> Path:
-        return self._folder / "locks" / checksum[:3]  # At most 4,096: they are never deleted.
-
     def _fetch(self, file: File, path: Path, verify: bool) -> int | None:
-        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+        space = self._space
+        partial = space.shards / f"{file.checksum}.{uuid.uuid4().hex}"
+        # A command that only opens a split may not know the size that jobs give the cache.
+        shrink = path.parent == space.shards
         try:
-            with local.locked(self._folder / "locks" / "space"):
-                if not self._make_room(file):
-                    return None
-                with partial.open("wb") as out:
-                    out.truncate(file.size)  # So that other processes count its full size.
+            if not space.reserve(partial, file.size, self._store.cache_size, shrink=shrink):
+                return None
             digest = xxhash.xxh3_128()
             with partial.open("r+b") as out:
+                size = 0
                 for data in self._store.chunks(file.url):
-                    digest.update(data)
-                    out.write(data)
-                file.check_size(out.tell())
+                    if (size := size + len(data)) <= file.size:
+                        digest.update(data)
+                        out.write(data)
+                file.check_size(size)
             if verify and digest.hexdigest() != file.checksum:
                 return None  # Reading by range then names the damaged samples and serves the rest.
-            descriptor = os.open(partial, os.O_RDONLY)
-            with local.locked(self._folder / "locks" / "space"):  # Or `_make_room` could miss it.
-                partial.replace(path)
-            return descriptor
+            with partial.open("rb") as held:
+                hold(held.fileno())
+                space.publish(partial, path)
+                return os.dup(held.fileno())
         finally:
-            partial.unlink(missing_ok=True)
-
-    def _make_room(self, file: File) -> bool:
-        used, entries = file.size, []
-        for path in self._folder.iterdir():
-            with suppress(FileNotFoundError):
-                if path.is_dir() or (path.suffix and self._clear_abandoned(path, file)):
-                    continue
-                found = path.stat()
-                used += found.st_size
-                if not path.suffix:
-                    entries.append((found.st_mtime_ns, found.st_size, path))
-        for _, size, path in sorted(entries) if self._evict else ():
-            if used <= self._store.cache_size:
-                break
-            path.unlink(missing_ok=True)
-            used -= size
-        return used <= self._store.cache_size
-
-    def _clear_abandoned(self, partial: Path, file: File) -> bool:
-        """Delete a partial file if no other process holds its lock: its writer was killed."""
-        with local.locked(self._lock(partial.name), wait=False) as free:
-            if free or self._lock(partial.name) == self._lock(file.checksum):
-                partial.unlink()
-                return True
-        return False
+            if os.path.exists(partial):
+                space.remove(partial)
 
 
 def _open_entry(path: Path, size: int) -> int | None:
@@ -128,7 +129,9 @@ def _open_entry(path: Path, size: int) -> int | None:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return None
-    if os.fstat(descriptor).st_size != size:
+    hold(descriptor)
+    found = os.fstat(descriptor)
+    if found.st_size != size or not found.st_nlink:  # Cut, or evicted just now.
         os.close(descriptor)
         return None
     with suppress(OSError):

@@ -80,7 +80,8 @@ def replace(source: str, target: str) -> None:
             os.stat(source)  # Fail, as a rename would, if it has been deleted meanwhile.
 
 
-def _flock(descriptor: int, wait: bool | float) -> bool:
+def flock(descriptor: int, wait: bool | float) -> bool:
+    """Lock an open file, as `locked` does."""
     deadline = time.monotonic() + wait
     while True:
         try:
@@ -107,7 +108,7 @@ def locked(path: str | Path, *, wait: bool | float = True) -> Iterator[bool]:
     descriptor = os.open(path, flags, 0o666)
     _held.add(descriptor)
     try:
-        yield _flock(descriptor, wait)
+        yield flock(descriptor, wait)
     finally:
         if descriptor in _held:
             _held.discard(descriptor)

@@ -1,5 +1,6 @@
 """Many byte ranges at once, from local, cached or remote files."""
 
+import functools
 import os
 import weakref
 from collections import OrderedDict
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from ocl_data.errors import OclDataError
 from ocl_data.storage import urls
 from ocl_data.storage.cache import Cache, File
+from ocl_data.storage.gathering import Gathered
 from ocl_data.storage.retry import retrying
+from ocl_data.storage.space import Claim
 from ocl_data.storage.store import Store
-from ocl_data.types import Bytes
+from ocl_data.types import Array, Bytes
 
 if TYPE_CHECKING:
     from ocl_data.storage.remote import Remote
@@ -22,6 +25,10 @@ _OPEN_FILES = 48
 _MAX_MERGED = 8 << 20
 _TAR_GAP = 1024  # The header and padding between two neighbours in a tar.
 _JOINED_GAP = 256 << 10
+_GATHERED_BYTES = 64 << 20
+# What gathered requests may fetch, as a multiple of their samples' share of the file. A cache is
+# there to save traffic, so it gets less.
+_GATHERING_COST, _GATHERING_COST_WITH_CACHE = 3.0, 1.25
 _fadvise = getattr(os, "posix_fadvise", None)
 
 
@@ -48,20 +55,25 @@ def merge(
 class RangeReader:
     """Reads byte ranges, and keeps a few files open. A forked or unpickled copy opens its own."""
 
-    def __init__(self, store: Store, *, evict: bool = True) -> None:
+    def __init__(self, store: Store) -> None:
         self.store = store
-        self.evict = evict
+        self._expected: set[str] = set()
         self._pid = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RangeReader, (self.store,), {"evict": self.evict}
+        return RangeReader, (self.store,)
 
     def _set_up_process(self) -> None:
+        if self._pid != -1:
+            _close_all(self._open)  # Inherited from the parent.
         self._pid = os.getpid()
         self._open: OrderedDict[str, int] = OrderedDict()
-        self._cache = Cache(self.store, evict=self.evict) if self.store.caches_shards else None
+        self._cache = Cache(self.store) if self.store.caches_shards else None
+        self._claims: list[Claim | None] = []
+        self._claimed = 0  # How many of the expected files.
         self._caching: dict[str, Future[bool]] = {}
         self._cache_threads: ThreadPoolExecutor | None = None
+        self._gathered: dict[str, Gathered] = {}
         self._remote: Remote | None = None
         weakref.finalize(self, _close_all, self._open)
 
@@ -70,7 +82,29 @@ class RangeReader:
             _close_all(self._open)
             if self._cache_threads is not None:
                 self._cache_threads.shutdown(wait=False, cancel_futures=True)
-            self._cache_threads, self._caching = None, {}
+            self._cache_threads, self._caching, self._gathered = None, {}, {}
+            for claim in filter(None, self._claims):
+                claim.release()
+            self._claims, self._claimed = [], 0
+
+    def expect(self, files: Iterable[File]) -> None:
+        """From the first read until `close`, no job evicts these files from the cache."""
+        if self.store.caches_shards:
+            self._expected.update(f.checksum for f in files if not urls.is_local(f.url))
+
+    def gather(self, wanted: Iterable[tuple[File, Array, Array, float]]) -> None:
+        """Announce tiny ranges that `submit` will get, in place of those announced before.
+
+        Each file comes with offsets, sizes, and the share of its samples that these belong to.
+        """
+        if self._pid != os.getpid():
+            self._set_up_process()
+        cost = _GATHERING_COST_WITH_CACHE if self._cache else _GATHERING_COST
+        self._gathered, room = {}, _GATHERED_BYTES
+        for file, offsets, sizes, share in wanted:
+            if (size := int(sizes.sum())) <= room and (offsets + sizes).max() <= file.size:
+                self._gathered[file.url] = Gathered(offsets, sizes, cost * share * file.size)
+                room -= size
 
     def submit(
         self, ranges: Sequence[Range], joined: Collection[int] = ()
@@ -82,22 +116,30 @@ class RangeReader:
         if self._pid != os.getpid():
             self._set_up_process()
         remote = []
+        cached: dict[str, bool] = {}
+        requested: dict[int, tuple[Future[bytes], int]] = {}  # With the range's place in them.
         for position, (file, offset, size) in enumerate(ranges):
             if file.url in self._open or urls.is_local(file.url):
                 self._prefetch(file, offset, size)
-            elif size and offset + size <= file.size and not self._start_caching(file):
-                remote.append(position)
-        requested: dict[int, tuple[Future[bytes], int]] = {}
+            elif size and offset + size <= file.size:
+                if file.url not in cached:
+                    cached[file.url] = self._start_caching(file)
+                if cached[file.url]:
+                    continue
+                if found := self._find_gathered(file, offset, size):
+                    requested[position] = found
+                else:
+                    remote.append(position)
         for start, stop, members in merge(ranges, remote, joined):
             future = self._request(ranges[members[0]][0], start, stop)
-            requested.update((position, (future, start)) for position in members)
+            requested.update((n, (future, ranges[n][1] - start)) for n in members)
 
         def result(position: int) -> Bytes:
             file, offset, size = ranges[position]
             if position not in requested:
                 return self._read(file, offset, size)
             future, start = requested[position]
-            return memoryview(future.result())[offset - start : offset - start + size]
+            return memoryview(future.result())[start : start + size]
 
         return result
 
@@ -105,10 +147,10 @@ class RangeReader:
         """Read from the source itself, after a cached or transferred copy proved damaged."""
         if urls.is_local(file.url):
             return self._read(file, offset, size)
-        if self._cache is not None:
+        if self._cache is not None and file.url in self._open:
             self._cache.drop(file)
-            if file.url in self._open:
-                os.close(self._open.pop(file.url))
+            os.close(self._open.pop(file.url))
+            self._caching.pop(file.url, None)
         return self._request(file, offset, offset + size).result()
 
     def _prefetch(self, file: File, offset: int, size: int) -> None:
@@ -119,6 +161,13 @@ class RangeReader:
             return  # Raised again for the sample that needs the file.
         if _fadvise and size and descriptor is not None:
             _fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def _find_gathered(
+        self, file: File, offset: int, size: int
+    ) -> "tuple[Future[bytes], int] | None":
+        if (gathered := self._gathered.get(file.url)) is None:
+            return None
+        return gathered.find(offset, size, functools.partial(self._request, file))
 
     def _request(self, file: File, start: int, stop: int) -> "Future[bytes]":
         if self._remote is None:
@@ -133,9 +182,15 @@ class RangeReader:
             return failed
 
     def _start_caching(self, file: File) -> bool:
-        """Start copying a file into the cache. False if it will have to be read by range."""
+        """Start copying a file into the cache. False if it will have to be read by range.
+
+        Until `close`, a file gets one try. A later copy would fetch again what was read by range.
+        """
         if (cache := self._cache) is None:
             return False
+        if self._claimed < len(self._expected):
+            self._claims.append(cache.claim(self._expected))
+            self._claimed = len(self._expected)
 
         def copy() -> bool:
             descriptor = cache.open(file)
@@ -147,7 +202,9 @@ class RangeReader:
             self._cache_threads = self._cache_threads or ThreadPoolExecutor(4, "ocl_data-cache")
             self._caching[file.url] = self._cache_threads.submit(copy)
         caching = self._caching[file.url]
-        return not caching.done() or caching.exception() is not None or caching.result()
+        if not caching.done() or caching.exception() is not None:
+            return True
+        return cache.has(file)  # Another process may have found room for it, or deleted it.
 
     def _descriptor(self, file: File) -> int | None:
         descriptor = self._open.get(file.url)
@@ -160,8 +217,9 @@ class RangeReader:
             if size != file.size:
                 os.close(descriptor)
                 file.check_size(size)
-        elif self._cache and self._start_caching(file) and self._caching[file.url].result():
-            descriptor = self._cache.open(file)
+        elif self._cache and self._start_caching(file):
+            self._caching[file.url].result()
+            descriptor = self._cache.find(file)
         if descriptor is not None:
             self._open[file.url] = descriptor
             if len(self._open) > _OPEN_FILES:
@@ -175,6 +233,8 @@ class RangeReader:
         if offset + size > file.size:
             raise file.changed(f"ends before byte {offset + size}")
         if descriptor is None:
+            if found := self._find_gathered(file, offset, size):
+                return memoryview(found[0].result())[found[1] : found[1] + size]
             return self._request(file, offset, offset + size).result()
         data = os.pread(descriptor, size, offset)
         while len(data) < size:  # One call gives at most 2 GiB.

@@ -11,7 +11,7 @@ from ocl_data.errors import DataError
 from ocl_data.loading.chain import apply_steps, effects, may_draw
 from ocl_data.loading.collate import private
 from ocl_data.loading.epochs.base import Epoch, Result, Task
-from ocl_data.loading.fetching import Fetched, ahead
+from ocl_data.loading.fetching import Fetched, ahead, announced
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import reseed
 from ocl_data.loading.workers.pool import Worker
@@ -66,7 +66,8 @@ class PlannedEpoch(Epoch):
 
         items_at, end = self.plan.batches(seed, share), self.plan.steps(share)
         own = range(task.start + worker.number, sys.maxsize if end is None else end, worker.total)
-        fetches = ((step, Fetched(pipeline.inputs, items_at(step), seed, monitor)) for step in own)
+        blocks = zip(own, announced(pipeline, map(items_at, own)), strict=True)
+        fetches = ((step, Fetched(pipeline.inputs, items, seed, monitor)) for step, items in blocks)
         return itertools.starmap(make, ahead(fetches, _BATCHES_AHEAD))
 
     def _replacement(self, task: Task, step: int, monitor: Monitor) -> Sample:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Step, effects, stream_steps
-from ocl_data.loading.fetching import Fetched, ahead
+from ocl_data.loading.fetching import Fetched, ahead, announced
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.pipeline import Input, Pipeline
 from ocl_data.loading.randomness import isolated, reseed
@@ -93,7 +93,8 @@ class Streams:
                 share = reader.number, reader.total, pipeline.options.buffer_size, reader.round
                 yield from one.source.stream(seed, *share, monitor)
                 return
-            blocks, guard = self._blocks(items, reader, seed), endless.Guard("Skipping bad samples")
+            blocks = announced(pipeline, self._blocks(items, reader, seed))
+            guard = endless.Guard("Skipping bad samples")
             for fetched in ahead((Fetched(pipeline.inputs, b, seed, monitor) for b in blocks), 1):
                 guard.took(len(fetched))
                 yield from guard.outputs(fetched.samples(pipeline.item_steps, monitor, True))

@@ -66,6 +66,13 @@ class IndexedSource(Source, ABC):
     def fetch(self, rows: Array) -> Load:
         """Start reading rows."""
 
+    def rows_ahead(self) -> int:
+        """How many rows to give `announce` at a time. 0 if that would not help."""
+        return 0
+
+    def announce(self, rows: Array) -> None:
+        """Name the rows that the next calls of `fetch` will ask for."""
+
     def items(self, part: int) -> Items:
         """The rows that belong to the split."""
         return Rows(len(self), part)

@@ -41,6 +41,12 @@ class ShardSource(IndexedSource):
     def fetch(self, rows: Array) -> Load:
         return functools.partial(_load, self._reader.fetch(rows))
 
+    def rows_ahead(self) -> int:
+        return self._reader.rows_ahead()
+
+    def announce(self, rows: Array) -> None:
+        self._reader.announce(rows)
+
     def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
         return functools.partial(_load, self._reader.fetch(rows, frames, fields))
 
