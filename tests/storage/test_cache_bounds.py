@@ -66,7 +66,7 @@ def tar_requests(server):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))]
 )
 def test_disk_and_traffic_are_bounded_in_any_set_up(site, serve, tmp_path, seed):
     rng, server, cache = np.random.default_rng(seed), serve(site), tmp_path / "cache"
@@ -185,7 +185,7 @@ def test_a_folder_that_cannot_be_written_is_done_without(site, serve, tmp_path, 
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("tempfile.TemporaryFile", full)
-    with pytest.raises(StorageError, match="No space left.*`cache_dir`"):
+    with pytest.raises(StorageError, match=r"No space left.*`cache_dir`"):
         open_shards(f"{url}/a", cache_dir=cache)
 
 
