@@ -97,7 +97,7 @@ def test_any_crop_resize_and_flip_gives_the_usual_batch(photos, option):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("option", OPTIONS)
-def test_uint8_leaves_workers_in_shared_or_pinned_memory(photos, option, device):
+def test_uint8_or_files_leave_the_workers(photos, option, device):
     steps = [prepare(size=32, crop="random", flip=True)]
     made = pickle.loads(pickle.dumps(module(photos, steps, option, num_workers=1, timeout=60)))
     raw = list(made.train_dataloader())
@@ -260,6 +260,11 @@ def root(tmp_path_factory):
     return root
 
 
+class Echo(pl.LightningModule):
+    def predict_step(self, batch, batch_idx):
+        return batch
+
+
 FOLDERS = {"coco": "coco2017", "voc": "voc2007", "clevrer": "clevrer", "movi": "movi_c"}
 FOLDERS |= {"clevr": "clevr_with_masks", "cater": "cater_with_masks"}
 OTHERS = {  # The first word that a recipe's name holds gives its dataset and its data.
@@ -306,6 +311,10 @@ def test_every_recipe_gives_its_usual_batches(root, monkeypatch, recipe):
                 assert {batch[name].dtype for name in batch["__unfinished__"]} == {torch.uint8}
             done = finished(made, raw, training=training)
             found += [batch | {"planned": loader.planned} for batch in done]
+        if more:
+            settings = {"limit_predict_batches": 1, "enable_checkpointing": False}
+            made.test_shards = None  # So that it predicts on the validation split.
+            assert_close(pl.Trainer(**QUIET | settings).predict(Echo(), made), done[:1], 0)
         return found
 
     wanted = batches()
