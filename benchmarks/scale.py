@@ -14,11 +14,12 @@ import psutil
 
 import ocl_data
 from benchmarks.measure import BATCH, WORKERS, apart, table
-from ocl_data.datasets import WebdatasetDataModule
+from ocl_data.datasets import Mix, WebdatasetDataModule
 from ocl_data.shards import manifest, writer
 from ocl_data.shards.catalog import open_index
 from ocl_data.shards.index import Index, checksum, ragged
 from ocl_data.storage.store import Store
+from ocl_data.transforms import Filter
 
 _PER_SHARD = 1000
 
@@ -26,7 +27,7 @@ _PER_SHARD = 1000
 def build(folder: Path, count: int) -> None:
     """One real shard, linked `count` times, and an index with a key of its own in every row."""
     store, samples = Store(), ({"x": np.full(8, n), "label": n} for n in range(_PER_SHARD))
-    ocl_data.write_shards(samples, folder, samples_per_shard=_PER_SHARD, metadata_fields=())
+    ocl_data.write_shards(samples, folder, samples_per_shard=_PER_SHARD, metadata_fields=["label"])
     one = manifest.load(store, str(folder))
     assert one is not None
     index, [shard] = open_index(store, str(folder), one.base.index), one.base.shards
@@ -44,17 +45,14 @@ def build(folder: Path, count: int) -> None:
         os.link(folder / shard.path, folder / linked.path)
 
 
-def _measure(folder: Path, rank: int, world: int, shuffle: Any) -> dict[str, float]:
+def _is_kept(label: int) -> bool:
+    return label % 10 > 0
+
+
+def _measure(data: Any, **options: Any) -> dict[str, float]:
     def begin(state: dict[str, Any] | None) -> tuple[Any, Iterator[Any], float]:
         start = time.perf_counter()
-        module = WebdatasetDataModule(
-            folder,
-            batch_size=BATCH,
-            num_workers=WORKERS,
-            rank=rank,
-            world_size=world,
-            shuffle=shuffle,
-        )
+        module = WebdatasetDataModule(data, batch_size=BATCH, num_workers=WORKERS, **options)
         loader = module.train_dataloader()
         if state:
             loader.load_state_dict(state)
@@ -71,22 +69,33 @@ def _measure(folder: Path, rank: int, world: int, shuffle: Any) -> dict[str, flo
     return {"setup_s": setup, "resume_s": resume, "private_mb": private / 1e6}
 
 
+def _row(data: Any, cache: Path, **options: Any) -> dict[str, float]:
+    """Two runs, each in a process of its own. The first finds the cache folder empty."""
+    shutil.rmtree(cache, ignore_errors=True)
+    first, second = (apart(lambda: _measure(data, cache_dir=cache, **options)) for _ in range(2))
+    private = max(first["private_mb"], second["private_mb"])
+    return {"first_s": first["setup_s"], **second, "private_mb": private}
+
+
 def run(root: Path, scale: float) -> dict[str, Any]:
-    results = {}
-    for shards, rank, world in (
-        (10, 0, 1),
-        (int(10_000 * scale), int(700 * scale), int(1024 * scale)),
-    ):
-        folder = root / "scale"
-        shutil.rmtree(folder, ignore_errors=True)
-        apart(lambda: build(folder, shards))
-        for shuffle in ("global", "window"):
-            name = f"{shards * _PER_SHARD:,} samples, rank {rank} of {world:,}, {shuffle}"
-            results[name] = apart(lambda: _measure(folder, rank, world, shuffle))
-    shutil.rmtree(folder)  # To a backup or a copy, its links would be 30 GB.
+    folder, shards = root / "scale", int(20_000 * scale)
+    small, large, cache = folder / "small", folder / "large", folder / "cache"
+    shutil.rmtree(folder, ignore_errors=True)
+    apart(lambda: build(small, 10))
+    apart(lambda: build(large, shards))
+    size, ranks = shards * _PER_SHARD, {"rank": int(700 * scale), "world_size": int(1024 * scale)}
+    name = f"{size:,} samples, rank {ranks['rank']} of {ranks['world_size']:,}"
+    filtered = {"shards": large, "weight": 0.9, "transforms": [Filter(_is_kept, ["label"])]}
+    mix = Mix({"large": filtered, "small": {"shards": small, "weight": 0.1}}, size)
+    results = {
+        f"{10 * _PER_SHARD:,} samples, 1 rank": _row(small, cache),
+        f"{name}, window": _row(large, cache, shuffle="window", **ranks),
+        f"{name}, filtered and mixed": _row(mix, cache, **ranks),
+    }
+    shutil.rmtree(folder)  # To a backup or a copy, its links would be 60 GB.
     table(
         "Scale",
-        ["", "Set-up to first batch, s", "Resume to first batch, s", "A worker's private MB"],
+        ["", "First start, s", "Second start, s", "Resume, s", "A worker's private MB"],
         ([name, *(f"{value:.2f}" for value in found.values())] for name, found in results.items()),
     )
     return results

@@ -1,6 +1,6 @@
 """Lets the steps of a chain plan themselves, one after another, until one needs a stream."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -8,13 +8,16 @@ import numpy as np
 
 from ocl_data.effect import has_method, still_holds
 from ocl_data.errors import ConfigError, OclDataError, require_count
+from ocl_data.loading import evaluating, selections
 from ocl_data.loading.chain import Chain, Step, effects, may_draw
+from ocl_data.loading.evaluating import Evaluation
 from ocl_data.loading.fields import can_cut_first, stored_name
 from ocl_data.loading.monitor import Monitor
+from ocl_data.loading.purity import pure_identity
 from ocl_data.loading.randomness import Generators, isolated, seed_own
 from ocl_data.loading.sources.base import IndexedSource
 from ocl_data.plan.buckets import Buckets
-from ocl_data.plan.items import Clips, Items
+from ocl_data.plan.items import Clips, Flagged, Items
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.catalog import Shapes
 from ocl_data.transforms.base import Frames, StoredFields, Transform
@@ -23,7 +26,7 @@ from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")
 _SMALL_MEMBER = 1 << 16  # Read whole and then cut, beside a video whose frames have addresses.
-_METADATA_ROWS = 256
+_WORTH_KEEPING = 1000  # Fewer items are evaluated at every set-up.
 
 
 @dataclass(frozen=True)
@@ -103,26 +106,63 @@ class _Stored(StoredFields):
     def key(self, position: int) -> str:
         return self._source.keys(self._chain.items.rows()[[position]])[0]
 
-    def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
-        step, monitor, fields = self._step, self._monitor, names(self._step.transform.fields)
+    def _stored_names(self) -> dict[str, str] | None:
+        """Of each of the step's fields. None if an earlier step may have changed one."""
+        fields = names(self._step.transform.fields)
         stored = {field: name for field in fields if (name := stored_name(field, self._earlier))}
         if len(stored) < len(set(fields)):
             return None
         for error in self._source.missing(stored.values()).values():
             raise error
+        return stored
+
+    def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
+        if (stored := self._stored_names()) is None:
+            return None
         rows, row_of_item = np.unique(self._chain.items.rows(), return_inverse=True)
-        fetch = self._source.fetch_metadata(list(stored.values()))
-        values: list[T | None] = [None] * len(rows)
-        for start in range(0, len(rows), _METADATA_ROWS):
-            load = fetch(some := rows[start : start + _METADATA_ROWS])
-            for number in range(len(some)):
-                try:
-                    found = load(number, monitor)
-                    renamed = {new: found[old] for new, old in stored.items() if old in found}
-                    values[start + number] = step.run(function, found | renamed, monitor)
-                except OclDataError as error:
-                    monitor.bad.skip_or_raise(error)
+        values = Evaluation(function, self._step, self._source, stored, self._monitor).of_rows(rows)
         return [values[number] for number in row_of_item.tolist()]
+
+    def _passing(self, test: Callable[[Sample], bool], rule: object) -> Items | None:
+        found = self._once(evaluating.flags, test, rule)
+        return None if found is None else Flagged(self._chain.items, found[0])
+
+    def _classes(
+        self, labels: Callable[[Sample], Sequence[Hashable]], rule: object
+    ) -> list[tuple[str, Array]] | None:
+        if (found := self._once(evaluating.classes, labels, rule)) is None:
+            return None
+        texts = (text.tobytes().decode(errors="surrogatepass") for text in found[: len(found) // 2])
+        return list(zip(texts, found[len(found) // 2 :], strict=True))
+
+    def _once(
+        self,
+        collect: Callable[[Evaluation[T], Items], selections.Arrays | None],
+        function: Callable[[Sample], T],
+        rule: object,
+    ) -> selections.Arrays | None:
+        """What `collect` makes of a function's results. None unless `rule` is known to be pure."""
+        items, step, monitor = self._chain.items, self._step, self._monitor
+        if items.size < _WORTH_KEEPING or (stored := self._stored_names()) is None:
+            return None
+        if not (data := self._source.lasting_identity()) or not (code := pure_identity(rule)):
+            return None
+
+        def compute() -> tuple[selections.Arrays | None, bool]:
+            evaluation = Evaluation(function, step, self._source, stored, monitor)
+            reported = len(monitor.bad.messages)
+            if (found := collect(evaluation, items)) is None:
+                del monitor.bad.messages[reported:]  # `evaluate` will find them again.
+            if pure_identity(rule) != code:
+                raise ConfigError(
+                    f"Something that the {step} depends on changed while it was evaluated. Give "
+                    "it a copy of what it reads, and have it write to none of that."
+                )
+            return found, not evaluation.bad_rows  # A bad sample may be sound the next time.
+
+        fields = [(field, stored[field]) for field in names(step.transform.fields)]
+        key = f"{collect.__name__} {data[1]} {items._identity()} {fields!a} {code}"
+        return selections.once(data[0] / "selections", key, compute)
 
     def _shapes(self, field: str, framewise: bool = False) -> Shapes | None:
         """The field's shapes by row, if the index has them for every item."""

@@ -1,19 +1,21 @@
 """What an epoch holds before it is shuffled: a numbered set of items, computed on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from functools import cached_property
 
 import numpy as np
+import xxhash
 
 from ocl_data.errors import require_count
+from ocl_data.plan.schedule import Schedule
 from ocl_data.plan.seeds import EpochSeed, permute_rounds, scramble
 from ocl_data.types import Array
 
 # An item is a `row` of one `part` of a mix, and a `slot` among the clips that the row is cut into.
 # `occurrence` tells its repeats apart.
 ITEM = np.dtype([("part", "i8"), ("row", "i8"), ("slot", "i8"), ("occurrence", "u8")])
+_PIECE = 1 << 18
 
 
 class Items(ABC):
@@ -33,7 +35,16 @@ class Items(ABC):
     def take(self, positions: Array, seed: EpochSeed) -> Array: ...
 
     def rows(self) -> Array:
-        return self.take(np.arange(self.size), EpochSeed())["row"]
+        return np.concatenate([np.zeros(0, np.int64), *self.row_pieces()])
+
+    def row_pieces(self) -> Iterator[Array]:
+        for start in range(0, self.size, _PIECE):
+            positions = np.arange(start, min(start + _PIECE, self.size))
+            yield self.take(positions, EpochSeed())["row"].copy()
+
+    def _identity(self) -> str:
+        """The same only for items with the same `rows`."""
+        return _digest(*self.row_pieces())
 
     def select(self, positions: Array | Sequence[int]) -> "Items":
         """Those at these positions. One that is named again is augmented anew."""
@@ -43,7 +54,7 @@ class Items(ABC):
         valid = chosen.dtype.kind in "iu" and ((chosen >= 0) & (chosen < self.size)).all()
         if len(chosen) and not valid:
             raise ValueError(f"positions are integers below {self.size}, not flags or negative")
-        return _Selected(self, chosen.astype(np.int64))
+        return _Selected(self, chosen.astype(np.min_scalar_type(self.size)))
 
     def span(self, start: int, count: int | None = None) -> "Items":
         """Those from `start` on, and at most `count`."""
@@ -56,13 +67,17 @@ class Items(ABC):
         return _Repeated(self, times)
 
     def resample(
-        self, groups: Iterable[Sequence[int]], weights: Sequence[float], size: int
+        self, groups: Iterable[Array | Sequence[int]], weights: Sequence[float], size: int
     ) -> "Items":
         """`size` of them, drawn anew in each epoch from groups of positions, by their weights."""
         selected = [self.select(group) for group in groups]
         if not all(group.size for group in selected):
             raise ValueError("a group is empty. Leave it out, with its weight")
         return Weighted(selected, weights, size)
+
+
+def _digest(*arrays: Array) -> str:
+    return ",".join(f"{array.dtype}:{xxhash.xxh3_128_hexdigest(array.data)}" for array in arrays)
 
 
 def mark_round(items: Array, rounds: Array | int) -> Array:
@@ -84,20 +99,49 @@ class Rows(Items):
         items["part"], items["row"] = self.part, positions
         return items
 
+    def _identity(self) -> str:
+        return f"rows({self.size})"
+
+
+class Flagged(Items):
+    """The items of `inner` whose bit is set. `bits` is as `np.packbits` gives it."""
+
+    def __init__(self, inner: Items, bits: Array) -> None:
+        self.inner, self.fixed = inner, inner.fixed
+        self.words = np.pad(bits, (0, -len(bits) % 8)).reshape(-1, 8)
+        ones = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+        counts = ones[self.words].sum(axis=1, dtype=np.int64)
+        self.starts = np.concatenate([[0], counts.cumsum()])
+        self.size = int(self.starts[-1])
+
+    def take(self, positions: Array, seed: EpochSeed) -> Array:
+        words = self.starts.searchsorted(positions, "right") - 1
+        used, nth = np.unique(words, return_inverse=True)
+        ones = np.flatnonzero(np.unpackbits(self.words[used]))
+        counts = self.starts[used + 1] - self.starts[used]
+        bits = ones[(counts.cumsum() - counts)[nth] + positions - self.starts[words]] % 64
+        return self.inner.take(words * 64 + bits, seed)
+
+    def _identity(self) -> str:
+        return f"flagged({self.inner._identity()}, {_digest(self.words.ravel())})"
+
 
 class _Selected(Items):
     def __init__(self, inner: Items, positions: Array) -> None:
         self.inner, self.positions = inner, positions
         self.size, self.fixed = len(positions), inner.fixed
         self.repeats: Array | None = None  # How often each position has come before.
-        if (np.diff(positions) <= 0).any():
+        if (positions[1:] <= positions[:-1]).any():
             order, ascending = np.argsort(positions, kind="stable"), np.sort(positions)
             repeats = np.arange(self.size) - ascending.searchsorted(ascending)
             self.repeats = repeats[order.argsort()]
 
     def take(self, positions: Array, seed: EpochSeed) -> Array:
-        items = self.inner.take(self.positions[positions], seed)
+        items = self.inner.take(self.positions[positions].astype(np.int64), seed)
         return items if self.repeats is None else mark_round(items, self.repeats[positions])
+
+    def _identity(self) -> str:
+        return f"selected({self.inner._identity()}, {_digest(self.positions)})"
 
 
 class _Span(Items):
@@ -111,6 +155,9 @@ class _Span(Items):
 
     def take(self, positions: Array, seed: EpochSeed) -> Array:
         return self.inner.take(positions + self.start, seed)
+
+    def _identity(self) -> str:
+        return f"span({self.inner._identity()}, {self.start}, {self.size})"
 
 
 class _Repeated(Items):
@@ -152,18 +199,11 @@ class Weighted(Items):
         by_remainder = sorted(range(len(shares)), key=lambda group: counts[group] - shares[group])
         for group in by_remainder[: size - sum(counts)]:
             counts[group] += 1
-
-    @cached_property
-    def schedule(self) -> tuple[Array, Array]:
-        """The groups spread evenly: each position's group, and its number within the group."""
-        times = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in self.counts])
-        order, starts = np.argsort(times, kind="stable"), np.cumsum([0, *self.counts])
-        groups = starts.searchsorted(order, "right") - 1
-        return groups, order - starts[groups]
+        self.schedule = Schedule(counts)
 
     def take(self, positions: Array, seed: EpochSeed) -> Array:
         items = np.zeros(len(positions), ITEM)
-        groups, numbers = (column[positions] for column in self.schedule)
+        groups, numbers = self.schedule.at(positions)
         for number in np.unique(groups).tolist():
             group, chosen = self.groups[number], groups == number
             if seed.shuffle:

@@ -178,11 +178,14 @@ class Catalog:
     def shard_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1
 
-    def addresses(self, rows: Array) -> list[tuple[int, int, int]]:
-        """For each row: its table, its shard in that table, and its row in that table."""
+    def places(self, rows: Array) -> tuple[Array, Array, Array]:
+        """The rows' tables, their shards in those tables, and their rows in those tables."""
         at = self.shard_of(rows)
-        found = self._tables[at], self._numbers[at], rows + self._shifts[at]
-        return list(zip(*(column.tolist() for column in found), strict=True))
+        return self._tables[at], self._numbers[at], rows + self._shifts[at]
+
+    def addresses(self, rows: Array) -> list[tuple[int, int, int]]:
+        """The `places`, row by row."""
+        return list(zip(*(column.tolist() for column in self.places(rows)), strict=True))
 
     def keys(self, rows: Array) -> list[str]:
         places = self.addresses(rows)

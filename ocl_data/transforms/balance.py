@@ -10,7 +10,7 @@ from ocl_data.errors import ConfigError, require_count, require_positive, sugges
 from ocl_data.plan.items import Items
 from ocl_data.transforms.base import StoredFields, Transform
 from ocl_data.transforms.pipe import Pipe
-from ocl_data.types import Sample
+from ocl_data.types import Array, Sample
 
 
 class Balance(Transform):
@@ -45,16 +45,28 @@ class Balance(Transform):
     def effect(self) -> Effect:
         return CHOOSES
 
-    def plan(self, items: Items, stored: StoredFields) -> Items | None:
-        field, members = self.fields[0], dict[Hashable, list[int]]()
-        if (classes := stored.evaluate(lambda sample: self.classes(sample.get(field)))) is None:
+    def _members(self, stored: StoredFields) -> list[tuple[str, Array]] | None:
+        """Each class as text, with the positions of its items."""
+
+        def labels(sample: Sample) -> list[Hashable]:
+            return self.classes(sample.get(self.fields[0]))
+
+        if (known := stored._classes(labels, self.classes)) is not None:
+            return known
+        if (classes := stored.evaluate(labels)) is None:
             return None
-        for position, labels in enumerate(classes):
-            for label in labels or ():
+        members = dict[Hashable, list[int]]()
+        for position, own in enumerate(classes):
+            for label in own or ():
                 members.setdefault(label, []).append(position)
-        weights = self.weights or dict.fromkeys(members, 1.0)
-        by_text = {str(label): positions for label, positions in members.items()}
-        for label in weights:
+        return [(str(label), np.array(positions)) for label, positions in members.items()]
+
+    def plan(self, items: Items, stored: StoredFields) -> Items | None:
+        if (members := self._members(stored)) is None:
+            return None
+        field, by_text = self.fields[0], dict(members)
+        weights = list((self.weights or {}).items()) or [(text, 1.0) for text, _ in members]
+        for label, _ in weights:
             if str(label) not in by_text:  # YAML and the command line may give 3 as "3".
                 raise ConfigError(
                     f"Balance has a weight for {label!r}, but no {field!r} is that; there are "
@@ -62,5 +74,5 @@ class Balance(Transform):
                 )
         if not weights:
             return items.span(0, 0)
-        groups = (by_text[str(label)] for label in weights)
-        return items.resample(groups, list(weights.values()), self.size or items.size)
+        groups = (by_text[str(label)] for label, _ in weights)
+        return items.resample(groups, [weight for _, weight in weights], self.size or items.size)

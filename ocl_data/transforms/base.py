@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -55,6 +55,19 @@ class StoredFields:
     def key(self, position: int) -> str:
         """The key of an item's stored sample, for an error message."""
         return str(position)
+
+    def _passing(self, test: Callable[[Sample], bool], rule: object) -> Items | None:
+        """The items that pass a test. None if that needs `evaluate`, as for a `rule` with state.
+
+        `test` is our own code, which looks only at the step's `fields` and depends only on `rule`.
+        """
+        return None
+
+    def _classes(
+        self, labels: Callable[[Sample], Sequence[Hashable]], rule: object
+    ) -> list[tuple[str, Array]] | None:
+        """Like `_passing`: each class as text, with the positions of its items."""
+        return None
 
 
 class Transform(ABC):

@@ -16,7 +16,8 @@ from ocl_data.types import Sample, names
 class Filter(Transform):
     """Keeps the samples for which `predicate`, given the values of `fields` in order, is true.
 
-    At the head of a chain it is evaluated once, at set-up, and reads only its own fields.
+    At the head of a chain it is evaluated once, at set-up, and reads only its own fields. The
+    result of a pure predicate is kept in the cache folder for other ranks and later runs.
     """
 
     def __init__(self, predicate: Callable[..., Any], fields: Sequence[str]) -> None:
@@ -33,6 +34,13 @@ class Filter(Transform):
         return replace(CHOOSES, draws=effects_of(self.predicate)[0].draws)
 
     def plan(self, items: Items, stored: StoredFields) -> Items | None:
+        keeps, passing = getattr(self.keeps, "__func__", None), None
+        if keeps is Filter.keeps:  # A subclass's own may depend on anything.
+            passing = stored._passing(self.keeps, ("predicate", self.predicate))
+        elif keeps is FilterPresent.keeps:
+            passing = stored._passing(self.keeps, "present")
+        if passing is not None:
+            return passing
         kept = stored.evaluate(self.keeps)
         return None if kept is None else items.select(np.flatnonzero(np.array(kept, bool)))
 

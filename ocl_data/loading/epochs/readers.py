@@ -118,13 +118,12 @@ class Streams:
 
     def _of_mix(self, mix: Weighted) -> _Read:
         def read(reader: Reader, in_order: bool) -> Iterator[Sample]:
-            parts = mix.schedule[0]
             start, stop = rank_bounds(mix.size, reader.total)[reader.number : reader.number + 2]
-            before = np.bincount(parts[:start], minlength=len(mix.counts)).tolist()
-            after = np.bincount(parts[:stop], minlength=len(mix.counts)).tolist()
+            before, after = mix.schedule.before(start), mix.schedule.before(stop)
+            parts, _ = mix.schedule.at(np.arange(start, stop))
             portions = enumerate(zip(before, after, mix.counts, strict=True))
             streams = [endless.finite(self._of_part(n, reader, portion)) for n, portion in portions]
-            own = Pipe(parts[start:stop].tolist()).shuffle(1 if in_order else mix.size)
+            own = Pipe(parts.tolist()).shuffle(1 if in_order else mix.size)
             return (next(streams[part]) for part in own)
 
         return read

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from ocl_data.loading.monitor import Monitor
@@ -80,6 +81,14 @@ class IndexedSource(Source, ABC):
     def fetch_metadata(self, fields: Collection[str]) -> Callable[[Array], Load]:
         """Like `fetch`, for when only these small fields are needed, of many rows."""
         return self.fetch
+
+    def value_marks(self, rows: Array, fields: Collection[str]) -> Array:
+        """A number for each row. Rows with the same number have the same values in `fields`."""
+        return rows
+
+    def lasting_identity(self) -> tuple[Path, str] | None:
+        """A cache folder, and a text that changes with anything that is read. None if unknown."""
+        return None
 
     def shapes(self, field: str) -> Shapes | None:
         """The field's shape in each row. A source that knows them has the next two methods."""

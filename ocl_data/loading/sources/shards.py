@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.sources.base import IndexedSource, Load, ReadOptions
 from ocl_data.loading.sources.tars import TarSource
 from ocl_data.plan.items import Items, Rows
-from ocl_data.shards import locations
+from ocl_data.shards import locations, marks
 from ocl_data.shards.catalog import Catalog, Shapes, field_of
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.reader import Fetch, Reader
@@ -54,6 +55,22 @@ class ShardSource(IndexedSource):
         own = self._reader
         reader = Reader(self._catalog, fields, own.ranges, own.limits, metadata=True)
         return lambda rows: functools.partial(_load, reader.fetch(rows))
+
+    def value_marks(self, rows: Array, fields: Collection[str]) -> Array:
+        if "__key__" in fields:
+            return rows
+        return marks.value_marks(self._catalog, Selection(self._catalog.naming, fields), rows)
+
+    def lasting_identity(self) -> tuple[Path, str] | None:
+        catalog, limits = self._catalog, self._reader.limits
+        if limits.allow_pickle:  # Unpickling runs code of which nothing is known.
+            return None
+        layers = [  # An index also says which rows are stale, and its layer how names are read.
+            (name, layer.index.checksum, layer.fields, layer.frame_fields)
+            for table in catalog.tables
+            for name, layer in table.manifest.layers.items()
+        ]
+        return self._reader.ranges.store.cache_dir, f"{catalog.fingerprint} {layers!a} {limits}"
 
     def shapes(self, field: str) -> Shapes:
         return self._catalog.shapes(field)
