@@ -62,7 +62,7 @@ def _measure(data: Any, **options: Any) -> dict[str, float]:
 
     loader, batches, setup = begin(None)
     private = 0
-    for _ in itertools.islice(batches, len(loader) - 10):
+    for _ in itertools.islice(batches, 0, len(loader) - 10, 20):  # Measuring it is slow.
         private = max(private, *(w.memory_full_info().uss for w in psutil.Process().children()))
     _, resumed, resume = begin(loader.state_dict())
     assert next(resumed)["__key__"] == next(batches)["__key__"]
