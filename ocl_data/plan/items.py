@@ -42,6 +42,10 @@ class Items(ABC):
             positions = np.arange(start, min(start + _PIECE, self.size))
             yield self.take(positions, EpochSeed())["row"].copy()
 
+    def _before(self, rows: Array) -> Array | None:
+        """How many items lie before each row. None if that takes a list, or they are unordered."""
+        return None
+
     def _identity(self) -> str:
         """The same only for items with the same `rows`."""
         return _digest(*self.row_pieces())
@@ -99,6 +103,9 @@ class Rows(Items):
         items["part"], items["row"] = self.part, positions
         return items
 
+    def _before(self, rows: Array) -> Array:
+        return rows
+
     def _identity(self) -> str:
         return f"rows({self.size})"
 
@@ -121,6 +128,14 @@ class Flagged(Items):
         counts = self.starts[used + 1] - self.starts[used]
         bits = ones[(counts.cumsum() - counts)[nth] + positions - self.starts[words]] % 64
         return self.inner.take(words * 64 + bits, seed)
+
+    def _before(self, rows: Array) -> Array | None:
+        if (positions := self.inner._before(rows)) is None or not self.size:
+            return None
+        words = np.minimum(positions // 64, len(self.words) - 1)
+        earlier = np.arange(64) < (positions - words * 64)[:, None]
+        ones = np.unpackbits(self.words[words], axis=1).astype(bool) & earlier
+        return np.asarray(self.starts[words] + ones.sum(axis=1))
 
     def _identity(self) -> str:
         return f"flagged({self.inner._identity()}, {_digest(self.words.ravel())})"

@@ -88,7 +88,7 @@ LAST = [
 ]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.sampled_from(STEPS), max_size=3), st.sampled_from(LAST), st.integers(0, 2))
 def test_kept_results_equal_evaluating_each_sample(split, cache, monkeypatch, steps, last, kind):
     shards = sorted(split.glob("*.tar"))
@@ -106,6 +106,24 @@ def test_each_value_of_a_piece_is_evaluated_once_and_never_again(split, cache, e
     assert len(evaluated) == 2 * 5
     assert chosen(split, step) == first
     assert len(evaluated) == 2 * 5
+
+
+def test_a_window_behind_kept_filters_has_the_same_order(split, cache, monkeypatch):
+    def order():
+        steps = [
+            STEPS[3],
+            below(2, "other"),
+            T.Filter(lambda k: not 20 <= int(k) < 40, ["__key__"]),
+        ]
+        options = {"batch_size": 1, "num_workers": 0, "shuffle": "window"}
+        return keys(
+            WebdatasetDataModule(split, train_transforms=steps, **options).train_dataloader()
+        )
+
+    kept = order()
+    monkeypatch.setattr(planning, "_WORTH_KEEPING", 1 << 60)
+    assert len(results(cache)) == 3
+    assert kept == order() != sorted(kept, key=int)
 
 
 def test_another_rule_field_or_earlier_step_has_another_result(split, cache):

@@ -12,7 +12,7 @@ import numpy as np
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.sources.base import IndexedSource, Load, ReadOptions
 from ocl_data.loading.sources.tars import TarSource
-from ocl_data.plan.items import Items, Rows
+from ocl_data.plan.items import Items
 from ocl_data.shards import locations, marks
 from ocl_data.shards.catalog import Catalog, Shapes, field_of
 from ocl_data.shards.manifest import Manifest
@@ -79,8 +79,8 @@ class ShardSource(IndexedSource):
         return self._catalog.keys(rows)
 
     def shard_starts(self, items: Items) -> Array:
-        if isinstance(items, Rows):  # Without a list of all rows.
-            return np.unique(self._catalog.starts)
+        if (starts := items._before(self._catalog.starts)) is not None:
+            return np.unique(starts)
         return np.flatnonzero(np.diff(self._catalog.shard_of(items.rows()), prepend=-1, append=-1))
 
     def missing(self, fields: Collection[str]) -> dict[str, Exception]:
