@@ -90,7 +90,7 @@ def run(root: Path, scale: float) -> dict[str, Any]:
     results = {
         f"{10 * _PER_SHARD:,} samples, 1 rank": _row(small, cache),
         f"{name}, window": _row(large, cache, shuffle="window", **ranks),
-        f"{name}, filtered and mixed": _row(mix, cache, **ranks),
+        f"{name}, filtered and mixed": _row(mix, cache, fields=["x", "label"], **ranks),
     }
     shutil.rmtree(folder)  # To a backup or a copy, its links would be 60 GB.
     table(
