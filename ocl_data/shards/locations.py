@@ -14,7 +14,7 @@ from ocl_data.shards import manifest, scan, tars
 from ocl_data.shards.catalog import Catalog, Table, fingerprint_of
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Manifest
-from ocl_data.storage import Store, urls
+from ocl_data.storage import Store, chains, urls
 from ocl_data.types import Location
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -46,6 +46,7 @@ def expand(location: Location) -> list[str]:
         if not isinstance(entry, str | os.PathLike):
             raise ConfigError(f"A shard location is a path or a URL, not {entry!r}.")
         text = os.fspath(entry)
+        text = text if os.path.exists(text) else chains.unchained(text)
         try:
             expanded = [text] if os.path.exists(text) else braceexpand(text, escape=False)
         except UnbalancedBracesError:

@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import aiohttp
 
-from ocl_data.storage import http, retry, urls
+from ocl_data.storage import clients, credentials, http, pauses, retry
 from ocl_data.storage.cache import File
 from ocl_data.storage.store import Store
 
 log = logging.getLogger(__name__)
 _IN_FLIGHT = 64
+_THREADS = 16
 _SIGNATURE_SECONDS = 3600
 
 
@@ -25,18 +26,20 @@ class Remote:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._http_store = Store()  # S3 options mean nothing to the HTTP client.
         self._slots = asyncio.Semaphore(_IN_FLIGHT)
+        self._threads = ThreadPoolExecutor(_THREADS)  # For filesystems that block.
+        self._free_threads = asyncio.Semaphore(_THREADS)
         self._signing = True
         self._signed: dict[str, tuple[str, float]] = {}
         self._size_checked: set[str] = set()
 
     def submit(self, file: File, start: int, stop: int) -> "Future[bytes]":
         signed = self._sign(file.url)
-        if not (signed or urls.is_http(file.url) or file.url in self._size_checked):
+        if not (signed or clients.is_web(file.url) or file.url in self._size_checked):
             file.check_size(self._store.stat(file.url)[0])
             self._size_checked.add(file.url)
-        self._store.client(file.url)  # Connecting may block, so it must not happen on the loop.
+        if clients.is_web(file.url):
+            self._store.client(file.url)  # Connecting may block, so it must not happen on the loop.
         return http.submit(self._read(file, start, stop, signed))
 
     def _sign(self, url: str) -> str | None:
@@ -44,8 +47,11 @@ class Remote:
             return None
         signed, until = self._signed.get(url, ("", 0.0))
         if time.time() > until:
-            fs = self._store.client(url)
-            signed = retry.retrying(url, lambda: fs.sign(url, expiration=_SIGNATURE_SECONDS))
+            signed = retry.retrying(
+                url,
+                lambda: self._store.client(url).sign(url, expiration=_SIGNATURE_SECONDS),
+                is_request=False,
+            )
             self._signed[url] = signed, time.time() + _SIGNATURE_SECONDS / 6
         return signed
 
@@ -64,23 +70,39 @@ class Remote:
 
     async def _request(self, file: File, start: int, stop: int, signed: str | None) -> bytes:
         chunk = None
-        if urls.is_http(file.url):
+        if clients.is_web(file.url):
             chunk = await self._store.client(file.url).read(file.url, start, stop)
         elif signed and self._signing:
-            try:
-                chunk = await self._http_store.client(signed).read(signed, start, stop, signed=True)
-            except (retry.StatusError, aiohttp.ClientSSLError) as error:
-                if getattr(error, "status", 400) not in (301, 400, 401, 403):
-                    raise
+            chunk = await self._read_signed(file.url, signed, start, stop)
+        if chunk is None:
+            return await self._read_through_fsspec(file.url, start, stop)
+        file.check_size(chunk.total)
+        return bytes(chunk.data)
+
+    async def _read_signed(self, url: str, signed: str, start: int, stop: int) -> http.Chunk | None:
+        """None if the signature is refused."""
+        try:
+            chunk: http.Chunk = await clients.for_signed_urls().read(signed, start, stop)
+        except (retry.StatusError, aiohttp.ClientSSLError) as error:
+            if getattr(error, "status", 400) not in (301, 400, 401, 403):
+                raise
+            if getattr(error, "expired", False):  # A signature ends with the token that made it.
+                self._signed.pop(url, None)
+            else:
                 log.debug("Signed URLs are refused; reading through fsspec instead.")
                 self._signing = False
-        if chunk is not None:
-            file.check_size(chunk.total)
-            return bytes(chunk.data)
-        fs = self._store.client(file.url)
-        if fs.async_impl:
-            request = fs._cat_file(file.url, start=start, end=stop)
-        else:
-            request = asyncio.to_thread(fs.cat_file, file.url, start=start, end=stop)
+            return None
+        credentials.note_accepted(url)
+        return chunk
+
+    async def _read_through_fsspec(self, url: str, start: int, stop: int) -> bytes:
+        fs = await asyncio.to_thread(self._store.client, url)  # It may have to connect again.
         # This limits the whole request, not a stall, so add the time that 100 kB/s would take.
-        return bytes(await asyncio.wait_for(request, retry.timeout() + (stop - start) / 1e5))
+        limit = retry.timeout() + (stop - start) / 1e5
+        if fs.async_impl:
+            await pauses.wait_async(url)
+            return bytes(await asyncio.wait_for(fs._cat_file(url, start=start, end=stop), limit))
+        async with self._free_threads:  # Waiting for a thread does not count towards the limit.
+            await pauses.wait_async(url)
+            request = self._threads.submit(clients.read_range, fs, url, start, stop)
+            return await asyncio.wait_for(asyncio.wrap_future(request), limit)

@@ -13,18 +13,14 @@ from typing import Any, BinaryIO
 
 import platformdirs
 
-from ocl_data.errors import ConfigError, NotFoundError, StorageError, missing_extra
-from ocl_data.storage import local, urls
-from ocl_data.storage.retry import Attempts, RefusedError, retrying, timeout
+from ocl_data.errors import ConfigError, NotFoundError, StorageError
+from ocl_data.storage import clients, credentials, encoding, local, pauses, urls
+from ocl_data.storage.clients import OBJECT_STORES
+from ocl_data.storage.retry import Attempts, RefusedError, retrying
 from ocl_data.types import Url
 
 _BLOCK = 4 << 20
 _LARGEST_S3_COPY = 5 << 30
-# The protocols of object stores, each with the extra that installs its client.
-_OBJECT_STORES = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# Keyed by process. A forked child keeps its parent's entries alive on purpose: finalising them
-# would close connections that the parent still uses.
-_clients: dict[tuple[int, str, str], Any] = {}
 
 
 class Store:
@@ -38,49 +34,17 @@ class Store:
     ) -> None:
         self.options = dict(options or {})
         chosen = cache_dir or os.environ.get("OCL_DATA_CACHE")
-        self.caches_shards = bool(chosen)
         self.cache_dir = Path(urls.normalise(chosen or platformdirs.user_cache_dir("ocl_data")))
-        self.cache_size = parse_size(cache_size or os.environ.get("OCL_DATA_CACHE_SIZE") or "50GB")
+        if cache_size is None or cache_size == "":
+            cache_size = os.environ.get("OCL_DATA_CACHE_SIZE") or "50GB"
+        self.cache_size = parse_size(cache_size)
+        if self.cache_size < 0:
+            raise ConfigError(f"The cache size is {cache_size!r}. To keep no shards, set it to 0.")
+        self.caches_shards = bool(chosen) and self.cache_size > 0
 
     def client(self, url: str) -> Any:
-        """This process's HTTP client or fsspec filesystem for `url`."""
-        protocol = "http" if urls.is_http(url) else url.partition("://")[0]
-        shared = protocol in ("http", *_OBJECT_STORES)  # Other clients may be tied to one host.
-        key = (os.getpid(), protocol if shared else url, repr(self.options))
-        if key not in _clients:
-            if all(pid != os.getpid() for pid, _, _ in _clients):
-                import fsspec.asyn
-
-                fsspec.asyn.reset_lock()
-            _clients[key] = self._connect(protocol, url)
-        return _clients[key]
-
-    def _connect(self, protocol: str, url: str) -> Any:
-        import fsspec
-
-        from ocl_data.storage import http
-
-        if protocol == "http":
-            return http.Client(self.options)
-        extra = _OBJECT_STORES.get(protocol)
-        options = {"use_listings_cache": False, **self.options}
-        if extra == "s3":
-            config: dict[str, Any] = {"connect_timeout": timeout(), "read_timeout": timeout()}
-            config["signature_version"] = "s3v4"
-            options["config_kwargs"] = config | dict(self.options.get("config_kwargs", {}))
-        try:
-            if extra == "gcs":
-                # fsspec's default for gs:// also speaks gRPC, which hangs in a forked worker.
-                from gcsfs.core import GCSFileSystem
-
-                return GCSFileSystem(**options)
-            return fsspec.url_to_fs(url, **options)[0]
-        except ImportError as error:
-            if extra:
-                raise missing_extra(f"Support for {protocol}://", extra) from error
-            raise ConfigError(f"{urls.redact(url)}: {error}") from None
-        except ValueError as error:
-            raise ConfigError(urls.redact(f"{url}: {error}. Check the URL.")) from None
+        """This process's HTTP client or fsspec filesystem to read `url` with."""
+        return clients.get(url, self.options, web=clients.is_web(url))
 
     def _fs(self, url: str) -> Any:
         if urls.is_http(url):
@@ -88,7 +52,13 @@ class Store:
                 f"{urls.redact(url)}: HTTP can only be read, and not listed. Name a split's "
                 "folder or a brace pattern to read, and another kind of storage to write."
             )
-        return self.client(url)
+        return clients.get(url, self.options, web=False)
+
+    def _lister(self, url: str) -> Any:
+        fs = self._fs(url)
+        if clients.is_web(url):  # HfFileSystem keeps listings, whatever `use_listings_cache` says.
+            fs.invalidate_cache()
+        return fs
 
     def stat(self, url: str) -> tuple[int | None, str]:
         """The file's size, and a stamp that changes when it does (empty if there is none)."""
@@ -97,10 +67,12 @@ class Store:
             if urls.is_local(url):
                 found = os.stat(url)
                 return found.st_size, f"{found.st_mtime_ns}-{found.st_ctime_ns}"
-            if urls.is_http(url):
+            if clients.is_web(url):
                 chunk = self.client(url).read_and_wait(url, 0, 1)
                 return chunk.total, chunk.stamp
             info = self.client(url).info(url)
+            if encoding.is_gzipped(url, info.get("contentEncoding") or info.get("ContentEncoding")):
+                raise encoding.unreadable(url, "gzip")
             names = ("ETag", "etag", "generation", "mtime", "created")
             return info["size"], str(next((info[name] for name in names if name in info), ""))
 
@@ -110,6 +82,7 @@ class Store:
         """The file from `start` on. A broken transfer goes on where it stopped."""
         attempts, stamps, furthest = Attempts(url), set(), start
         while True:
+            pauses.wait(url)
             try:
                 with closing(self._transfer(url, start)) as transfer:
                     for data, stamp in transfer:
@@ -120,6 +93,7 @@ class Store:
                             )
                         start += len(data)
                         if data:
+                            credentials.note_accepted(url)
                             yield data
                 return
             except Exception as error:
@@ -128,7 +102,7 @@ class Store:
                 time.sleep(attempts.pause_after(error))
 
     def _transfer(self, url: str, start: int) -> Generator[tuple[bytes, object], None, None]:
-        if urls.is_http(url):
+        if clients.is_web(url):
             with closing(self.client(url).stream(url, start)) as chunks:
                 yield from ((chunk.data, (chunk.total, chunk.stamp)) for chunk in chunks)
             return
@@ -137,6 +111,9 @@ class Store:
             if start:
                 file.seek(start)
             while data := file.read(_BLOCK):
+                if not start and data.startswith(b"\x1f\x8b") and _is_json_object(url):
+                    raise encoding.unreadable(url, "gzip")  # s3fs does not tell the encoding.
+                start += len(data)
                 yield data, stamp
 
     def open(self, url: str) -> BinaryIO:
@@ -157,9 +134,9 @@ class Store:
                     file.seek(start)
                     left = max(os.fstat(file.fileno()).st_size - start, 0)
                     return file.read(min(stop - start, left))  # `read` allocates all it is asked.
-            if urls.is_http(url):
+            if clients.is_web(url):
                 return bytes(self.client(url).read_and_wait(url, start, stop).data)
-            return bytes(self.client(url).cat_file(url, start=start, end=stop))
+            return clients.read_range(self.client(url), url, start, stop)
 
         return retrying(url, attempt)
 
@@ -190,18 +167,17 @@ class Store:
     def glob(self, pattern: str) -> list[str]:
         if urls.is_local(pattern):
             return sorted(glob.glob(pattern, recursive=True))
+        found = retrying(pattern, lambda: self._lister(pattern).glob(pattern))
         fs = self._fs(pattern)
-        found = retrying(pattern, lambda: fs.glob(pattern))
         return sorted(_on_host_of(pattern, fs, path) for path in found)
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Every file below a folder, by relative path. Empty if there is no such folder."""
         if urls.is_local(folder):
             return dict(local.files_below(folder))
-        fs = self._fs(folder)
-        root = fs._strip_protocol(folder).rstrip("/") + "/"
         with suppress(NotFoundError):
-            listed = retrying(folder, lambda: fs.find(folder, detail=True))
+            listed = retrying(folder, lambda: self._lister(folder).find(folder, detail=True))
+            root = self._fs(folder)._strip_protocol(folder).rstrip("/") + "/"
             return {path.removeprefix(root): info["size"] for path, info in listed.items()}
         return {}
 
@@ -217,12 +193,12 @@ class Store:
                 f"{urls.redact(url)} cannot be written, because it is a chained URL. Name the "
                 "storage itself: leave out `::` and what comes before it."
             )
-        fs = self._fs(url)
+        fs = retrying(url, lambda: self._fs(url), is_request=False)
         with tempfile.TemporaryDirectory(prefix="ocl_data-") as folder:
             path = Path(folder, "file")
             yield path
-            if url.partition("://")[0] in _OBJECT_STORES:  # Their uploads are atomic.
-                retrying(url, lambda: fs.put_file(str(path), url))
+            if url.partition("://")[0] in OBJECT_STORES:  # Their uploads are atomic.
+                retrying(url, lambda: self._fs(url).put_file(str(path), url))
                 return
             temporary = urls.join(urls.parent(url), local.TEMPORARY + path.parent.name)
             retrying(url, lambda: fs.makedirs(urls.parent(url), exist_ok=True))
@@ -240,7 +216,7 @@ class Store:
 
     def copy(self, source: str, target: str) -> None:
         """Copy within one storage, to a new name. It appears whole or not at all."""
-        if target.partition("://")[0] in _OBJECT_STORES:
+        if target.partition("://")[0] in OBJECT_STORES:
             retrying(source, lambda: self._copy_object(source, target))
             return
         if urls.is_local(target):
@@ -266,7 +242,7 @@ class Store:
             retrying(
                 target, lambda: local.in_folder(Path(target), lambda: local.replace(source, target))
             )
-        elif target.partition("://")[0] in _OBJECT_STORES:
+        elif target.partition("://")[0] in OBJECT_STORES:
             self.copy(source, target)
         else:
             fs = self._fs(target)
@@ -276,17 +252,23 @@ class Store:
         with suppress(OSError):  # A copy leaves the source. So may a rename of a hard link.
             self.remove(urls.parent(source), [urls.name(source)])
 
+    def _remove_file(self, url: str) -> None:
+        (os.remove if urls.is_local(url) else self._fs(url).rm_file)(url)
+
     def remove(self, folder: str, paths: list[str]) -> None:
         """Delete files below a folder, and the subfolders that this empties."""
         for path in paths:
             url = urls.join(folder, path)
-            remove = os.remove if urls.is_local(url) else self._fs(url).rm_file
             with suppress(NotFoundError):
-                retrying(url, lambda: remove(url))  # noqa: B023
+                retrying(url, lambda: self._remove_file(url))  # noqa: B023
             if urls.is_local(url):
                 with suppress(OSError):
                     for above in Path(path).parents[:-1]:
                         Path(folder, above).rmdir()
+
+
+def _is_json_object(url: str) -> bool:
+    return urls.protocol(url) in OBJECT_STORES and url.endswith(".json")
 
 
 def _on_host_of(pattern: str, fs: Any, path: str) -> str:

@@ -17,6 +17,16 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def protocol(url: str) -> str:
+    return url.partition("://")[0]
+
+
+def host(url: str) -> str:
+    """The protocol with the host and port, or with the bucket."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.partition('/')[0].partition('?')[0].rpartition('@')[2].lower()}"
+
+
 def normalise(url: Url) -> str:
     """An absolute path for local files, else the URL; without a trailing slash."""
     text = os.fspath(url).removeprefix("file://")

@@ -30,11 +30,18 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content_Length": length or len(body)}).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.do_GET()
 
     def do_GET(self):
         owner, name = self.server.owner, unquote(urlsplit(self.path).path).lstrip("/")
         fault, path = owner.next_fault(name), owner.root / name
+        if answer := owner.intercept(self):
+            status, headers, body = answer
+            return self._answer(status, body, **headers)
         if fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         if fault in ("reset", "stall"):
@@ -71,6 +78,7 @@ class Server:
         self.root, self.ranges, self.port = Path(root), ranges, 0
         self.requests, self.sent, self.connections = [], [], []
         self.fault = lambda name: None
+        self.intercept = lambda request: None  # May give the status, headers and body to answer.
         self.start()
 
     @property
