@@ -4,7 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 
-import torch
+from torch.utils.dlpack import from_dlpack
 
 from benchmarks.data import Dataset
 from benchmarks.measure import BATCH, WORKERS
@@ -63,4 +63,4 @@ def coco_training(dataset: Dataset) -> Iterator[Sample]:
     for _ in range(dataset.count // BATCH):
         [batch] = pipeline.run()
         keys = [batch[n].source_info().rpartition(":")[2].partition(".")[0] for n in range(BATCH)]
-        yield {"__key__": keys, "image": torch.from_dlpack(batch.as_tensor())}
+        yield {"__key__": keys, "image": from_dlpack(batch.as_tensor())}

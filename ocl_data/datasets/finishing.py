@@ -71,7 +71,7 @@ class _KeptOnHost(Job):
 
 @functools.cache
 def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _copied(value: Any, device: torch.device) -> Any:
