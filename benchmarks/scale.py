@@ -49,6 +49,13 @@ def _is_kept(label: int) -> bool:
     return label % 10 > 0
 
 
+def _private_bytes(worker: psutil.Process) -> tuple[int, int]:
+    """All of them, and those that it has written. The rest are mapped pages of the page cache."""
+    lines = Path(f"/proc/{worker.pid}/smaps_rollup").read_text().splitlines()[1:]
+    sizes = {name: int(size) * 1024 for name, size, _ in map(str.split, lines)}
+    return sizes["Private_Clean:"] + sizes["Private_Dirty:"], sizes["Private_Dirty:"]
+
+
 def _measure(data: Any, **options: Any) -> dict[str, float]:
     def begin(state: dict[str, Any] | None) -> tuple[Any, Iterator[Any], float]:
         start = time.perf_counter()
@@ -61,20 +68,21 @@ def _measure(data: Any, **options: Any) -> dict[str, float]:
         return loader, itertools.chain([first], batches), time.perf_counter() - start
 
     loader, batches, setup = begin(None)
-    private = 0
+    sizes: list[tuple[int, int]] = []
     for _ in itertools.islice(batches, 0, len(loader) - 10, 20):  # Measuring it is slow.
-        private = max(private, *(w.memory_full_info().uss for w in psutil.Process().children()))
+        sizes += map(_private_bytes, psutil.Process().children())
     _, resumed, resume = begin(loader.state_dict())
     assert next(resumed)["__key__"] == next(batches)["__key__"]
-    return {"setup_s": setup, "resume_s": resume, "private_mb": private / 1e6}
+    private, written = (max(column) / 1e6 for column in zip(*sizes, strict=True))
+    return {"setup_s": setup, "resume_s": resume, "private_mb": private, "written_mb": written}
 
 
 def _row(data: Any, cache: Path, **options: Any) -> dict[str, float]:
     """Two runs, each in a process of its own. The first finds the cache folder empty."""
     shutil.rmtree(cache, ignore_errors=True)
     first, second = (apart(lambda: _measure(data, cache_dir=cache, **options)) for _ in range(2))
-    private = max(first["private_mb"], second["private_mb"])
-    return {"first_s": first["setup_s"], **second, "private_mb": private}
+    memory = {name: max(first[name], second[name]) for name in ("private_mb", "written_mb")}
+    return {"first_s": first["setup_s"], **second, **memory}
 
 
 def run(root: Path, scale: float) -> dict[str, Any]:
@@ -95,7 +103,14 @@ def run(root: Path, scale: float) -> dict[str, Any]:
     shutil.rmtree(folder)  # To a backup or a copy, its links would be 60 GB.
     table(
         "Scale",
-        ["", "First start, s", "Second start, s", "Resume, s", "A worker's private MB"],
+        [
+            "",
+            "First start, s",
+            "Second start, s",
+            "Resume, s",
+            "A worker's private MB",
+            "Written MB",
+        ],
         ([name, *(f"{value:.2f}" for value in found.values())] for name, found in results.items()),
     )
     return results
