@@ -60,6 +60,8 @@ _CHANGES = re.compile(
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 _NEVER_CALLED = ("__init__", "__post_init__", "__init_subclass__", "__setattr__", "__delattr__")
+_STORAGE = ("__dict__", "__weakref__")
+_LOOKED_UP_BY_LIBRARIES = ("keys", *_LIBRARY[np].split())  # `np.size(x)` reads `x.size`.
 _OF_DATACLASSES = ("__repr__", "__eq__", "__hash__", "__replace__")
 
 
@@ -79,7 +81,7 @@ class _Walk:
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
         self._seen: dict[int, tuple[int, object]] = {}  # The object is held to keep its id taken.
-        self._attributes: set[str] = set()  # Those that any code so far looks up.
+        self._attributes = set(_LOOKED_UP_BY_LIBRARIES)  # Those that any code so far looks up.
         self._unread: list[dict[str, Any]] = []  # The other attributes of objects and classes.
 
     def digest(self, root: object) -> str:
@@ -146,14 +148,16 @@ class _Walk:
             for kind in classes
             for name, method in vars(kind).items()
             if name[:2] == "__" and name not in _NEVER_CALLED
-            if callable(method) or isinstance(method, classmethod | property)
+            if callable(method) or (hasattr(method, "__get__") and name not in _STORAGE)
             if not (name in _OF_DATACLASSES and _is_generated(kind, method))
         ]
         # A class with a `__new__` of its own may be written in C, with state that cannot be seen.
         if not hasattr(value, "__dict__") or any("__new__" in vars(kind) for kind in classes):
             raise _DoubtError
         self._unread += (dict(vars(holder)) for holder in (value, *classes))
-        return [len(classes), *special]
+        fields = _shown_fields(value)
+        self._attributes.update(name for name, *_ in fields)
+        return [len(classes), *special, *fields]
 
     def _function(self, function: types.FunctionType) -> list[Any]:
         parts: list[Any] = [function.__defaults__, function.__kwdefaults__, vars(function)]
@@ -175,6 +179,13 @@ class _Walk:
                 elif step.opname == "LOAD_DEREF" and step.argval in cells:
                     parts.append(_looked_up(cells, step.argval, steps))
         return parts
+
+
+def _shown_fields(value: Any) -> list[tuple[Any, ...]]:
+    """The attributes that `==`, hashing and `str` read although no visible code names them."""
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    names = vars(value) if isinstance(value, types.SimpleNamespace) else ()
+    return [*((f.name, f.repr, f.compare, f.hash) for f in fields), *((name,) for name in names)]
 
 
 def _is_generated(kind: type, method: Any) -> bool:

@@ -34,6 +34,11 @@ class Below:
         return 2 * self.limit
 
 
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    value: int
+
+
 class Counting:
     calls = 0
 
@@ -91,6 +96,7 @@ IMPURE = [
     lambda v: [time.time() for _ in v],
     lambda v: imports(v),
     functools.cache(lambda v: v),
+    type("Own", (), {"__call__": functools.partialmethod(lambda self, n, v: v < n, 3)})(),
     Counting(),
     counter(),
     extends,
@@ -130,6 +136,11 @@ PURE = [
     lambda n: defined("f = lambda v: str(x) == v", x=[1, 1.0][n]),
     lambda n: functools.partial(lambda limit, v: v < limit, n),
     lambda n: type("Own", (), {"limit": n, "__call__": lambda self, v: v < self.limit})(),
+    lambda n: defined("f = lambda v: v < (a == b)", a=Limit(n), b=Limit(0)),
+    lambda n: defined("f = lambda v: v < (a in known)", a=Limit(n), known={Limit(0)}),
+    lambda n: defined("f = lambda v: v in str(a)", a=Limit(n)),
+    lambda n: defined("f = lambda v: v in f'{s}'", s=types.SimpleNamespace(limit=n)),
+    lambda n: defined("f = lambda v: v < np.size(a)", np=np, a=type("Own", (), {"size": n})()),
     lambda n: Below(n).__call__,
     Below,
     P.HasAtMostObjects,
