@@ -86,7 +86,7 @@ class Reader:
             return
         if (size := sum(f.size for f in files if not urls.is_local(f.url))) > store.cache_size:
             log.warning(
-                "The shards (%.1f GB) do not fit the cache (%.1f GB), so the rest are read by "
+                "The shards (%.4g GB) do not fit the cache (%.4g GB), so the rest are read by "
                 "range. Raise its size or, for tiny samples, set shuffle='window'.",
                 *(size / 1e9, store.cache_size / 1e9),
             )
