@@ -1,5 +1,6 @@
 """Runs a contender in a process of its own, and measures it."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -65,7 +66,8 @@ def sustained(contender: Contender) -> dict[str, float]:
         # Workers deliver in bursts of one batch each, so measure between the ends of whole bursts.
         now = time.perf_counter() - start
         if number % WORKERS == 0 and (not marks or now > marks[-1][1] + _MARK_SECONDS):
-            marks.append((samples, now, _busy(processes)))
+            with contextlib.suppress(psutil.NoSuchProcess):  # Workers end with their last batch.
+                marks.append((samples, now, _busy(processes)))
             if now > _SECONDS and number >= _BATCHES:
                 break
     else:
