@@ -4,6 +4,7 @@ from PIL import Image
 from tests.support.data import python
 
 
+@pytest.mark.slow
 def test_it_fits_and_validates_on_real_coco(coco, tmp_path):
     settings = ["dataset.batch_size=8", "trainer.max_steps=8", f"output_dir={tmp_path}"]
     environment = {"DATASET_PREFIX": str(coco.parent)}

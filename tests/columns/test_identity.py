@@ -156,6 +156,7 @@ def test_a_setting_counts_wherever_it_is_kept(case):
     assert identity_of(make(1)) == identity_of(make(1)) != identity_of(make(2))
 
 
+@pytest.mark.slow
 def test_another_process_with_another_hash_seed_and_a_changed_package_agrees(tmp_path):
     shutil.copytree(ROOT / "ocl_data", tmp_path / "ocl_data")
     for file, old, new in (

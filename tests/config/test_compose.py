@@ -137,6 +137,7 @@ def test_a_config_in_oclfs_style_runs_after_the_rename(shared, tmp_path, monkeyp
     assert not torch.equal(*images)  # Only the migrated one does without antialiasing, as OCLF did.
 
 
+@pytest.mark.slow
 def test_from_config_inside_a_users_hydra_program(tmp_path):
     (tmp_path / "dataset").mkdir()
     (tmp_path / "main.yaml").write_text("defaults: [dataset: shapes, recipe: null]\n")
