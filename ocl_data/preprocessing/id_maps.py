@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
-from ocl_data.preprocessing.mask_grid import MaskGrid, Patch, paint, patch_of, positions
+from ocl_data.preprocessing.mask_grid import MaskGrid, Patch, paint, patches_of, positions
 from ocl_data.preprocessing.masks import dense_categories
 from ocl_data.types import Array, Sample
 
@@ -55,14 +55,21 @@ def _planes(sample: Sample, key: str, per_object: Sequence[str]) -> Array:
     return planes[..., 0]
 
 
-def _blank(rows: Array, columns: Array, objects: int) -> Array:
-    return np.zeros((len(rows), len(columns)), np.uint8 if objects < 256 else np.int32)
+def _look_up(table: Sequence[int], ids: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype == ids.dtype == np.uint8:  # OpenCV is ten times faster than NumPy.
+        return cv2.LUT(ids, np.frombuffer(bytes(table).ljust(256), np.uint8))
+    return np.array(table, dtype).take(ids)
 
 
-def _look_up(table: Array, ids: Array) -> Array:
-    if table.dtype == ids.dtype == np.uint8:
-        return cv2.LUT(ids, np.resize(table, 256))  # Ten times faster than NumPy.
-    return table.take(ids)
+def _in_stored_order(top: Array, order: list[int]) -> Array:
+    """Ids that count objects in the `order` in which they were painted, counted as stored."""
+    stored = sorted(order)
+    if order == stored:
+        return top
+    if order == stored[::-1]:  # Arithmetic is faster than a table.
+        return np.asarray((top.dtype.type(len(order)) - top + 1) * (top > 0).view(np.uint8))
+    ids = {number: place for place, number in enumerate(stored, 1)}
+    return _look_up([0, *map(ids.__getitem__, order)], top, top.dtype)
 
 
 def _renumbered(ids: Array) -> Array:
@@ -71,7 +78,7 @@ def _renumbered(ids: Array) -> Array:
     values = np.unique(ids.ravel()[np.append(starts, 0)])
     if ids.dtype != np.uint8:
         return values.searchsorted(ids).astype(ids.dtype)
-    return _look_up(values.searchsorted(np.arange(256)).astype(np.uint8), ids)
+    return _look_up(values.searchsorted(np.arange(256)).tolist(), ids, ids.dtype)
 
 
 def _stacked(patches: Sequence[Patch], count: int, shape: Sequence[int]) -> Array:
@@ -137,26 +144,27 @@ class PrepareCocoMasks:
 
     def __call__(self, sample: Sample) -> Sample:
         planes = _planes(sample, "instance_mask", self._per_object)
-        kept, classes = np.arange(len(planes)), np.zeros(0, np.uint8)
-        if len(kept) and not self.crowds:
-            kept = kept[np.ravel(sample["instance_iscrowd"]) == 0]
-        if len(kept) and "instance_category" in self._per_object:
-            classes = dense_categories(sample)[kept]
-        order = np.arange(len(kept))[:: -1 if self.overlap == "first" else 1]
+        kept, classes = list(range(len(planes))), np.zeros(0, np.uint8)
+        if kept and not self.crowds:
+            kept = np.flatnonzero(np.ravel(sample["instance_iscrowd"]) == 0).tolist()
+        if kept and "instance_category" in self._per_object:
+            classes = dense_categories(sample)
+        categories = classes.tolist()
+        order = kept[::-1] if self.overlap == "first" else kept
         if self.overlap == "highest_class":
-            order = classes.argsort(kind="stable")
+            order = sorted(kept, key=categories.__getitem__)
         rows, columns = positions(self.grid, planes.shape[1:])
-        patches = [patch_of(planes[number], rows, columns) for number in kept]
-        masks = {"instance_mask": (ids := _blank(rows, columns, len(kept)))}
-        overlaps = paint(((n + 1, patches[n]) for n in order.tolist()), ids)
+        patches = patches_of(planes, rows, columns)
+        top, overlaps = paint([patches[n] for n in order], (len(rows), len(columns)))
+        masks = {"instance_mask": _in_stored_order(top, order)}
         if self.classes:
             ranks = _COCO_RANK if self.classes == "rank" else {}
-            table = [0, *(ranks.get(category, category) for category in classes.tolist())]
-            masks["class_mask"] = _look_up(np.array(table, classes.dtype), ids)
+            table = [0, *(ranks.get(categories[n], categories[n]) for n in order)]
+            masks["class_mask"] = _look_up(table, top, classes.dtype)
         if self.renumber:
             masks = {name: _renumbered(mask) for name, mask in masks.items()}
         if self.planes:
-            masks["instance_planes"] = _stacked(patches, self.planes, ids.shape)
+            masks["instance_planes"] = _stacked([patches[n] for n in kept], self.planes, top.shape)
         used = [*self._per_object, "instance_class"]
         return _replaced(sample, used, masks | {"ignore_mask": overlaps})
 
@@ -196,7 +204,7 @@ class PreparePanopticMasks:
     def __call__(self, sample: Sample) -> Sample:
         planes = _planes(sample, "panoptic_mask", self._per_object)
         rows, columns = positions(self.grid, planes.shape[1:])
-        patches = [patch_of(plane, rows, columns) for plane in planes]
+        patches = patches_of(planes, rows, columns)
         if self.background == "stuff":
             things = np.flatnonzero(sample.get("panoptic_isthing", ()))
             things = things[np.ravel(sample.get("panoptic_id", ()))[things].argsort()]
@@ -204,8 +212,7 @@ class PreparePanopticMasks:
         else:
             crowds = np.ravel(sample.get("panoptic_iscrowd", ()))
             objects = [patches[n] for n in np.flatnonzero(crowds == 0)]
-        ids = _blank(rows, columns, len(objects))
-        paint(enumerate(objects, 1), ids)
+        ids, _ = paint(objects, (len(rows), len(columns)))
         labelled = np.zeros(ids.shape, bool)
         for box, pixels in patches:
             labelled[box] |= pixels

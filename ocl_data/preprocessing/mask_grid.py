@@ -1,6 +1,6 @@
 """Which pixels of a stored mask an evaluation mask shows, and painting objects on only those."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -61,25 +61,33 @@ class Patch(NamedTuple):
     pixels: Array
 
 
-def _span(counts: Array) -> slice:
-    used = counts.nonzero()[0]
-    return slice(used[0], used[-1] + 1) if len(used) else slice(0, 0)
+def _span(pixels: Array) -> slice:
+    """From the first uint8 above 0 to the last. On a line this short, NumPy is slower."""
+    line = pixels.tobytes().rstrip(b"\0")
+    return slice(len(line) - len(line.lstrip(b"\0")), len(line))
 
 
-def patch_of(plane: Array, rows: Array, columns: Array) -> Patch:
-    """Those rows and columns of an H,W plane, whose object is where it is above 0."""
-    starts = np.arange(0, plane.size, _BAND * plane.shape[1])
-    tall = _span(np.maximum.reduceat(plane.reshape(-1), starts)[rows // _BAND])
-    band = plane.take(rows[tall], axis=0)
-    wide = _span(band.max(axis=0, initial=0)[columns])
-    return Patch((tall, wide), band.take(columns[wide], axis=1) > 0)
+def patches_of(planes: Array, rows: Array, columns: Array) -> list[Patch]:
+    """Those rows and columns of K,H,W planes, each of whose objects is where it is above 0."""
+    if planes.dtype != np.uint8:
+        planes = (planes > 0).view(np.uint8)
+    count, height, width = planes.shape
+    starts = np.arange(0, height * width, _BAND * width)
+    bands = np.maximum.reduceat(planes.reshape(count, height * width), starts, axis=1)
+    patches = []
+    for plane, used in zip(planes, bands.take(rows // _BAND, axis=1), strict=True):
+        tall = _span(used)
+        lines = plane.take(rows[tall], axis=0)
+        wide = _span(np.maximum.reduce(lines, initial=0).take(columns))
+        patches.append(Patch((tall, wide), lines.take(columns[wide], axis=1) > 0))
+    return patches
 
 
-def paint(patches: Iterable[tuple[int, Patch]], ids: Array) -> Array:
-    """Paint each patch's id over `ids`. Returns the pixels that had an id already."""
-    overlap = np.zeros(ids.shape, bool)
-    for number, (box, pixels) in patches:
-        below = ids[box]
-        overlap[box] |= pixels & (below != 0)
-        below ^= (below ^ number) * pixels.view(np.uint8)  # Faster than a masked assignment.
-    return overlap
+def paint(patches: Sequence[Patch], shape: tuple[int, int]) -> tuple[Array, Array]:
+    """The number from 1 of the last patch on each pixel, and whether the pixel has several."""
+    ids, covers = np.zeros((2, *shape), np.uint8 if len(patches) < 256 else np.int32)
+    for number, (box, pixels) in enumerate(patches, 1):
+        inside, below, cover = pixels.view(np.uint8), ids[box], covers[box]
+        cover += inside
+        np.maximum(below, inside * ids.dtype.type(number), out=below)  # A masked write is slower.
+    return ids, covers > 1

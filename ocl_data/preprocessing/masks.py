@@ -41,7 +41,7 @@ def dense_categories(sample: Sample, key: str = "instance_category") -> Array:
     if key == "instance_category" and "instance_class" in sample:
         return np.ravel(sample["instance_class"])
     found = np.ravel(sample[key])
-    if ((found < 1) | (found > 255)).any():
+    if any(category < 1 or category > 255 for category in found.tolist()):
         raise ValueError(
             f"A dense mask holds categories from 1 to 255, not {found.tolist()}. Convert it "
             "again and add `instance_class` to the step's fields, or renumber them in a step."

@@ -61,12 +61,14 @@ def middle(array, side, offset):
 )
 def test_painting_the_picked_pixels_equals_painting_first(grid, overlap, crowds, seed):
     rng = np.random.default_rng(seed)
-    count, (height, width) = rng.integers(0, 6), rng.integers(1, 70, 2).tolist()
+    count = rng.integers(0, 6) if rng.random() < 0.85 else rng.choice([255, 256, 400])
+    height, width = rng.integers(1, 70, 2).tolist()
     planes = (rng.random((count, height, width)) < rng.random((count, 1, 1)) ** 4).astype("u1")
     category, crowd = rng.integers(1, 4, count, "u1"), rng.random(count) < 0.3
-    fields = {"mask": planes[..., None], "category": category, "iscrowd": crowd}
+    forms = [planes, planes * 255, planes > 0, planes.astype("i2") * 257 - 1, planes / 2]
+    fields = {"mask": forms[rng.integers(5)][..., None], "category": category, "iscrowd": crowd}
     sample = {f"instance_{name}": value for name, value in fields.items()}
-    step = P.PrepareCocoMasks(grid, crowds, overlap, planes=6)
+    step = P.PrepareCocoMasks(grid, crowds, overlap, planes=int(count) + 1)
     ours = step(sample | {"image": np.zeros((height, width, 3))})
 
     def plainly(full):
@@ -76,10 +78,12 @@ def test_painting_the_picked_pixels_equals_painting_first(grid, overlap, crowds,
         size = [n * grid.size // short for n in full.shape]
         if grid.long_side == "round":
             size = [round(n * (grid.size / short)) for n in full.shape]
-        return middle(NEAREST[grid.nearest](full.astype("u1"), *size), grid.size, grid.offset)
+        picked = NEAREST[grid.nearest](full.astype("f4"), *size).astype(full.dtype)
+        return middle(picked, grid.size, grid.offset)
 
     planes, category = planes[crowds | ~crowd], category[crowds | ~crowd]
-    ids, classes = np.zeros((2, height, width), "u1")
+    ids = np.zeros((height, width), "u1" if len(planes) < 256 else "i4")
+    classes = np.zeros((height, width), "u1")
     for number, plane in enumerate(planes):
         wins = {"first": ids == 0, "last": True, "highest_class": classes <= category[number]}
         won = (plane > 0) & wins[overlap]

@@ -171,6 +171,31 @@ def test_bombs_are_refused_in_bounded_memory(tmp_path, name, data, message):
         tracemalloc.stop()
 
 
+def test_a_gzipped_array_is_read_as_numpy_reads_it_or_refused(tmp_path):
+    rng, members, arrays = np.random.default_rng(0), {}, {}
+    for number in range(200):
+        shape = rng.integers(0, 9, rng.integers(0, 4))
+        array = rng.integers(0, 99, shape).astype(rng.choice(["u1", ">i2", "f8"]))
+        np.save(file := io.BytesIO(), array := array.T if number % 2 else array)
+        whole, cut = file.getvalue(), rng.integers(file.tell())
+        damaged = bytearray(gzip.compress(whole))
+        damaged[rng.integers(-8, 0)] ^= 1 << rng.integers(8)  # Its CRC, or its size.
+        sound = [gzip.compress(whole), gzip.compress(whole[:cut]) + gzip.compress(whole[cut:])]
+        unsound = [bytes(damaged), gzip.compress(whole[:cut]), gzip.compress(whole + b"?")]
+        members[f"{number}.x.npy.gz"] = (sound + unsound)[number % 5]
+        arrays[number] = array if number % 5 < len(sound) else None
+    samples = open_shards(path := make_tar(tmp_path / "a.tar", members))
+    for number, array in arrays.items():
+        if array is None:
+            with pytest.raises(DataError, match=f"sample '{number}'"):
+                samples[number]
+        else:
+            assert samples[number]["x"].dtype == array.dtype
+            assert np.array_equal(samples[number]["x"], array)
+    with pytest.raises(DataError, match="member_bytes"):
+        open_shards(path, limits={"member_bytes": 127})[0]
+
+
 def test_limits_are_adjustable_and_brackets_in_strings_do_not_count(tmp_path):
     path = make_tar(
         tmp_path / "a.tar",
