@@ -14,7 +14,7 @@ import math
 import operator
 import re
 import types
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -164,7 +164,7 @@ class _Walk:
         cells = dict(closure(function))
         if any(name in cells for code in nested(function.__code__) for name in code.co_cellvars):
             raise _DoubtError  # Two variables have one name.
-        known = function.__builtins__ | function.__globals__  # type: ignore[attr-defined]
+        known = cast(Any, function).__builtins__ | function.__globals__
         for code in nested(function.__code__):
             parts += _described(code)
             steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
