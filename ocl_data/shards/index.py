@@ -10,7 +10,7 @@ import struct
 import tokenize
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 import msgspec
@@ -19,6 +19,7 @@ import xxhash
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import codec_of, npy, parse_layout, video_codec
+from ocl_data.shards.scattered import Mapped, Scattered
 from ocl_data.storage.retry import retrying
 from ocl_data.types import Array
 
@@ -126,6 +127,7 @@ class Index:
         self.arrays = content
         self._path: str | None = None
         self._map: mmap.mmap | None = None
+        self._reads = Mapped()
         self._layouts: dict[int, str] = {}
         self._unchecked: set[int] = set()  # Blocks of rows.
         self._reopen: Callable[[], Index] | None = None
@@ -179,6 +181,9 @@ class Index:
         index._unchecked = set(range(-(-len(index) // _BLOCK)))
         if len(mapped) <= _RESIDENT_BYTES:
             index.check()
+        else:
+            cut = partial(_damaged, path, "it became shorter while it was open")
+            index._reads = Scattered(file.fileno(), mapped, cut)
         return index
 
     def check(self, start: int = 0, stop: int | None = None) -> None:
@@ -191,8 +196,8 @@ class Index:
         starts = {name: self._checked_starts(name, *rows) for name in _RAGGED_BY_ROW}
         first, last = starts["members"][[0, -1]]
         starts |= {name: self._checked_starts(name, first, last) for name in _RAGGED_BY_MEMBER}
-        members = self.arrays["members"][first:last]
-        frames = self.arrays["frames"][starts["frames"][0] : starts["frames"][-1]]
+        members = self.between("members", first, last)
+        frames = self.between("frames", starts["frames"][0], starts["frames"][-1])
         for table in (members, frames):
             if (table["offset"] | table["size"]).max(initial=0) >= _LARGEST_FILE:
                 raise _damaged(self._path, "an offset or a size is larger than any file")
@@ -206,7 +211,7 @@ class Index:
         self._unchecked.difference_update(blocks)
 
     def _checked_starts(self, name: str, first: int, last: int) -> Array:
-        starts = self.arrays[f"{name}_starts"][first : last + 1]
+        starts = self.between(f"{name}_starts", first, last + 1)
         if starts[0] < 0 or starts[-1] > len(self.arrays[name]) or (starts[1:] < starts[:-1]).any():
             raise _damaged(self._path, f"'{name}_starts' is out of order")
         return starts
@@ -234,6 +239,12 @@ class Index:
         if self._map is not None and len(self._map) > _RESIDENT_BYTES:
             self._map.madvise(mmap.MADV_DONTNEED)
 
+    def between(self, name: str, start: int, stop: int) -> Array:
+        return self._reads.between(self.arrays[name], start, stop)
+
+    def take(self, name: str, numbers: Array) -> Array:
+        return self._reads.take(self.arrays[name], numbers)
+
     def part(self, name: str, number: int) -> Array:
         """Item `number` of a ragged array."""
         starts, data = self.arrays[f"{name}_starts"], self.arrays[name]
@@ -248,12 +259,10 @@ class Index:
         if self._unchecked and name in _RAGGED_BY_ROW:
             for block in self._unchecked.intersection((numbers // _BLOCK).tolist()):
                 self.check(block * _BLOCK, (block + 1) * _BLOCK)
-        starts = self.arrays[f"{name}_starts"]
-        return starts[numbers], starts[numbers + 1]
+        return self.take(f"{name}_starts", numbers), self.take(f"{name}_starts", numbers + 1)
 
     def parts(self, name: str, numbers: Array) -> list[bytes]:
-        data, (starts, stops) = self.arrays[name].data, self.bounds(name, numbers)
-        return [bytes(data[a:b]) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        return self._reads.parts(self.arrays[name], *self.bounds(name, numbers))
 
     def text(self, name: str, number: int) -> str:
         return self.part(name, number).tobytes().decode("utf-8", "surrogateescape")

@@ -113,8 +113,7 @@ class Reader:
             own = chosen - catalog.starts[place] + table.starts[shard]
             share = len(own) / table.manifest.base.shards[shard].samples
             for layer in tiny[table]:
-                positions, _ = _wanted_members(layer, own)
-                members = layer.index.arrays["members"][positions]
+                members, positions, _ = _wanted_members(layer, own)
                 starts, stops = layer.index.bounds("frames", positions)
                 members = members[members["size"] > 0]
                 if len(members) and (starts == stops).all():  # Frames may be read singly.
@@ -141,13 +140,14 @@ def _is_tiny_remote(layer: _Layer) -> bool:
     return sum(file.size for file in files) <= _TINY * len(layer.index)
 
 
-def _wanted_members(layer: _Layer, rows: Array) -> tuple[Array, Array]:
-    """The wanted members of some rows: their positions in the index, and those of their rows."""
+def _wanted_members(layer: _Layer, rows: Array) -> tuple[Array, Array, Array]:
+    """The wanted members of some rows, their positions in the index, and those of their rows."""
     starts, stops = layer.index.bounds("members", rows)
     counts = stops - starts
     positions = np.repeat(stops - np.cumsum(counts), counts) + np.arange(counts.sum())
-    wanted = layer.is_wanted[layer.index.arrays["members"]["name"][positions]]
-    return positions[wanted], np.repeat(np.arange(len(rows)), counts)[wanted]
+    members = layer.index.take("members", positions)
+    wanted = layer.is_wanted[members["name"]]
+    return members[wanted], positions[wanted], np.repeat(np.arange(len(rows)), counts)[wanted]
 
 
 class Fetch:
@@ -180,12 +180,11 @@ class Fetch:
         """List the byte ranges that some rows need of one layer: the base, or a column."""
         index, ranges = layer.index, self._ranges
         if layer.name:
-            stale = index.arrays["stale"][rows]
+            stale = index.take("stale", rows)
             self._stale |= dict.fromkeys(numbers[stale].tolist(), layer.name)
             numbers, rows = numbers[~stale], rows[~stale]
-        positions, of_rows = _wanted_members(layer, rows)
-        owners = numbers[of_rows].tolist()
-        members = index.arrays["members"][positions].tolist()
+        found, positions, of_rows = _wanted_members(layer, rows)
+        owners, members = numbers[of_rows].tolist(), found.tolist()
         spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
         metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields
         uses_inline = metadata or frame_fields or self._reader.selection.naming.videos
@@ -198,7 +197,7 @@ class Fetch:
             if type(codec) is Shape and index.layout(layout):
                 read = _Read(codec, first, (), index.layout(layout), None, b"")
             elif count and (cut is not None or codec.file_per_frame or codec.has_packets):
-                table = index.arrays["frames"][span[0] : span[1]]
+                table = index.between("frames", *span)
                 if codec.has_packets and cut is None:
                     cut = range(parse_layout(index.layout(layout))[1][0])
                 cut = range(count) if cut is None else cut
