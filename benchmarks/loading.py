@@ -103,6 +103,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
     more: dict[str, Contender] = {}
     if dali.is_installed():
         more["DALI"] = lambda: dali.coco_training(coco)
+    more["ocl_data, prefetch_factor=1"] = lambda: ours(coco, *dinosaur, "dataset.prefetch_factor=1")
     more[COLUMN] = lambda: ours(coco, "dataset=coco", "recipe=dinosaur_coco_resized")
     return {
         "COCO training": Workload(
