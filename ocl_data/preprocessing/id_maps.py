@@ -47,7 +47,7 @@ def _planes(sample: Sample, key: str, per_object: Sequence[str]) -> Array:
             f"image, which is {tuple(sample['image'].shape)}. Prepare the masks before the image."
         )
     for field in per_object:
-        if (count := np.size(sample[field])) != len(planes):
+        if (count := np.asarray(sample[field]).size) != len(planes):
             raise ConfigError(
                 f"{key!r} has {len(planes)} planes, but {field!r} has {count} entries. A step "
                 "that removes objects must remove them from both."

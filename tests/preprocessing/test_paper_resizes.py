@@ -67,7 +67,8 @@ def test_painting_the_picked_pixels_equals_painting_first(grid, overlap, crowds,
     category, crowd = rng.integers(1, 4, count, "u1"), rng.random(count) < 0.3
     forms = [planes, planes * 255, planes > 0, planes.astype("i2") * 257 - 1, planes / 2]
     fields = {"mask": forms[rng.integers(5)][..., None], "category": category, "iscrowd": crowd}
-    sample = {f"instance_{name}": value for name, value in fields.items()}
+    kind = torch.from_numpy if rng.random() < 0.3 else np.asarray
+    sample = {f"instance_{name}": kind(value) for name, value in fields.items()}
     step = P.PrepareCocoMasks(grid, crowds, overlap, planes=int(count) + 1)
     ours = step(sample | {"image": np.zeros((height, width, 3))})
 
