@@ -113,6 +113,8 @@ def drawn(seed):
     codec, count = rng.choice(CONTAINERS[extension][1]), rng.choice([1, 2, 13, 24, 31, 40])
     frames = moving(count, rng.choice([64, 68, 72]), rng.choice([64, 70, 96]), seed)
     settings = {"keyint": rng.choice([1, 5, 8, 12, 250]), "b_frames": rng.choice([0, 1, 3])}
+    if codec == "libx265" and count <= 2:  # Its decoding times would be uninitialised memory.
+        settings["b_frames"] = 0
     settings["sound"] = extension != "gif" and rng.random() < 0.3
     if codec in ("libx264", "libx265"):
         special = (
