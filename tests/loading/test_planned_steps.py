@@ -4,7 +4,6 @@ import os
 import tarfile
 import weakref
 
-import deflate
 import numpy as np
 import pytest
 
@@ -13,6 +12,7 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError
+from ocl_data.shards.codecs import npy as arrays
 from tests.support.data import assert_same, keys, numbered, snapshot, write_videos
 
 
@@ -124,8 +124,8 @@ def test_a_clip_does_not_keep_its_video_alive():
 
 def test_oclfs_shards_load_as_they_are_and_inflate_each_video_once(shared, monkeypatch):
     folder = shared / "oclf-shards/movi_c/train"
-    before, inflated, inflate = snapshot(folder), [], deflate.gzip_decompress
-    monkeypatch.setattr(deflate, "gzip_decompress", lambda *a: inflated.append(1) or inflate(*a))
+    before, inflated, inflate = snapshot(folder), [], arrays._inflate_exactly
+    monkeypatch.setattr(arrays, "_inflate_exactly", lambda *a: inflated.append(1) or inflate(*a))
     loader = module(folder, [T.SampleSlices(9, ["video"])]).train_dataloader()
     assert not loader.planned and len(set(keys(loader))) == 54 and len(inflated) == 6
     assert open_shards(folder)[0]["instances"]["asset_id"][0] == "Synthetic_XXXXX_483"

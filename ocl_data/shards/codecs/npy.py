@@ -4,7 +4,6 @@ A gzipped frame field is several gzip members in a row: the header, and then one
 frame inflates on its own, and to `gzip` and NumPy the whole is still one file.
 """
 
-import contextlib
 import functools
 import io
 import math
@@ -26,7 +25,6 @@ from ocl_data.types import Array, Bytes
 VIDEO_RANK = 4  # In other programs' tars, an array with at least this many axes counts as a video.
 MAX_HEADER = 10_012  # NumPy's limit for a header, plus the bytes before it.
 _USUAL_START = npy.MAGIC_PREFIX + bytes([1, 0, 118, 0])  # Version 1.0, and a header of 128 bytes.
-_UNSEEN_UP_TO = 64 << 20  # A larger file is inflated only once its header agrees with its size.
 _PLAIN_UP_TO = 512 - 128  # With its header it fits one tar block, so gzip would save nothing.
 
 
@@ -36,8 +34,6 @@ class Npy(Codec):
     has_frames = True
 
     def decode(self, data: Bytes, limits: Limits) -> Any:
-        if self.zipped and (array := _usual_array(data, limits)) is not None:
-            return array
         header = read_header(data, zipped=self.zipped)
         limits.check("member_bytes", header.total)
         if header.dtype.hasobject:
@@ -50,7 +46,8 @@ class Npy(Codec):
             raise DataError(
                 f"it has {len(whole):,} bytes, but its header announces {header.total:,}"
             )
-        return header.array(whole)
+        order: Any = "F" if header.fortran else "C"
+        return np.ndarray(header.shape, header.dtype, whole, header.size, order=order)
 
     def decode_frames(
         self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
@@ -116,10 +113,6 @@ class Header(NamedTuple):
     size: int  # Of the header itself.
     total: int  # Of header and data.
 
-    def array(self, file: bytearray) -> Array:
-        order: Any = "F" if self.fortran else "C"
-        return np.ndarray(self.shape, self.dtype, file, self.size, order=order)
-
 
 def read_header(data: Bytes, *, zipped: bool = False) -> Header:
     if not zipped and data[:10] == _USUAL_START:
@@ -149,19 +142,6 @@ def _parse(raw: bytes) -> Header:
     if min(shape, default=0) < 0:
         raise DataError(f"its shape {shape} is negative")
     return Header(dtype, shape, fortran, len(raw), len(raw) + math.prod(shape) * dtype.itemsize)
-
-
-def _usual_array(data: Bytes, limits: Limits) -> Array | None:
-    """The array of a sound, small file in one gzip member, without inflating its header first."""
-    size = int.from_bytes(data[-4:], "little")
-    if 0 < size <= min(limits.member_bytes, _UNSEEN_UP_TO):
-        with contextlib.suppress(deflate.DeflateError):
-            whole = deflate.gzip_decompress(data, size)
-            if whole[:10] == _USUAL_START and len(whole) == size >= 128:
-                header = read_header(whole)
-                if header.total == size and not header.dtype.hasobject:
-                    return header.array(whole)
-    return None
 
 
 def _inflate_exactly(data: Bytes, size: int) -> bytearray:
