@@ -20,6 +20,7 @@ from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, 
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.shards.codecs.compression import compress
+from ocl_data.shards.codecs.npy import encode_npy
 from ocl_data.storage.libc import keep_freed_memory
 from ocl_data.types import Array, Sample
 
@@ -28,6 +29,9 @@ _LOOSE = 10  # Grey levels on average. A crop that is half a pixel off stays bel
 _LIBRARIES: dict[str, Any] = {"webdataset": peers.with_webdataset, "litdata": peers.with_litdata}
 COLUMN = "ocl_data, from a resized column"
 _composed = functools.cache(compose)  # Parsing YAML is no part of loading, for any contender.
+_decode_jpeg: Callable[[bytes], Array] = functools.partial(
+    simplejpeg.decode_jpeg, fastdct=False, fastupsample=False
+)
 
 
 def ours(dataset: Dataset, *overrides: str) -> Iterable[Sample]:
@@ -39,7 +43,7 @@ def ours(dataset: Dataset, *overrides: str) -> Iterable[Sample]:
     return loader
 
 
-def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **how: Any) -> float:
+def _limit(decode: Callable[[Any], Array], files: list[Any], count: int, **how: Any) -> float:
     """Decode, resize and normalise alone: bytes in memory, one reused batch, one process a core."""
 
     def work() -> None:
@@ -65,8 +69,25 @@ def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **h
 
 def coco_limit(dataset: Dataset, **how: Any) -> float:
     files = [sample["image.jpg"] for sample in dataset.distinct()]
-    decode = functools.partial(simplejpeg.decode_jpeg, fastdct=False, fastupsample=False)
-    return _limit(decode, files, dataset.count, **how)
+    return _limit(_decode_jpeg, files, dataset.count, **how)
+
+
+def spot_limit(dataset: Dataset) -> float:
+    """The planes are inflated too, but no mask is made of them."""
+
+    def decode(files: tuple[bytes, bytes | None]) -> Array:
+        jpeg, planes = files
+        if planes:
+            deflate.gzip_decompress(planes)
+        return _decode_jpeg(jpeg)
+
+    name = "instance_mask.npy.gz"
+    files = [
+        (sample["image.jpg"], encode_npy(sample[name], zipped=True) if name in sample else None)
+        for sample in dataset.distinct()
+    ]
+    assert any(planes for _, planes in files)
+    return _limit(decode, files, dataset.count, antialias=True)
 
 
 def movi_limit(dataset: Dataset) -> float:
@@ -130,6 +151,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             ("dataset=coco", "recipe=spot_coco"),
             peers.spot_evaluation(),
             tuned.spot_evaluation(),
+            spot_limit,
         ),
         "CLEVR6 training": Workload(
             datasets["clevr"],
