@@ -15,7 +15,7 @@ from litdata.streaming.cache import Cache
 from PIL import Image
 
 import ocl_data
-from ocl_data.convert.coco_format import Annotations, MakeSample
+from ocl_data.convert.coco_format import Annotations, MakeSample, with_runs
 from ocl_data.convert.files import Files
 from ocl_data.types import Array, Sample
 
@@ -104,6 +104,10 @@ class Dataset:
         return self.root / "ours" / self.folder
 
     @property
+    def without_runs(self) -> Path:
+        return self.root / "without_runs" / self.folder
+
+    @property
     def tars(self) -> Path:
         return self.root / "webdataset" / self.folder
 
@@ -115,19 +119,30 @@ class Dataset:
         repeated = zip(range(self.count), itertools.cycle(samples))
         return (sample | {"__key__": f"{number:07d}"} for number, sample in repeated)
 
-    def build(self) -> None:
-        if (self.chunks / "index.json").exists():
-            return
-        samples = self.distinct()
-        ocl_data.write_shards(
+    def _write_ours(self, samples: list[Sample]) -> None:
+        if self.folder == "coco2017/val":  # As `convert coco` writes it.
+            marked = [with_runs(dict, "instance_mask.npy.gz", sample) for sample in samples]
+            fingerprint = self._write(marked, self.ours)
+            assert self._write(samples, self.without_runs) == fingerprint  # The same tars.
+        else:
+            self._write(samples, self.ours)
+        if self.folder == "coco2017/train":
+            ocl_data.derive(self.ours, "resized", "resized_224", workers=2)
+
+    def _write(self, samples: list[Sample], folder: Path) -> str:
+        return ocl_data.write_shards(
             self._repeated(samples),
-            self.ours,
+            folder,
             samples_per_shard=self.per_shard,
             frame_fields=[name for name in ("video", "segmentations") if name in samples[0]],
             metadata_fields=[name for name in ("visibility",) if name in samples[0]],
         )
-        if self.folder == "coco2017/train":
-            ocl_data.derive(self.ours, "resized", "resized_224", workers=2)
+
+    def build(self) -> None:
+        if (self.chunks / "index.json").exists():
+            return
+        samples = self.distinct()
+        self._write_ours(samples)
         plain = list(map(plain_members, samples))
         self.tars.mkdir(parents=True, exist_ok=True)
         pattern = str(self.tars / "shard-%06d.tar")

@@ -20,7 +20,6 @@ from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, 
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.shards.codecs.compression import compress
-from ocl_data.shards.codecs.npy import encode_npy
 from ocl_data.storage.libc import keep_freed_memory
 from ocl_data.types import Array, Sample
 
@@ -29,9 +28,6 @@ _LOOSE = 10  # Grey levels on average. A crop that is half a pixel off stays bel
 _LIBRARIES: dict[str, Any] = {"webdataset": peers.with_webdataset, "litdata": peers.with_litdata}
 COLUMN = "ocl_data, from a resized column"
 _composed = functools.cache(compose)  # Parsing YAML is no part of loading, for any contender.
-_decode_jpeg: Callable[[bytes], Array] = functools.partial(
-    simplejpeg.decode_jpeg, fastdct=False, fastupsample=False
-)
 
 
 def ours(dataset: Dataset, *overrides: str) -> Iterable[Sample]:
@@ -43,7 +39,7 @@ def ours(dataset: Dataset, *overrides: str) -> Iterable[Sample]:
     return loader
 
 
-def _limit(decode: Callable[[Any], Array], files: list[Any], count: int, **how: Any) -> float:
+def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **how: Any) -> float:
     """Decode, resize and normalise alone: bytes in memory, one reused batch, one process a core."""
 
     def work() -> None:
@@ -69,25 +65,8 @@ def _limit(decode: Callable[[Any], Array], files: list[Any], count: int, **how: 
 
 def coco_limit(dataset: Dataset, **how: Any) -> float:
     files = [sample["image.jpg"] for sample in dataset.distinct()]
-    return _limit(_decode_jpeg, files, dataset.count, **how)
-
-
-def spot_limit(dataset: Dataset) -> float:
-    """The planes are inflated too, but no mask is made of them."""
-
-    def decode(files: tuple[bytes, bytes | None]) -> Array:
-        jpeg, planes = files
-        if planes:
-            deflate.gzip_decompress(planes)
-        return _decode_jpeg(jpeg)
-
-    name = "instance_mask.npy.gz"
-    files = [
-        (sample["image.jpg"], encode_npy(sample[name], zipped=True) if name in sample else None)
-        for sample in dataset.distinct()
-    ]
-    assert any(planes for _, planes in files)
-    return _limit(decode, files, dataset.count, antialias=True)
+    decode = functools.partial(simplejpeg.decode_jpeg, fastdct=False, fastupsample=False)
+    return _limit(decode, files, dataset.count, **how)
 
 
 def movi_limit(dataset: Dataset) -> float:
@@ -121,6 +100,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
     coco, val = datasets["coco"], datasets["coco_val"]
     chain = peers.dinosaur_chain(tv.CenterCrop(224), tv.RandomHorizontalFlip())
     dinosaur = ("dataset=coco", "recipe=dinosaur_coco")
+    spot, no_runs = ("dataset=coco", "recipe=spot_coco"), f"dataset.val_shards={val.without_runs}"
     more: dict[str, Contender] = {}
     if dali.is_installed():
         more["DALI"] = lambda: dali.coco_training(coco)
@@ -148,10 +128,11 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
         ),
         "SPOT evaluation": Workload(
             val,
-            ("dataset=coco", "recipe=spot_coco"),
+            spot,
             peers.spot_evaluation(),
             tuned.spot_evaluation(),
-            spot_limit,
+            functools.partial(coco_limit, antialias=True),
+            more={"ocl_data, no runs in the index": lambda: ours(val, *spot, no_runs)},
         ),
         "CLEVR6 training": Workload(
             datasets["clevr"],

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ocl_data.effect import effects_of, has_method, still_holds
+from ocl_data.effect import declares, effects_of
 
 if TYPE_CHECKING:
     import torch
@@ -41,16 +41,12 @@ class DeferredBatch(Deferred):
         self.data, self.job, self.shape = data, job, shape
 
 
-def _declares(declarer: object, method: str, arguments: int) -> bool:
-    return has_method(declarer, method, arguments) and still_holds(declarer, method)
-
-
 def deferring(declarer: Any, decode: bool, is_batch: bool) -> Any:
     """What its `_deferring` gives: a stand-in whose results are `Deferred`. None if it has none.
 
     A step gives its stand-in together with the fields that this defers.
     """
-    return declarer._deferring(decode, is_batch) if _declares(declarer, "_deferring", 2) else None
+    return declarer._deferring(decode, is_batch) if declares(declarer, "_deferring", 2) else None
 
 
 def values_used(declarer: Any, declared: Collection[str] = ()) -> set[str] | None:
@@ -59,7 +55,7 @@ def values_used(declarer: Any, declared: Collection[str] = ()) -> set[str] | Non
     To rename, copy or drop a field, or to take its `shape`, is no use. The answer is that of a
     method `_values_used`, or else follows from the effects and the `declared` fields.
     """
-    if _declares(declarer, "_values_used", 0):
+    if declares(declarer, "_values_used", 0):
         used = declarer._values_used()
         return None if used is None else set(used)
     found = set[str]()

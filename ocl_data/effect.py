@@ -83,6 +83,15 @@ def still_holds(declarer: object, method: str, behaviour: tuple[str, ...] = ()) 
     return True
 
 
+def declares(declarer: object, method: str, arguments: int) -> bool:
+    return has_method(declarer, method, arguments) and still_holds(declarer, method)
+
+
+def takes_runs(declarer: Any) -> tuple[str, ...]:
+    """The planes of objects that a step or a function also takes as `Runs`, and uses up."""
+    return tuple(declarer._takes_runs()) if declares(declarer, "_takes_runs", 0) else ()
+
+
 def effects_of(declarer: Any) -> list[Effect]:
     """What a step or a function does, in one effect or in one for each of its fields."""
     kind, default = type(declarer), _by_attributes(declarer)

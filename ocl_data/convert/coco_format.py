@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated as Bounded
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from ocl_data.convert.pictures import Annotated, read_picture
 from ocl_data.convert.source import as_key
 from ocl_data.convert.text import read_json
 from ocl_data.errors import DataError
+from ocl_data.shards.codecs import codec_of
+from ocl_data.shards.codecs.runs import Runs
 from ocl_data.types import Array, Sample
 
 log = logging.getLogger(__name__)
@@ -179,6 +181,18 @@ class MakeSample:
             sample |= {f"{prefix}_{field}": value for field, value in objects.items()}
         sample.pop("stuff_iscrowd", None)
         return sample | {"__origin__": notes.origin(path, found.note, notes.NO_PIXELS * is_lost)}
+
+
+def with_runs(make: Callable[[Any], Sample], member: str, record: Any) -> Sample:
+    """The sample that `make` gives, with the runs of a member's planes for the index to keep.
+
+    It is for the splits that papers score. A training split's index would grow by some 400 MB.
+    """
+    sample = make(record)
+    if (planes := sample.get(member)) is None:
+        return sample
+    blob = codec_of(member).encode(planes, False)
+    return sample | {member: blob._replace(runs=Runs.of(planes).to_bytes())}
 
 
 def fill_box(box: Array, mask: Array) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ocl_data.effect import still_holds
+from ocl_data.effect import still_holds, takes_runs
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
 from ocl_data.loading.fields import (
@@ -184,6 +184,8 @@ def _open(
     if not source.indexed:
         return Input(source, PlannedChain(Rows(0, number), rest=own))
     chain = plan_chain(source.items(number), own, source, monitor)
+    if chain.steps and not chain.choice:  # No other step sees a field before the first does.
+        source.allow_runs(takes_runs(chain.steps[0].transform))
     source.close()
     return Input(source, chain)
 

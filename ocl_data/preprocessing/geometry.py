@@ -134,11 +134,10 @@ def resize_antialiased(image: Array, size: tuple[int, int], interpolation: str) 
     """uint8 ...,H,W,C, as the `v2` of torchvision resizes it. Pillow is four times slower."""
     if image.shape[-3:-1] == size:
         return image
-    frames = torch.from_numpy(np.require(image, None, ["C", "W"])).view(-1, *image.shape[-3:])
-    made = torch.nn.functional.interpolate(
-        frames.permute(0, 3, 1, 2), size, mode=interpolation, antialias=True
-    )
-    return made.permute(0, 2, 3, 1).contiguous().numpy().reshape(*image.shape[:-3], *size, -1)
+    frames = np.require(image, None, ["C", "W"]).reshape(-1, *image.shape[-3:])
+    planes = torch.from_numpy(frames.transpose(0, 3, 1, 2))  # torch is slower to permute.
+    made = torch.nn.functional.interpolate(planes, size, mode=interpolation, antialias=True).numpy()
+    return np.ascontiguousarray(made.transpose(0, 2, 3, 1)).reshape(*image.shape[:-3], *size, -1)
 
 
 def interpolation_name(interpolation: object) -> str:

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-import cv2
 import numpy as np
 import torch
 
 from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
-from ocl_data.preprocessing.mask_grid import MaskGrid, Patch, paint, patches_of, positions
+from ocl_data.preprocessing.mask_grid import MaskGrid, positions
 from ocl_data.preprocessing.masks import dense_categories
+from ocl_data.preprocessing.painting import Canvas
+from ocl_data.shards.codecs.runs import Runs
 from ocl_data.types import Array, Sample
 
 _VOID = 255
@@ -35,61 +36,40 @@ def _masks_of(effect: Effect) -> tuple[str, ...]:
     return tuple(field for field in effect.reads if field != "image")
 
 
-def _planes(sample: Sample, key: str, per_object: Sequence[str]) -> Array:
-    """K,H,W. A sample with none of the fields has no objects."""
+def _canvas(sample: Sample, key: str, per_object: Sequence[str], grid: MaskGrid | None) -> Canvas:
+    """A sample with none of the fields has no objects."""
     extent = sample["image"].shape[:2]
     if not any(field in sample for field in (key, *per_object)):
-        return np.zeros((0, *extent), np.uint8)
-    planes = np.asarray(sample[key])
+        return Canvas(Runs.of(np.zeros((0, *extent, 1))), grid)
+    planes = sample[key] if isinstance(sample[key], Runs) else np.asarray(sample[key])
     if planes.shape[3:] != (1,) or not geometry.is_scaled(planes.shape[1:3], extent):
         raise ConfigError(
             f"{key!r} is {planes.shape}, and must be K,H,W,1 with the proportions of the H,W,C "
             f"image, which is {tuple(sample['image'].shape)}. Prepare the masks before the image."
         )
     for field in per_object:
-        if (count := np.asarray(sample[field]).size) != len(planes):
+        if (count := np.asarray(sample[field]).size) != planes.shape[0]:
             raise ConfigError(
-                f"{key!r} has {len(planes)} planes, but {field!r} has {count} entries. A step "
+                f"{key!r} has {planes.shape[0]} planes, but {field!r} has {count} entries. A step "
                 "that removes objects must remove them from both."
             )
-    return planes[..., 0]
+    return Canvas(planes if isinstance(planes, Runs) else Runs.of(planes), grid)
 
 
-def _look_up(table: Sequence[int], ids: Array, dtype: np.dtype[Any]) -> Array:
-    if dtype == ids.dtype == np.uint8:  # OpenCV is ten times faster than NumPy.
-        return cv2.LUT(ids, np.frombuffer(bytes(table).ljust(256), np.uint8))
-    return np.array(table, dtype).take(ids)
+def _id_dtype(objects: int) -> type:
+    return np.uint8 if objects < 256 else np.int32
 
 
-def _in_stored_order(top: Array, order: list[int]) -> Array:
-    """Ids that count objects in the `order` in which they were painted, counted as stored."""
-    stored = sorted(order)
-    if order == stored:
-        return top
-    if order == stored[::-1]:  # Arithmetic is faster than a table.
-        return np.asarray((top.dtype.type(len(order)) - top + 1) * (top > 0).view(np.uint8))
-    ids = {number: place for place, number in enumerate(stored, 1)}
-    return _look_up([0, *map(ids.__getitem__, order)], top, top.dtype)
+def _renumbered(ids: Array, lengths: Array) -> Array:
+    """The ids of stretches, with the values 0, 1, 2... in the order of those that have pixels."""
+    return np.unique(ids[lengths > 0]).searchsorted(ids).astype(ids.dtype)
 
 
-def _renumbered(ids: Array) -> Array:
-    """With the values 0, 1, 2... in their order."""
-    starts = np.flatnonzero(ids.ravel()[1:] != ids.ravel()[:-1]) + 1  # Far fewer values to sort.
-    values = np.unique(ids.ravel()[np.append(starts, 0)])
-    if ids.dtype != np.uint8:
-        return values.searchsorted(ids).astype(ids.dtype)
-    return _look_up(values.searchsorted(np.arange(256)).tolist(), ids, ids.dtype)
-
-
-def _stacked(patches: Sequence[Patch], count: int, shape: Sequence[int]) -> Array:
-    if len(patches) > count:
+def _require_room(objects: int, planes: int) -> None:
+    if objects > planes:
         raise ConfigError(
-            f"The sample has {len(patches)} objects, but `planes` is {count}. Raise `planes`."
+            f"The sample has {objects} objects, but `planes` is {planes}. Raise `planes`."
         )
-    planes = np.zeros((count, *shape), bool)
-    for plane, (box, pixels) in zip(planes, patches, strict=False):
-        plane[box] = pixels
-    return planes
 
 
 def _replaced(sample: Sample, used: Sequence[str], masks: dict[str, Array]) -> Sample:
@@ -142,9 +122,12 @@ class PrepareCocoMasks:
     def _values_used(self) -> tuple[str, ...]:
         return _masks_of(self.effect())
 
+    def _takes_runs(self) -> tuple[str, ...]:
+        return ("instance_mask",)
+
     def __call__(self, sample: Sample) -> Sample:
-        planes = _planes(sample, "instance_mask", self._per_object)
-        kept, classes = list(range(len(planes))), np.zeros(0, np.uint8)
+        canvas = _canvas(sample, "instance_mask", self._per_object, self.grid)
+        kept, classes = list(range(canvas.count)), np.zeros(0, np.uint8)
         if kept and not self.crowds:
             kept = np.flatnonzero(np.ravel(sample["instance_iscrowd"]) == 0).tolist()
         if kept and "instance_category" in self._per_object:
@@ -153,20 +136,23 @@ class PrepareCocoMasks:
         order = kept[::-1] if self.overlap == "first" else kept
         if self.overlap == "highest_class":
             order = sorted(kept, key=categories.__getitem__)
-        rows, columns = positions(self.grid, planes.shape[1:])
-        patches = patches_of(planes, rows, columns)
-        top, overlaps = paint([patches[n] for n in order], (len(rows), len(columns)))
-        masks = {"instance_mask": _in_stored_order(top, order)}
+        ids = {number: place for place, number in enumerate(kept, 1)}
+        numbers = [0, *(ids[n] for n in order)]
+        tables: dict[str, Array] = {"instance_mask": np.array(numbers, _id_dtype(len(kept)))}
         if self.classes:
             ranks = _COCO_RANK if self.classes == "rank" else {}
             table = [0, *(ranks.get(categories[n], categories[n]) for n in order)]
-            masks["class_mask"] = _look_up(table, top, classes.dtype)
+            tables["class_mask"] = np.array(table, classes.dtype)
+        top, is_shared = canvas.paint(order)
+        values = {name: table.take(top) for name, table in tables.items()}
         if self.renumber:
-            masks = {name: _renumbered(mask) for name, mask in masks.items()}
+            values = {name: _renumbered(found, canvas.lengths) for name, found in values.items()}
+        masks = {name: canvas.pixels(found) for name, found in values.items()}
         if self.planes:
-            masks["instance_planes"] = _stacked([patches[n] for n in kept], self.planes, top.shape)
-        used = [*self._per_object, "instance_class"]
-        return _replaced(sample, used, masks | {"ignore_mask": overlaps})
+            _require_room(len(kept), self.planes)
+            masks["instance_planes"] = canvas.planes(kept, self.planes)
+        masks["ignore_mask"] = canvas.pixels(is_shared)
+        return _replaced(sample, [*self._per_object, "instance_class"], masks)
 
 
 @dataclass(eq=False)
@@ -201,24 +187,25 @@ class PreparePanopticMasks:
     def _values_used(self) -> tuple[str, ...]:
         return _masks_of(self.effect())
 
+    def _takes_runs(self) -> tuple[str, ...]:
+        return ("panoptic_mask",)
+
     def __call__(self, sample: Sample) -> Sample:
-        planes = _planes(sample, "panoptic_mask", self._per_object)
-        rows, columns = positions(self.grid, planes.shape[1:])
-        patches = patches_of(planes, rows, columns)
+        canvas = _canvas(sample, "panoptic_mask", self._per_object, self.grid)
         if self.background == "stuff":
             things = np.flatnonzero(sample.get("panoptic_isthing", ()))
             things = things[np.ravel(sample.get("panoptic_id", ()))[things].argsort()]
-            objects = [patches[n] for n in things if patches[n].pixels.any()]
+            objects = things[canvas.visible()[things]].tolist()
         else:
-            crowds = np.ravel(sample.get("panoptic_iscrowd", ()))
-            objects = [patches[n] for n in np.flatnonzero(crowds == 0)]
-        ids, _ = paint(objects, (len(rows), len(columns)))
-        labelled = np.zeros(ids.shape, bool)
-        for box, pixels in patches:
-            labelled[box] |= pixels
-        masks = {"instance_mask": ids, "ignore_mask": ~labelled}
+            objects = np.flatnonzero(np.ravel(sample.get("panoptic_iscrowd", ())) == 0).tolist()
+        (ids, _), (labelled, _) = canvas.paint(objects), canvas.paint(range(canvas.count))
+        masks = {
+            "instance_mask": canvas.pixels(ids.astype(_id_dtype(len(objects)))),
+            "ignore_mask": canvas.pixels(labelled == 0),
+        }
         if self.planes:
-            masks["instance_planes"] = _stacked(objects, self.planes, ids.shape)
+            _require_room(len(objects), self.planes)
+            masks["instance_planes"] = canvas.planes(objects, self.planes)
         return _replaced(sample, ["panoptic_mask", *self._per_object], masks)
 
 
@@ -256,8 +243,7 @@ class PrepareVocMasks:
             masks[name] = (ids * (ids != _VOID)).astype(ids.dtype if ids.itemsize == 1 else "i4")
         ids = masks["instance_mask"]
         if self.planes:
-            whole = slice(None), slice(None)
-            objects = [Patch(whole, ids == n + 1) for n in range(ids.max())]
-            masks["instance_planes"] = _stacked(objects, self.planes, ids.shape)
+            _require_room(int(ids.max()), self.planes)
+            masks["instance_planes"] = ids == np.arange(1, self.planes + 1)[:, None, None]
         masks["ignore_mask"] = np.zeros(ids.shape, bool)
         return _replaced(sample, [field for _, field in self._FIELDS], masks)

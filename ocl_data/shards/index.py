@@ -29,7 +29,8 @@ _RESIDENT_BYTES = 32 << 20
 _BLOCK = 512  # Rows that are checked together.
 _LARGEST_FILE = 1 << 60
 _RAGGED_BY_ROW = ("keys", "origins", "members")
-_RAGGED_BY_MEMBER = ("frames", "inline")
+_RAGGED_BY_MEMBER = ("frames", "inline", "runs")
+RUNS = ("runs", "runs_starts")  # A file has these arrays only if some member has runs.
 _RAGGED = (*_RAGGED_BY_ROW, *_RAGGED_BY_MEMBER, "names", "layouts")
 _BY_ROW = {
     **dict.fromkeys(("key_hashes", "lookup_hashes", "inputs"), "<u8"),
@@ -60,6 +61,7 @@ class Member(msgspec.Struct, array_like=True):
     layout: str = ""
     frames: list[tuple[int, int, int]] = []  # Offset, size and checksum.
     inline: bytes = b""  # With frames, the codec's `setup`. Otherwise a copy, for metadata.
+    runs: bytes = b""
 
     def files(self) -> list[tuple[int, int, int]]:
         """The offset, size and checksum of each of its files in the tar."""
@@ -95,11 +97,18 @@ def _damaged(path: str | None, problem: object) -> DataError:
     )
 
 
+def _with_runs(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    starts = np.broadcast_to(np.zeros((), "<i8"), len(arrays["members"]) + 1)
+    return {"runs": np.zeros(0, np.uint8), "runs_starts": starts, **arrays}
+
+
 def _map_arrays(archive: zipfile.ZipFile, mapped: mmap.mmap) -> dict[str, Array]:
     """The arrays of an index file, if they have the right dtypes and lengths."""
     found = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
     arrays = {}
     for name, dtype in _DTYPES.items():
+        if name in RUNS and found.keys().isdisjoint(RUNS):
+            continue
         if (entry := found.get(name)) is None:
             raise ValueError(f"it lacks the array {name!r}")
         lengths = struct.unpack_from("<HH", mapped, entry.header_offset + 26)
@@ -108,6 +117,7 @@ def _map_arrays(archive: zipfile.ZipFile, mapped: mmap.mmap) -> dict[str, Array]
         if header.dtype != dtype or len(header.shape) != 1 or header.total != entry.file_size:
             raise ValueError(f"its array {name!r} has the wrong dtype or shape")
         arrays[name] = np.frombuffer(mapped, dtype, header.shape[0], start + header.size)
+    arrays = _with_runs(arrays)
     rows, members = len(arrays["stale"]), len(arrays["members"])
     wanted = dict.fromkeys(_BY_ROW, rows) | {f"{name}_starts": rows + 1 for name in _RAGGED_BY_ROW}
     wanted |= {f"{name}_starts": members + 1 for name in _RAGGED_BY_MEMBER}
@@ -124,7 +134,7 @@ class Index:
     """Row i describes sample i of a split, counted through its shards in order."""
 
     def __init__(self, content: Mapping[str, Array]) -> None:
-        self.arrays = content
+        self.arrays = _with_runs(content)
         self._path: str | None = None
         self._map: mmap.mmap | None = None
         self._reads = Mapped()
@@ -150,6 +160,7 @@ class Index:
                 **ragged("names", list(map(text_bytes, names))),
                 **ragged("layouts", list(map(text_bytes, layouts))),
                 **ragged("inline", [member.inline for member in members]),
+                **ragged("runs", [member.runs for member in members]),
                 "key_hashes": np.array([checksum(key) for key in keys], "<u8"),
                 "inputs": np.array([row.inputs for row in rows], "<u8"),
                 "stale": np.array([row.stale for row in rows], bool),
@@ -195,7 +206,8 @@ class Index:
         rows = blocks.start * _BLOCK, blocks.stop * _BLOCK
         starts = {name: self._checked_starts(name, *rows) for name in _RAGGED_BY_ROW}
         first, last = starts["members"][[0, -1]]
-        starts |= {name: self._checked_starts(name, first, last) for name in _RAGGED_BY_MEMBER}
+        stored = (name for name in _RAGGED_BY_MEMBER if name != "runs" or self.has_runs)
+        starts |= {name: self._checked_starts(name, first, last) for name in stored}
         members = self.between("members", first, last)
         frames = self.between("frames", starts["frames"][0], starts["frames"][-1])
         for table in (members, frames):
@@ -233,6 +245,10 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.arrays["stale"])
+
+    @property
+    def has_runs(self) -> bool:
+        return len(self.arrays["runs"]) > 0
 
     def release(self) -> None:
         """Hand the pages of a large index back to the page cache, which all processes share."""
@@ -300,6 +316,6 @@ class Index:
             offset, size, digest, name, layout = entry
             frames, inline = self.part("frames", at).tolist(), self.part("inline", at).tobytes()
             described = (self.names[name], offset, size, digest, self.layout(layout))
-            members.append(Member(*described, frames, inline))
+            members.append(Member(*described, frames, inline, self.part("runs", at).tobytes()))
         inputs, stale = int(self.arrays["inputs"][number]), bool(self.arrays["stale"][number])
         return Row(self.text("keys", number), members, self.text("origins", number), inputs, stale)

@@ -11,11 +11,11 @@ from typing import IO, Any
 import numpy as np
 
 from ocl_data.shards.codecs import npy
-from ocl_data.shards.index import Index, ragged, text_bytes
+from ocl_data.shards.index import RUNS, Index, ragged, text_bytes
 from ocl_data.types import Array
 
 _ALIGNMENT = 64
-_RAGGED = ("keys", "origins", "members", "frames", "inline")
+_RAGGED = ("keys", "origins", "members", "frames", "inline", "runs")
 
 
 class IndexWriter(ExitStack):
@@ -49,7 +49,7 @@ class IndexWriter(ExitStack):
         for name in ("keys", "origins"):
             self._append(name, self._cut(index, name, start, stop))
         first, last = index.arrays["members_starts"][[start, stop]]
-        for name in ("frames", "inline"):
+        for name in ("frames", "inline", "runs"):
             self._append(name, self._cut(index, name, first, last))
         members = self._cut(index, "members", start, stop).copy()
         for name, table in self._tables.items():
@@ -68,6 +68,8 @@ class IndexWriter(ExitStack):
             last |= ragged(f"{name}s", list(map(text_bytes, table)))
         for name, array in last.items():
             self._append(name, array)
+        for name in () if self._totals["runs"] else RUNS:
+            del self._spools[name]
         with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
             for name, (spool, dtype) in sorted(self._spools.items()):
                 shape = (spool.seek(0, 2) // dtype.itemsize,)

@@ -12,6 +12,7 @@ import numpy as np
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.shards.catalog import Catalog, Table, missing_field
 from ocl_data.shards.codecs.base import Codec, as_slice, parse_layout
+from ocl_data.shards.codecs.runs import StoredRuns
 from ocl_data.shards.codecs.shape import Shape
 from ocl_data.shards.index import Index, checksum
 from ocl_data.shards.limits import Limits
@@ -46,7 +47,10 @@ class _Read(NamedTuple):
 
 
 class Reader:
-    """With `metadata`, members that the index has a copy of are not read from the shards."""
+    """With `metadata`, members that the index has a copy of are not read from the shards.
+
+    A field in `as_runs` comes as `Runs` where the index has them, and else as its planes.
+    """
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Reader:
     ) -> None:
         self.catalog, self.ranges, self.limits = catalog, ranges, limits
         self.fields, self.metadata = fields, metadata
+        self.as_runs: Collection[str] = ()
         self.selection = Selection(catalog.naming, fields)
         self.layers = [self._layers_of(table) for table in catalog.tables]
         ranges.expect(f for layers in self.layers for layer in layers for f in layer.files)
@@ -67,6 +72,7 @@ class Reader:
         """Look the codecs up again, since a pickle of the first release holds only their names."""
         arguments = (old[name] for name in ("catalog", "fields", "ranges", "limits"))
         Reader.__init__(self, *arguments, metadata=old["metadata"])
+        self.as_runs = old.get("as_runs", ())
 
     def _layers_of(self, table: Table) -> list[_Layer]:
         layers = []
@@ -188,14 +194,19 @@ class Fetch:
         spans = zip(*(bound.tolist() for bound in index.bounds("frames", positions)), strict=True)
         metadata, frames, frame_fields = self._reader.metadata, self._frames, self._frame_fields
         uses_inline = metadata or frame_fields or self._reader.selection.naming.videos
-        inline = index.parts("inline", positions) if uses_inline else [b""] * len(owners)
-        for number, member, span, copy in zip(owners, members, spans, inline, strict=True):
+        as_runs, nothing = self._reader.as_runs, [b""] * len(owners)
+        inline = index.parts("inline", positions) if uses_inline else nothing
+        all_runs = index.parts("runs", positions) if as_runs and index.has_runs else nothing
+        entries = zip(owners, members, spans, inline, all_runs, strict=True)
+        for number, member, span, copy, runs in entries:
             offset, size, digest, named, layout = member
             codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]
             file = layer.files[self._places[number][1]]
             cut = frames[number] if codec.field in frame_fields else None
             if type(codec) is Shape and index.layout(layout):
                 read = _Read(codec, first, (), index.layout(layout), None, b"")
+            elif runs and codec.field in as_runs:
+                read = _Read(StoredRuns(*codec), first, (), None, None, runs)
             elif count and (cut is not None or codec.file_per_frame or codec.has_packets):
                 table = index.between("frames", *span)
                 if codec.has_packets and cut is None:

@@ -39,7 +39,8 @@ def _blob(member: Member, data: bytes) -> Blob:
     frames = [(offset - member.offset, size) for offset, size, _ in member.frames]
     if codec_of(member.name).file_per_frame:  # `data` lacks the tar's headers between the files.
         frames = back_to_back([size for _, size in frames])
-    return Blob(member.name, data, member.layout, frames, member.inline if frames else b"")
+    setup = member.inline if frames else b""
+    return Blob(member.name, data, member.layout, frames, setup, member.runs)
 
 
 class Traced(NamedTuple):

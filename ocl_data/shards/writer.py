@@ -87,7 +87,7 @@ def index_entry(blob: Blob, offsets: list[int], metadata_fields: Collection[str]
     copied = len(data) <= _SMALL if metadata_fields is None else codec.field in metadata_fields
     inline = blob.setup if frames else bytes(data[:]) if copied else b""
     whole = _checksum(data, 0, len(data))
-    return Member(blob.name, offsets[0], len(data), whole, blob.layout, frames, inline)
+    return Member(blob.name, offsets[0], len(data), whole, blob.layout, frames, inline, blob.runs)
 
 
 def _checksum(data: Data, start: int, size: int) -> int:

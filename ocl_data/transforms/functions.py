@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ocl_data.deferred import deferring, values_used
-from ocl_data.effect import Effect, effects_of
+from ocl_data.effect import Effect, effects_of, takes_runs
 from ocl_data.transforms.base import OneToOne, Transform, get_field, require_sample
 from ocl_data.transforms.context import Asking
 from ocl_data.transforms.pipe import Pipe
@@ -100,6 +100,9 @@ class Map(OneToOne):
 
     def _values_used(self) -> set[str] | None:
         return _used_by(self.transform, self.fields)
+
+    def _takes_runs(self) -> tuple[str, ...]:
+        return takes_runs(self.transform)
 
 
 class Stream(Transform):

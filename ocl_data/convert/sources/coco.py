@@ -139,6 +139,8 @@ class Coco(Source):
                 inputs.append(maps.stamp("val2017"))
             elif split == "val_nocrowd":
                 log.warning("%s has no %s; converting without its masks.", raw.root, _MAPS.name)
+            if subset == "val2017":
+                make = functools.partial(coco_format.with_runs, make, "instance_mask.npy.gz")
             labels: dict[str, Any] = {}  # Filled when the annotations are read, which is slow.
             records = functools.partial(self._records, raw, split, images, found, labels)
             metadata = coco_format.METADATA

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ocl_data.convert import notes
-from ocl_data.convert.coco_format import Id, Image
+from ocl_data.convert.coco_format import Id, Image, with_runs
 from ocl_data.convert.files import Files, extract
 from ocl_data.convert.pictures import Annotated, opened, read_picture
 from ocl_data.convert.source import Download, Job, Raw, Source, as_key
@@ -174,11 +174,14 @@ class CocoPanoptic(Source):
             images, files = map(raw.open, downloads)
             json = downloads[1].provides
             pngs, folder, stamp = _pngs(files, subset)
+            make = functools.partial(_make, images, subset, pngs, folder)
+            if split == "val":
+                make = functools.partial(with_runs, make, "panoptic_mask.npy.gz")
             labels: dict[str, Any] = {}  # Filled when the annotations are read, which is slow.
             yield Job.of(
                 split,
                 functools.partial(self._records, raw, files, json, COUNTS[subset], labels),
-                functools.partial(_make, images, subset, pngs, folder),
+                make,
                 [images.stamp(subset), files.stamp(json), stamp],
                 samples_per_shard=500,
                 metadata_fields=_METADATA,

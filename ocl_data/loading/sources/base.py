@@ -78,6 +78,9 @@ class IndexedSource(Source, ABC):
         """The rows that belong to the split."""
         return Rows(len(self), part)
 
+    def allow_runs(self, fields: Collection[str]) -> None:
+        """From now on, `fetch` may give these planes of objects as `Runs`."""
+
     def fetch_metadata(self, fields: Collection[str]) -> Callable[[Array], Load]:
         """Like `fetch`, for when only these small fields are needed, of many rows."""
         return self.fetch

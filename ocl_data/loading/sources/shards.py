@@ -51,6 +51,9 @@ class ShardSource(IndexedSource):
     def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
         return functools.partial(_load, self._reader.fetch(rows, frames, fields))
 
+    def allow_runs(self, fields: Collection[str]) -> None:
+        self._reader.as_runs = fields
+
     def fetch_metadata(self, fields: Collection[str]) -> Callable[[Array], Load]:
         own = self._reader
         reader = Reader(self._catalog, fields, own.ranges, own.limits, metadata=True)

@@ -27,6 +27,7 @@ class Blob(NamedTuple):
     layout: str = ""  # See `format_layout`.
     frames: Sequence[tuple[int, int]] = ()  # Where each frame starts in `data`, and its size.
     setup: bytes = b""  # What else the codec needs to read single frames, such as keyframes.
+    runs: bytes = b""  # For planes of objects: see `runs.py`.
 
     def files(self) -> Iterator[tuple[str, Data]]:
         """The files in the tar, each with its name after the key."""
