@@ -186,7 +186,7 @@ class MakeSample:
 def with_runs(make: Callable[[Any], Sample], member: str, record: Any) -> Sample:
     """The sample that `make` gives, with the runs of a member's planes for the index to keep.
 
-    It is for the splits that papers score. A training split's index would grow by some 400 MB.
+    It is for the splits that papers score. A training split's index would grow by 250 MB.
     """
     sample = make(record)
     if (planes := sample.get(member)) is None:
