@@ -12,7 +12,7 @@ from ocl_data.preprocessing.geometry import LongSide, Offset
 from ocl_data.types import Array
 
 
-@dataclass
+@dataclass(frozen=True)
 class MaskGrid:
     """A nearest-neighbour resize and a centre crop, which make a mask `size` by `size`.
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,8 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(height: int, width: int, *grid: Any) -> _Layout:
-    rows, columns = positions(MaskGrid(*grid) if grid else None, (height, width))
+def _layout(grid: MaskGrid | None, height: int, width: int) -> _Layout:
+    rows, columns = positions(grid, (height, width))
     painted, repeats = np.unique(rows, return_inverse=True)
     return _Layout(
         (len(painted), len(columns)),
@@ -45,7 +45,7 @@ class Canvas:
     def __init__(self, runs: Runs, grid: MaskGrid | None) -> None:
         self.count, height, width, _ = runs.shape
         self._objects = runs.objects
-        self._layout = _layout(height, width, *(vars(grid).values() if grid else ()))
+        self._layout = _layout(grid, height, width)
         shape, row_starts, columns_before, _ = self._layout
         y = runs.places // (width + 1)
         places = columns_before.take(runs.places - y * (width + 1)) + row_starts.take(y)

@@ -61,7 +61,7 @@ def middle(array, side, offset):
 )
 def test_painting_the_picked_pixels_equals_painting_first(grid, overlap, crowds, seed):
     rng = np.random.default_rng(seed)
-    count = rng.integers(0, 6) if rng.random() < 0.85 else rng.choice([255, 256, 400])
+    count = rng.integers(0, 6) if rng.random() < 0.85 else rng.choice([52, 53, 105, 255, 256, 400])
     height, width = rng.integers(1, 70, 2).tolist()
     planes = (rng.random((count, height, width)) < rng.random((count, 1, 1)) ** 4).astype("u1")
     category, crowd = rng.integers(1, 4, count, "u1"), rng.random(count) < 0.3

@@ -58,8 +58,9 @@ class StoredRuns(Codec):
     def decode(self, data: Bytes, limits: Limits) -> Runs:
         count, height, width, edges = _HEADER.unpack_from(data)
         limits.check("member_bytes", math.prod(shape := (count, height, width, 1)))
-        if edges <= count * height * (width + 1):
-            whole = deflate.deflate_decompress(data[_HEADER.size :], 8 * edges)
+        is_possible = edges <= count * height * (width + 1)
+        whole = deflate.deflate_decompress(data[_HEADER.size :], 8 * edges) if is_possible else b""
+        if len(whole) == 8 * edges:
             gaps, objects = np.ndarray((2, edges), "<u4", whole).astype(np.int64)
             places = gaps.cumsum()
             if not edges or (places[-1] < height * (width + 1) and objects.max() < count):
