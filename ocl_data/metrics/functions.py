@@ -6,6 +6,7 @@ the CPU, or B,T with `per_frame`, and is NaN for a sample that has nothing to sc
 """
 
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -15,6 +16,13 @@ from ocl_data.errors import ConfigError
 from ocl_data.metrics import scores
 from ocl_data.metrics.masks import as_tensor, contingency, numbered
 from ocl_data.types import Array
+
+
+def _is_one_hot(masks: Tensor) -> bool:
+    """Along axis 1 of four. The first row of pixels settles it for nearly every real video."""
+    if masks.shape[1] < 2 or not masks.numel() or masks.is_floating_point():
+        return False
+    return all(bool((some.long().sum(1) == 1).all()) for some in (masks[:1, :, :1], masks))
 
 
 def _tables(truth: Tensor, predicted: Tensor, ignore: Tensor | None, per_frame: bool) -> Array:
@@ -32,6 +40,12 @@ def _tables(truth: Tensor, predicted: Tensor, ignore: Tensor | None, per_frame: 
         raise ConfigError(
             f"Boolean masks {shapes[0]} look like a plane per object, and would be scored as the "
             "frames of a video. `planes_to_ids` makes ids of planes. For a video, give `.long()`."
+        )
+    if truth.ndim == 4 and _is_one_hot(predicted):
+        warnings.warn(
+            f"The predicted masks {shapes[1]} look like a plane per slot, but are scored as the "
+            "frames of a video. `planes_to_ids` makes ids of planes.",
+            stacklevel=3,
         )
     true, slots, *ignored = (mask.flatten(-2).flatten(0, -2) for mask in given)
     counted = contingency(

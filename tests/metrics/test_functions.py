@@ -108,3 +108,13 @@ def test_planes_become_ids_and_an_overlap():
 def test_bad_masks_are_named(truth, predicted, message):
     with pytest.raises(ConfigError, match=message):
         metrics.ari(truth, predicted)
+
+
+@pytest.mark.filterwarnings("error")
+def test_integer_planes_are_not_silently_taken_for_frames():
+    ids = torch.randint(0, 3, (2, 4, 8, 8), generator=torch.Generator().manual_seed(0))
+    planes = torch.nn.functional.one_hot(ids[:, 0]).movedim(-1, 1)
+    with pytest.warns(UserWarning, match="plane per slot.*planes_to_ids"):
+        metrics.ari(planes, planes)
+    for video in (ids, ids % 2, torch.ones_like(ids[:, :1])):
+        assert metrics.ari(video, video).tolist() == [1, 1]
