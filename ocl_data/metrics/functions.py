@@ -18,11 +18,11 @@ from ocl_data.metrics.masks import as_tensor, contingency, numbered
 from ocl_data.types import Array
 
 
-def _is_one_hot(masks: Tensor) -> bool:
-    """Along axis 1 of four. The first row of pixels settles it for nearly every real video."""
-    if masks.shape[1] < 2 or not masks.numel() or masks.is_floating_point():
+def _is_one_hot(masks: Tensor, axis: int) -> bool:
+    """Of four axes. The first row of pixels settles it for nearly every real video."""
+    if masks.shape[axis] < 2 or not masks.numel() or masks.is_floating_point():
         return False
-    return all(bool((some.long().sum(1) == 1).all()) for some in (masks[:1, :, :1], masks))
+    return all(bool((some.long().sum(axis) == 1).all()) for some in (masks[:1, :, :1], masks))
 
 
 def _tables(truth: Tensor, predicted: Tensor, ignore: Tensor | None, per_frame: bool) -> Array:
@@ -41,10 +41,10 @@ def _tables(truth: Tensor, predicted: Tensor, ignore: Tensor | None, per_frame: 
             f"Boolean masks {shapes[0]} look like a plane per object, and would be scored as the "
             "frames of a video. `planes_to_ids` makes ids of planes. For a video, give `.long()`."
         )
-    if truth.ndim == 4 and _is_one_hot(predicted):
+    if truth.ndim == 4 and any(_is_one_hot(m, axis) for m in given[:2] for axis in (1, 3)):
         warnings.warn(
-            f"The predicted masks {shapes[1]} look like a plane per slot, but are scored as the "
-            "frames of a video. `planes_to_ids` makes ids of planes.",
+            f"The masks {shapes[0]} look one-hot, but are scored as the ids of a video. "
+            "`planes_to_ids` makes ids of planes B,K,H,W.",
             stacklevel=3,
         )
     true, slots, *ignored = (mask.flatten(-2).flatten(0, -2) for mask in given)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ocl_data.errors import ConfigError
 from ocl_data.preprocessing.mask_grid import MaskGrid, positions
 from ocl_data.shards.codecs.runs import Runs
 from ocl_data.types import Array
@@ -22,9 +23,12 @@ class _Layout(NamedTuple):
     repeats: Array | None  # The painted row for each row of the result, unless they are the same.
 
 
-@functools.lru_cache(maxsize=1024)
 def _layout(grid: MaskGrid | None, height: int, width: int) -> _Layout:
     rows, columns = positions(grid, (height, width))
+    if (np.diff(rows) < 0).any() or (np.diff(columns) < 0).any():
+        raise ConfigError(
+            f"The positions of {type(grid).__name__} must ascend. To mirror masks, add a step."
+        )
     painted, repeats = np.unique(rows, return_inverse=True)
     return _Layout(
         (len(painted), len(columns)),
@@ -32,6 +36,9 @@ def _layout(grid: MaskGrid | None, height: int, width: int) -> _Layout:
         columns.searchsorted(np.arange(width + 1)),
         None if len(painted) == len(rows) else repeats,
     )
+
+
+_known_layout = functools.lru_cache(maxsize=1024)(_layout)
 
 
 class Canvas:
@@ -45,7 +52,8 @@ class Canvas:
     def __init__(self, runs: Runs, grid: MaskGrid | None) -> None:
         self.count, height, width, _ = runs.shape
         self._objects = runs.objects
-        self._layout = _layout(grid, height, width)
+        is_plain = grid is None or type(grid) is MaskGrid  # A subclass may have further state.
+        self._layout = (_known_layout if is_plain else _layout)(grid, height, width)
         shape, row_starts, columns_before, _ = self._layout
         y = runs.places // (width + 1)
         places = columns_before.take(runs.places - y * (width + 1)) + row_starts.take(y)

@@ -113,8 +113,10 @@ def test_bad_masks_are_named(truth, predicted, message):
 @pytest.mark.filterwarnings("error")
 def test_integer_planes_are_not_silently_taken_for_frames():
     ids = torch.randint(0, 3, (2, 4, 8, 8), generator=torch.Generator().manual_seed(0))
-    planes = torch.nn.functional.one_hot(ids[:, 0]).movedim(-1, 1)
-    with pytest.warns(UserWarning, match="plane per slot.*planes_to_ids"):
-        metrics.ari(planes, planes)
+    one_hot = torch.nn.functional.one_hot(ids[:, 0])
+    for planes in (one_hot, one_hot.movedim(-1, 1)):
+        for pair in itertools.permutations([planes, planes * 0]):
+            with pytest.warns(UserWarning, match="one-hot.*planes_to_ids"):
+                metrics.ari(*pair)
     for video in (ids, ids % 2, torch.ones_like(ids[:, :1])):
         assert metrics.ari(video, video).tolist() == [1, 1]

@@ -174,3 +174,25 @@ def test_objects_that_were_removed_from_one_field_only_are_an_error():
     sample = {"image": np.zeros((4, 4, 3)), "instance_mask": np.zeros((2, 4, 4, 1), "u1")}
     with pytest.raises(ConfigError, match="2 planes, but 'instance_iscrowd' has 3"):
         P.PrepareCocoMasks()(sample | {"instance_iscrowd": np.zeros(3, bool)})
+
+
+class Window(P.MaskGrid):
+    def __init__(self, columns):
+        super().__init__(2)
+        self.columns = columns
+
+    def positions(self, shape):
+        return np.arange(2), np.array(self.columns)
+
+
+def test_a_subclass_of_the_grid_picks_its_own_pixels():
+    planes = np.eye(4, dtype=np.uint8)[:, None, :, None].repeat(2, 1)
+    sample = {"image": np.zeros((2, 4, 3)), "instance_mask": planes}
+
+    def first_row(columns):
+        step = P.PrepareCocoMasks(Window(columns), crowds=True, classes=None)
+        return step(sample)["instance_mask"][0].tolist()
+
+    assert (first_row([0, 1]), first_row([2, 3])) == ([1, 2], [3, 4])
+    with pytest.raises(ConfigError, match="must ascend"):
+        first_row([1, 0])
