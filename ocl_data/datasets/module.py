@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import os
-import types
 import warnings
 from collections.abc import Mapping, Sequence
 from multiprocessing import get_all_start_methods
@@ -19,7 +18,7 @@ from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import DeviceSteps, device_steps, run_on_device
 from ocl_data.datasets.evaluation_sets import DataSet, named_sets
-from ocl_data.datasets.trainers import callers, fit_loop, lightning
+from ocl_data.datasets.trainers import callers, fit_loop, lightning, transfer
 from ocl_data.datasets.trainers.dataloader import make_loader
 from ocl_data.datasets.trainers.fit_progress import TrainerProgress
 from ocl_data.errors import (
@@ -207,7 +206,7 @@ class WebdatasetDataModule(DataModule):
         self._progress = TrainerProgress(0, allow_data_change)
         self._splits: dict[str, tuple[object, Pipeline, DataSet]] = {}
         self._loaders: dict[str, Loader] = {}
-        self._hook_device_steps()
+        transfer.add_hooks(self)
         for split in SPLITS:
             self._sets(split)
 
@@ -230,14 +229,12 @@ class WebdatasetDataModule(DataModule):
         return self._progress.seed
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = vars(self) | {"_splits": {}, "_loaders": {}}
-        state.pop("on_after_batch_transfer", None)
-        state.pop("transfer_batch_to_device", None)
-        return state
+        state = {name: value for name, value in vars(self).items() if name not in transfer.HOOKS}
+        return state | {"_splits": {}, "_loaders": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _device_steps=DeviceSteps(state["_device_steps"]))
-        self._hook_device_steps()
+        transfer.add_hooks(self)
 
     def __str__(self) -> str:
         """Unlike Lightning's, this opens nothing and waits for no other rank."""
@@ -484,32 +481,3 @@ class WebdatasetDataModule(DataModule):
             batch = finishing.send(batch, torch.device(device))
         self._progress.on_device |= training
         return self._on_device(batch, training)
-
-    def _hook_device_steps(self) -> None:
-        """Lightning calls a DataModule's hook instead of the model's, so add it only if needed."""
-        if self._device_steps:
-            hook = types.MethodType(WebdatasetDataModule._after_transfer, self)
-            vars(self)["on_after_batch_transfer"] = hook
-        if self._deferring:
-            transfer = types.MethodType(WebdatasetDataModule._transfer, self)
-            vars(self)["transfer_batch_to_device"] = transfer
-
-    def _transfer(self, batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
-        """The rest of the batch is moved by a subclass's hook, or else by the model's."""
-        batch, own = finishing.send_unfinished(batch, device), type(self).transfer_batch_to_device
-        if self.trainer is None or own is not DataModule.transfer_batch_to_device:
-            return own(self, batch, device, dataloader_idx)
-        return self.trainer.lightning_module.transfer_batch_to_device(batch, device, dataloader_idx)
-
-    def _after_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        trainer = self.trainer
-        if trainer is None:
-            return self._on_device(batch, True)
-        if trainer.training:
-            steps = functools.partial(self.apply_device_transforms, training=True)
-            batch = lightning.map_own(trainer.train_dataloader, batch, self._device_steps, steps)
-        else:
-            batch = self._on_device(batch, False)
-        batch = trainer.precision_plugin.convert_input(batch)
-        batch = type(self).on_after_batch_transfer(self, batch, dataloader_idx)  # A subclass's.
-        return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
