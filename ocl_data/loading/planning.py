@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ocl_data.effect import has_method, still_holds
+from ocl_data.effect import declares
 from ocl_data.errors import ConfigError, OclDataError, require_count
 from ocl_data.loading import evaluating, selections
 from ocl_data.loading.chain import Chain, Step, effects, may_draw
@@ -59,8 +59,7 @@ class PlannedChain:
 
 def _plan_of(step: Step, items: Items, stored: StoredFields) -> object:
     """With a fixed seed, so that even a random plan is the same on every rank."""
-    plans = has_method(step.transform, "plan", 2) and still_holds(step.transform, "plan")
-    if not plans or type(step.transform).plan is Transform.plan:
+    if not declares(step.transform, "plan", 2) or type(step.transform).plan is Transform.plan:
         return None
 
     def plan() -> Iterator[object]:

@@ -28,10 +28,10 @@ MEMBER = np.dtype([*FRAME.descr, ("name", "<u4"), ("layout", "<u4")])
 _RESIDENT_BYTES = 32 << 20
 _BLOCK = 512  # Rows that are checked together.
 _LARGEST_FILE = 1 << 60
-_RAGGED_BY_ROW = ("keys", "origins", "members")
-_RAGGED_BY_MEMBER = ("frames", "inline", "runs")
+RAGGED_BY_ROW = ("keys", "origins", "members")
+RAGGED_BY_MEMBER = ("frames", "inline", "runs")
 RUNS = ("runs", "runs_starts")  # A file has these arrays only if some member has runs.
-_RAGGED = (*_RAGGED_BY_ROW, *_RAGGED_BY_MEMBER, "names", "layouts")
+_RAGGED = (*RAGGED_BY_ROW, *RAGGED_BY_MEMBER, "names", "layouts")
 _BY_ROW = {
     **dict.fromkeys(("key_hashes", "lookup_hashes", "inputs"), "<u8"),
     "lookup_rows": "<i8",
@@ -97,7 +97,7 @@ def _damaged(path: str | None, problem: object) -> DataError:
     )
 
 
-def _with_runs(arrays: Mapping[str, Array]) -> dict[str, Array]:
+def _runs_or_empty(arrays: Mapping[str, Array]) -> dict[str, Array]:
     starts = np.broadcast_to(np.zeros((), "<i8"), len(arrays["members"]) + 1)
     return {"runs": np.zeros(0, np.uint8), "runs_starts": starts, **arrays}
 
@@ -117,10 +117,10 @@ def _map_arrays(archive: zipfile.ZipFile, mapped: mmap.mmap) -> dict[str, Array]
         if header.dtype != dtype or len(header.shape) != 1 or header.total != entry.file_size:
             raise ValueError(f"its array {name!r} has the wrong dtype or shape")
         arrays[name] = np.frombuffer(mapped, dtype, header.shape[0], start + header.size)
-    arrays = _with_runs(arrays)
+    arrays = _runs_or_empty(arrays)
     rows, members = len(arrays["stale"]), len(arrays["members"])
-    wanted = dict.fromkeys(_BY_ROW, rows) | {f"{name}_starts": rows + 1 for name in _RAGGED_BY_ROW}
-    wanted |= {f"{name}_starts": members + 1 for name in _RAGGED_BY_MEMBER}
+    wanted = dict.fromkeys(_BY_ROW, rows) | {f"{name}_starts": rows + 1 for name in RAGGED_BY_ROW}
+    wanted |= {f"{name}_starts": members + 1 for name in RAGGED_BY_MEMBER}
     for name in (name for name, length in wanted.items() if len(arrays[name]) != length):
         raise ValueError(f"its array {name!r} has {len(arrays[name])} items, not {wanted[name]}")
     for name in _RAGGED:
@@ -134,7 +134,7 @@ class Index:
     """Row i describes sample i of a split, counted through its shards in order."""
 
     def __init__(self, content: Mapping[str, Array]) -> None:
-        self.arrays = _with_runs(content)
+        self.arrays = _runs_or_empty(content)
         self._path: str | None = None
         self._map: mmap.mmap | None = None
         self._reads = Mapped()
@@ -204,9 +204,9 @@ class Index:
         if self._unchecked.isdisjoint(blocks):
             return
         rows = blocks.start * _BLOCK, blocks.stop * _BLOCK
-        starts = {name: self._checked_starts(name, *rows) for name in _RAGGED_BY_ROW}
+        starts = {name: self._checked_starts(name, *rows) for name in RAGGED_BY_ROW}
         first, last = starts["members"][[0, -1]]
-        stored = (name for name in _RAGGED_BY_MEMBER if name != "runs" or self.has_runs)
+        stored = (name for name in RAGGED_BY_MEMBER if name != "runs" or self.has_runs)
         starts |= {name: self._checked_starts(name, first, last) for name in stored}
         members = self.between("members", first, last)
         frames = self.between("frames", starts["frames"][0], starts["frames"][-1])
@@ -272,7 +272,7 @@ class Index:
 
     def bounds(self, name: str, numbers: Array) -> tuple[Array, Array]:
         """Where some items of a ragged array start and stop."""
-        if self._unchecked and name in _RAGGED_BY_ROW:
+        if self._unchecked and name in RAGGED_BY_ROW:
             for block in self._unchecked.intersection((numbers // _BLOCK).tolist()):
                 self.check(block * _BLOCK, (block + 1) * _BLOCK)
         return self.take(f"{name}_starts", numbers), self.take(f"{name}_starts", numbers + 1)

@@ -11,11 +11,11 @@ from typing import IO, Any
 import numpy as np
 
 from ocl_data.shards.codecs import npy
-from ocl_data.shards.index import RUNS, Index, ragged, text_bytes
+from ocl_data.shards.index import RAGGED_BY_MEMBER, RAGGED_BY_ROW, RUNS, Index, ragged, text_bytes
 from ocl_data.types import Array
 
 _ALIGNMENT = 64
-_RAGGED = ("keys", "origins", "members", "frames", "inline", "runs")
+_RAGGED = (*RAGGED_BY_ROW, *RAGGED_BY_MEMBER)
 
 
 class IndexWriter(ExitStack):
@@ -49,7 +49,7 @@ class IndexWriter(ExitStack):
         for name in ("keys", "origins"):
             self._append(name, self._cut(index, name, start, stop))
         first, last = index.arrays["members_starts"][[start, stop]]
-        for name in ("frames", "inline", "runs"):
+        for name in RAGGED_BY_MEMBER:
             self._append(name, self._cut(index, name, first, last))
         members = self._cut(index, "members", start, stop).copy()
         for name, table in self._tables.items():
