@@ -7,11 +7,13 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
+from ocl_data import open_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import Mix, WebdatasetDataModule
 
 SPLIT, OTHER, PACKED = "split", "other", "packed.tgz"  # Relative to the folder of pinned data.
+VIDEOS = "videos"
 
 
 def noise(sample):
@@ -36,6 +38,15 @@ def odd_twice(samples):
         yield sample
         if sample["label"] % 2:
             yield sample | {"__key__": sample["__key__"] + "b"}
+
+
+def brightness(sample):
+    levels = sample["video"].mean((1, 2, 3)).astype(np.float32)
+    return {"levels": levels, "x": levels[:2], "both": np.stack([levels[:2], -levels[:2]])}
+
+
+def _of_videos(*leading, **options):
+    return lambda: (list(leading), {"train_shards": VIDEOS, "val_shards": VIDEOS} | options)
 
 
 def _mix(second):
@@ -72,9 +83,27 @@ CASES = {
     ),
     "streamed mix": lambda: ([], {"train_shards": _mix(PACKED)}),
     "no index": lambda: ([], {"train_shards": PACKED}),
+    "video clips": _of_videos(T.SampleClips(3, ["video", "levels"], clips_per_video=2)),
+    "split videos": _of_videos(T.SplitClips(4, ["video", "levels"], remainder="pad")),
+    "video frames": _of_videos(T.SampleSlices(2, ["video"]), shuffle="window"),
+    "orientation": _of_videos(T.PickOrientation(["both"])),
+    "two splits": lambda: ([], {"train_shards": [SPLIT, OTHER]}),
+    "part of a split": lambda: ([], {"train_shards": open_shards(SPLIT)[3:14]}),
+    "list": lambda: ([], {"train_shards": [{"x": np.float32([n, 1])} for n in range(10)]}),
+    "present": lambda: ([T.FilterPresent(["label"])], {"train_shards": [SPLIT, OTHER]}),
+    "with a size": lambda: ([], {"train_size": 12}),
 }
 # Planned cases that are also resumed from one rank on two, and from two on one.
-ON_OTHER_RANKS = ("shuffle", "window", "slices", "filter", "balance", "budget", "mix")
+ON_OTHER_RANKS = (
+    "shuffle",
+    "window",
+    "slices",
+    "filter",
+    "balance",
+    "budget",
+    "mix",
+    "video clips",
+)
 # Name to a case, the hook and its call in which a checkpoint is saved, and the trainer's limit.
 CHECKPOINTS = {
     "mid-epoch": ("shuffle", "on_train_batch_end", 10, {"max_epochs": 3}),
@@ -91,6 +120,7 @@ CHECKPOINTS = {
     ),
     "stopped": ("bucket", "on_train_epoch_end", 1, {"max_epochs": 2}),
     "stopped-by-steps": ("bucket", "on_train_epoch_end", 1, {"max_steps": 12}),
+    "videos": ("video clips", "on_train_batch_end", 6, {"max_epochs": 3}),
 }
 
 

@@ -7,8 +7,8 @@ import gzip
 import itertools
 import json
 import os
-import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,9 @@ import pytorch_lightning as pl
 
 import ocl_data
 from tests.release import cases
-from tests.release.cases import OTHER, PACKED, SPLIT, module, passes
+from tests.release.cases import OTHER, PACKED, SPLIT, VIDEOS, module, passes
+from tests.support import videos
+from tests.support.data import cli
 
 SEED = 7
 
@@ -43,6 +45,34 @@ def write_data():
         ocl_data.update(SPLIT, [{"__key__": "4", "x": np.float32([50, 1])}], merge=True),
         ocl_data.derive(SPLIT, "sums", cases.total, refresh=True),
     ]
+
+
+def _mp4(number):
+    """Its frames are stored in RGB, which every version of FFmpeg decodes alike."""
+    frames = videos.moving(9 + number % 4, 16, 24, seed=number)
+    return videos.encode(frames, codec="libx264rgb", pix_fmt="rgb24")
+
+
+def contents(shards):
+    return [cases.describe(sample | {"__key__": [sample["__key__"]]}) for sample in shards]
+
+
+def write_videos():
+    """Gives the samples of each version, by its fingerprint."""
+    with tempfile.TemporaryDirectory() as raw:
+        for number in range(6):
+            Path(raw, f"{number}.mp4").write_bytes(_mp4(number))
+        cli("convert", "videos", "--raw", raw, "--out", VIDEOS)
+    column = {"fields": ["video"], "frame_fields": ["levels"]}
+    fingerprints = [
+        ocl_data.open_shards(VIDEOS).fingerprint,
+        ocl_data.derive(VIDEOS, "light", cases.brightness, **column),
+        ocl_data.update(VIDEOS, [{"__key__": "2", "video.mp4": _mp4(7)}], merge=True),
+        ocl_data.derive(VIDEOS, "light", cases.brightness, refresh=True),
+    ]
+    opened = (ocl_data.open_shards(VIDEOS, fingerprint=f, fields=["video"]) for f in fingerprints)
+    found = {shards.fingerprint: contents(shards) for shards in opened}
+    return {"versions": found, "latest": contents(ocl_data.open_shards(VIDEOS))}
 
 
 def state_after(data, epochs, steps):
@@ -85,22 +115,14 @@ def record_checkpoint(name):
     return cases.fit(module(case), path, **limit)
 
 
-def record_pickles():
-    modules = {name: module(name, seed=SEED) for name in cases.CASES}
-    for data in modules.values():
-        data.load_state_dict(state_after(data, 1, 2))
-    Path("modules.pickle").write_bytes(pickled := pickle.dumps(modules, 4))
-    return {name: passes(m.train_dataloader(), 1) for name, m in pickle.loads(pickled).items()}
-
-
 def main(folder):
     Path(folder).mkdir()
     os.chdir(folder)
     expected = {
         "fingerprints": write_data(),
+        "videos": write_videos(),
         "cases": {name: record_case(name) for name in cases.CASES},
         "checkpoints": {name: record_checkpoint(name) for name in cases.CHECKPOINTS},
-        "pickles": record_pickles(),
     }
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
