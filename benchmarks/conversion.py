@@ -20,10 +20,10 @@ from pycocotools.coco import COCO
 from benchmarks import raw_data
 from benchmarks.data import plain_members
 from benchmarks.measure import apart, cpu_seconds, table
-from ocl_data.convert.coco_format import Annotations
 from ocl_data.convert.conversion import prepare
 from ocl_data.convert.executors import Executor
-from ocl_data.convert.sources.multi_object import Clevr
+from ocl_data.convert.formats.coco_format import Annotations
+from ocl_data.convert.published.multi_object import Clevr
 from ocl_data.types import Sample
 
 

@@ -15,8 +15,8 @@ from litdata.streaming.cache import Cache
 from PIL import Image
 
 import ocl_data
-from ocl_data.convert.coco_format import Annotations, MakeSample, with_runs
 from ocl_data.convert.files import Files
+from ocl_data.convert.formats.coco_format import Annotations, MakeSample, with_runs
 from ocl_data.types import Array, Sample
 
 _DISTINCT = 100

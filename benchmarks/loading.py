@@ -19,8 +19,8 @@ from benchmarks.data import Dataset, plain_members
 from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, table
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
+from ocl_data.runtime.libc import keep_freed_memory
 from ocl_data.shards.codecs.compression import compress
-from ocl_data.storage.libc import keep_freed_memory
 from ocl_data.types import Array, Sample
 
 _GREY_LEVEL = 1 / 255 / 0.224 + 1e-6  # After normalising, in float32.

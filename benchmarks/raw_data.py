@@ -16,7 +16,7 @@ from PIL import Image
 
 from benchmarks.data import clevr_samples, coco_samples, movi_samples
 from benchmarks.measure import apart
-from ocl_data.convert.tfrecord import masked_crc
+from ocl_data.convert.formats.tfrecord import masked_crc
 
 KINDS = ("instances", "stuff", "captions")
 

@@ -15,9 +15,10 @@ import psutil
 import ocl_data
 from benchmarks.measure import BATCH, WORKERS, apart, table
 from ocl_data.datasets import Mix, WebdatasetDataModule
-from ocl_data.shards import manifest, writer
-from ocl_data.shards.catalog import open_index
+from ocl_data.shards import manifest
 from ocl_data.shards.index import Index, checksum, ragged
+from ocl_data.shards.read.catalog import open_index
+from ocl_data.shards.write import writer
 from ocl_data.storage.store import Store
 from ocl_data.transforms import Filter
 

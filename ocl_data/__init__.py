@@ -6,8 +6,6 @@ Names load on first use, so importing this package imports neither torch nor Hyd
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import ocl_data.moved  # noqa: F401
-
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:

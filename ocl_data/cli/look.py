@@ -12,7 +12,7 @@ from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import example, main
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.summary import summarise
+from ocl_data.shards.read.summary import summarise
 from ocl_data.shards.view import open_catalog
 from ocl_data.storage import Store, urls
 

@@ -13,9 +13,9 @@ from ocl_data.cli.convert import SCHEDULER, WORKERS
 from ocl_data.convert.executors import Executor, available_cores
 from ocl_data.shards import manifest
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.locations import Finder
-from ocl_data.shards.stored import trace
-from ocl_data.shards.verify import verify as check
+from ocl_data.shards.read.locations import Finder
+from ocl_data.shards.read.stored import trace
+from ocl_data.shards.read.verify import verify as check
 from ocl_data.shards.view import open_catalog
 from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store

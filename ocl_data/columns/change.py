@@ -15,15 +15,16 @@ from typing import Any
 import msgspec
 
 from ocl_data.errors import ConfigError, DataError
-from ocl_data.shards import manifest, writer
-from ocl_data.shards.catalog import Table
-from ocl_data.shards.compaction import finish_compaction
-from ocl_data.shards.encoding import Encoded
+from ocl_data.shards import manifest
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
 from ocl_data.shards.manifest import Layer, Manifest, Shard
-from ocl_data.shards.selection import select
-from ocl_data.shards.stored import read_stored
-from ocl_data.shards.turn import Turn, in_turn
+from ocl_data.shards.read.catalog import Table
+from ocl_data.shards.read.selection import select
+from ocl_data.shards.read.stored import read_stored
+from ocl_data.shards.write import writer
+from ocl_data.shards.write.compaction import finish_compaction
+from ocl_data.shards.write.encoding import Encoded
+from ocl_data.shards.write.turn import Turn, in_turn
 from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
 

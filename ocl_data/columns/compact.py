@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ocl_data.shards import manifest, ownership
-from ocl_data.shards.compaction import moves, tidy, unused
-from ocl_data.shards.turn import Turn, is_abandoned
+from ocl_data.shards import manifest
+from ocl_data.shards.write import ownership
+from ocl_data.shards.write.compaction import moves, tidy, unused
+from ocl_data.shards.write.turn import Turn, is_abandoned
 from ocl_data.storage import Store, urls
 from ocl_data.types import Url
 

@@ -10,10 +10,10 @@ from ocl_data.loading.chain import apply_steps, by_kind, may_draw, named_steps
 from ocl_data.loading.collate import collate, map_leaves
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
-from ocl_data.transforms.base import Transform
-from ocl_data.transforms.context import Context, seed_of_key
+from ocl_data.steps.base import Transform
+from ocl_data.steps.context import Context, seed_of_key
+from ocl_data.steps.streams import batched
 from ocl_data.transforms.functions import Map
-from ocl_data.transforms.streams import batched
 from ocl_data.types import Sample
 
 

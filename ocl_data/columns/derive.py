@@ -16,14 +16,14 @@ from ocl_data.columns.writing import Derivation, derive_column, open_column
 from ocl_data.config import mistakes
 from ocl_data.config.compose import instantiate, shipped
 from ocl_data.convert.executors import Executor
-from ocl_data.convert.text import decode_text
+from ocl_data.convert.formats.text import decode_text
 from ocl_data.errors import ConfigError, require_known, suggest
 from ocl_data.shards.limits import Limits
 from ocl_data.storage import Store, urls
 from ocl_data.types import Url, names
 
 if TYPE_CHECKING:
-    from ocl_data.transforms.base import Transform
+    from ocl_data.steps.base import Transform
 
 log = logging.getLogger(__name__)
 _SETTINGS = {

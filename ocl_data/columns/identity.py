@@ -25,7 +25,14 @@ import torch
 import xxhash
 from omegaconf import OmegaConf
 
-from ocl_data.introspection import Origin, Uses, closure, is_importable, origin_of, source_file
+from ocl_data.loading.introspection import (
+    Origin,
+    Uses,
+    closure,
+    is_importable,
+    origin_of,
+    source_file,
+)
 from ocl_data.types import Array
 
 # Digests of different schemes cannot be compared. Raise the number whenever the digest of an

@@ -9,18 +9,19 @@ from msgspec.structs import replace
 
 from ocl_data.columns.change import Change, Written, open_for_change
 from ocl_data.convert.executors import Executor
-from ocl_data.convert.frame_members import SOURCE_FRAME, as_converted
+from ocl_data.convert.formats.frame_members import SOURCE_FRAME, as_converted
 from ocl_data.errors import ConfigError, ConflictError, DataError, NotFoundError, suggest
-from ocl_data.progress import progress_bar
-from ocl_data.shards import manifest, scan, writer
-from ocl_data.shards.catalog import Table
+from ocl_data.runtime.progress import progress_bar
+from ocl_data.shards import manifest
 from ocl_data.shards.codecs import Blob, video_codec
 from ocl_data.shards.codecs.video import VideoFile
 from ocl_data.shards.index import Index, Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Manifest
-from ocl_data.shards.stored import read_stored
-from ocl_data.shards.turn import Turn
+from ocl_data.shards.read.catalog import Table
+from ocl_data.shards.read.stored import read_stored
+from ocl_data.shards.write import scan, writer
+from ocl_data.shards.write.turn import Turn
 from ocl_data.storage import File, RangeReader, Store, urls
 from ocl_data.video.indexing import damaged
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from ocl_data.columns.change import Change, Written, open_for_change
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
-from ocl_data.shards.catalog import Table, field_of
 from ocl_data.shards.codecs import field_of_blob
-from ocl_data.shards.encoding import Encoded, encode_sample, in_order, key_text
 from ocl_data.shards.index import Row
 from ocl_data.shards.naming import BARE, Naming, group_of
+from ocl_data.shards.read.catalog import Table, field_of
+from ocl_data.shards.write.encoding import Encoded, encode_sample, in_order, key_text
 from ocl_data.storage import Store, urls
 from ocl_data.types import Url
 

@@ -13,18 +13,19 @@ from ocl_data.columns.change import Change, Written, digest, inputs_of, open_for
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
-from ocl_data.progress import progress_bar
-from ocl_data.shards import manifest, ownership, writer
-from ocl_data.shards.catalog import Table, missing_field
+from ocl_data.runtime.progress import progress_bar
+from ocl_data.shards import manifest
 from ocl_data.shards.codecs import field_of_blob, video_codec
-from ocl_data.shards.encoding import Encoded, encode_sample
 from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import UNFINISHED, Shard
-from ocl_data.shards.selection import Selection
-from ocl_data.shards.stored import read_stored
-from ocl_data.shards.stream import decode_members
-from ocl_data.shards.turn import Turn, in_turn, pending_deletions
+from ocl_data.shards.read.catalog import Table, missing_field
+from ocl_data.shards.read.selection import Selection
+from ocl_data.shards.read.stored import read_stored
+from ocl_data.shards.read.stream import decode_members
+from ocl_data.shards.write import ownership, writer
+from ocl_data.shards.write.encoding import Encoded, encode_sample
+from ocl_data.shards.write.turn import Turn, in_turn, pending_deletions
 from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Sample, Url

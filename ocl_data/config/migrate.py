@@ -13,7 +13,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from ocl_data.config.mistakes import unloadable
 from ocl_data.config.oclf_shards import FILES, read_range
-from ocl_data.convert.text import decode_text
+from ocl_data.convert.formats.text import decode_text
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.storage import local
 

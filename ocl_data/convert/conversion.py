@@ -19,9 +19,9 @@ from ocl_data.convert.runner import Job, run_job
 from ocl_data.convert.source import Source, choose
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 from ocl_data.shards import manifest
-from ocl_data.shards.catalog import open_index
-from ocl_data.shards.locations import Finder
 from ocl_data.shards.manifest import Manifest
+from ocl_data.shards.read.catalog import open_index
+from ocl_data.shards.read.locations import Finder
 from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)

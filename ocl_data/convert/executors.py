@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from ocl_data.errors import ConfigError, OclDataError, import_extra
-from ocl_data.processes import become_worker, flush_prints, signals_held
+from ocl_data.runtime.processes import become_worker, flush_prints, signals_held
 from ocl_data.shards import limits
 
 T = TypeVar("T")

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import xxhash
 from isal import igzip
 
-from ocl_data.convert import tfrecord
+from ocl_data.convert.formats import tfrecord
 from ocl_data.errors import DataError, NotFoundError
-from ocl_data.progress import progress_bar
+from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.codecs.compression import BROKEN
 from ocl_data.storage import local
 from ocl_data.types import names

@@ -14,12 +14,13 @@ from typing import Any
 
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, ConflictError, DataError
-from ocl_data.shards import compaction, manifest, ownership, writer
-from ocl_data.shards.catalog import Table
-from ocl_data.shards.encoding import Encoded
+from ocl_data.shards import manifest
 from ocl_data.shards.index import Index
 from ocl_data.shards.manifest import STARTED, UNFINISHED, Manifest, Shard, shard_name
-from ocl_data.shards.turn import Turn, in_turn, is_abandoned
+from ocl_data.shards.read.catalog import Table
+from ocl_data.shards.write import compaction, ownership, writer
+from ocl_data.shards.write.encoding import Encoded
+from ocl_data.shards.write.turn import Turn, in_turn, is_abandoned
 from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)

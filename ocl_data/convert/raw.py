@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ocl_data.convert.files import Files, unpack, wrong_format
-from ocl_data.convert.masks import MaskReader
+from ocl_data.convert.formats.masks import MaskReader
 from ocl_data.errors import ConfigError, DataError, NotFoundError, StorageError
 from ocl_data.storage import Store, download, urls
 

@@ -8,11 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from ocl_data.errors import DataError, NotFoundError
-from ocl_data.shards import writer
-from ocl_data.shards.encoding import Encoded
 from ocl_data.shards.index import Row, checksum, text_bytes
 from ocl_data.shards.manifest import Shard
-from ocl_data.shards.turn import Claim
+from ocl_data.shards.write import writer
+from ocl_data.shards.write.encoding import Encoded
+from ocl_data.shards.write.turn import Claim
 from ocl_data.storage import Store, urls
 
 

@@ -1,4 +1,4 @@
-"""Finds sources by name: ours in `sources/`, and other packages' through an entry point."""
+"""Finds sources by name: ours in `own/` and `published/`, and others through an entry point."""
 
 import functools
 import importlib
@@ -8,7 +8,7 @@ import pkgutil
 from importlib.metadata import entry_points
 from typing import TypeGuard
 
-from ocl_data.convert import sources
+from ocl_data.convert import own, published
 from ocl_data.convert.source import Source
 from ocl_data.errors import ConfigError, suggest
 from ocl_data.storage import urls
@@ -22,8 +22,9 @@ def _is_source(value: object) -> TypeGuard[type[Source]]:
     return isinstance(value, type) and issubclass(value, Source) and "name" in vars(value)
 
 
-def _own_sources() -> set[type[Source]]:
-    modules = pkgutil.iter_modules(sources.__path__, f"{sources.__name__}.")
+def _shipped_sources() -> set[type[Source]]:
+    packages = own, published
+    modules = (m for p in packages for m in pkgutil.iter_modules(p.__path__, f"{p.__name__}."))
     found = (value for m in modules for value in vars(importlib.import_module(m.name)).values())
     return set(filter(_is_source, found))
 
@@ -51,8 +52,8 @@ def _aliases(source: type[Source]) -> list[str]:
 @functools.cache
 def _candidates() -> dict[str, list[type[Source]]]:
     """The sources of each name and alias. Names take priority over aliases, ours over plugins."""
-    own = _own_sources()
-    groups = own, _plugins() - own
+    shipped = _shipped_sources()
+    groups = shipped, _plugins() - shipped
     found: dict[str, list[type[Source]]] = {}
     for by_alias, group in itertools.product((False, True), groups):
         taken = set(found)
@@ -60,7 +61,7 @@ def _candidates() -> dict[str, list[type[Source]]]:
             for name in _aliases(source) if by_alias else [source.name.lower()]:
                 if name not in taken:
                     found.setdefault(name, []).append(source)
-                elif source not in found[name] and source not in own:
+                elif source not in found[name] and source not in shipped:
                     log.warning(
                         "The name %r of %s is taken by %s. Rename it to use it.",
                         *(name, _import_name(source), _import_name(found[name][0])),

@@ -14,10 +14,10 @@ from ocl_data.convert.executors import Executor
 from ocl_data.convert.output import Output
 from ocl_data.convert.receipts import ShardTask
 from ocl_data.errors import DataError, require_positive
-from ocl_data.progress import progress_bar
-from ocl_data.shards.encoding import Encoded, encode_sample
+from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.manifest import Manifest
-from ocl_data.shards.writer import warn_of_unknown_fields
+from ocl_data.shards.write.encoding import Encoded, encode_sample
+from ocl_data.shards.write.writer import warn_of_unknown_fields
 from ocl_data.storage import Store, urls
 from ocl_data.types import Sample, Url, names
 

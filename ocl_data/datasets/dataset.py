@@ -16,8 +16,8 @@ from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import isolated
 from ocl_data.plan.seeds import EpochSeed
-from ocl_data.transforms.context import Context
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.context import Context
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample
 
 

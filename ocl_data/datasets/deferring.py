@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ocl_data.datasets.finishing import Pack
-from ocl_data.deferred import deferring, values_used
 from ocl_data.errors import ConfigError, MissingFieldError
 from ocl_data.loading.chain import Step, by_kind, effects, named_steps
 from ocl_data.loading.mix import Mix
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.shards.codecs.undecoded import SUFFIX
+from ocl_data.steps.deferred import deferring, values_used
 from ocl_data.types import names
 
 NORMALIZE, DECODE = "normalize_on_device", "decode_on_device"

@@ -10,7 +10,7 @@ from ocl_data.loading.collate import map_leaves
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import Generators, isolated
 from ocl_data.plan.seeds import EpochSeed
-from ocl_data.transforms.context import Context
+from ocl_data.steps.context import Context
 
 
 class DeviceSteps(list[Step]):

@@ -12,8 +12,8 @@ from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Steps, by_kind, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, to_tensors
 from ocl_data.loading.monitor import Monitor
-from ocl_data.transforms.context import Context, within
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.context import Context, within
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Array
 
 _TYPES = re.compile(r"image|binary|uniform|mask|categorical(_-?\d+){1,2}")

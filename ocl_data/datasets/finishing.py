@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ocl_data.deferred import DeferredBatch, Job
-from ocl_data.effect import CHOOSES, Effect
 from ocl_data.loading.collate import map_leaves
-from ocl_data.transforms.base import OneToOne
+from ocl_data.steps.base import OneToOne
+from ocl_data.steps.deferred import DeferredBatch, Job
+from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.types import Sample
 
 UNFINISHED = "__unfinished__"  # A batch's entry with the job for each field that is still uint8.

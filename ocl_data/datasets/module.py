@@ -42,9 +42,9 @@ from ocl_data.loading.sources.base import ReadOptions
 from ocl_data.loading.workers.pool import WorkerOptions
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.locations import NoShardsError
+from ocl_data.shards.read.locations import NoShardsError
+from ocl_data.steps.pipe import Pipe
 from ocl_data.storage import Store, urls
-from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Url, names
 
 log = logging.getLogger(__name__)

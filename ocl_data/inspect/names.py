@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ocl_data.shards.catalog import Catalog
+from ocl_data.shards.read.catalog import Catalog
 
 Names = dict[str, dict[int, str]]  # By field, and then by id.
 VOID = 255

@@ -12,7 +12,7 @@ from ocl_data.datasets.dummy import DummyDataModule
 from ocl_data.inspect.cards import Card, Hints, card
 from ocl_data.inspect.info import dummy_batches, splits_of
 from ocl_data.inspect.names import Names, class_names, common_labels, labels_of
-from ocl_data.transforms.base import get_field
+from ocl_data.steps.base import get_field
 
 
 def _row(batch: Any, number: int) -> Any:

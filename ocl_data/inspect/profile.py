@@ -17,8 +17,8 @@ from ocl_data.inspect.info import find_splits
 from ocl_data.loading.collate import map_leaves
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.workers.memory import Receiver, Sender
-from ocl_data.processes import use_one_thread
-from ocl_data.storage.libc import keep_freed_memory
+from ocl_data.runtime.libc import keep_freed_memory
+from ocl_data.runtime.processes import use_one_thread
 
 _WARM_UP = 4  # The first batches are slower, as they touch new memory, and are not counted.
 _ADVICE = {

@@ -13,13 +13,13 @@ import numpy as np
 from ocl_data.errors import DataError
 from ocl_data.inspect.kinds import Shape
 from ocl_data.inspect.names import labels_of
-from ocl_data.progress import progress_bar
-from ocl_data.shards.catalog import Catalog, field_of
+from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.codecs import codec_of, image, parse_layout, video_codec
 from ocl_data.shards.codecs.base import join_frames, unwrapped
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.reader import Reader
-from ocl_data.shards.stream import Members, StreamReader
+from ocl_data.shards.read.catalog import Catalog, field_of
+from ocl_data.shards.read.reader import Reader
+from ocl_data.shards.read.stream import Members, StreamReader
 from ocl_data.shards.view import read_rows
 from ocl_data.storage import RangeReader, Store, urls
 from ocl_data.types import Array, Sample

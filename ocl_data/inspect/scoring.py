@@ -8,7 +8,7 @@ from ocl_data.errors import ConfigError, DataError, MissingFieldError, require_k
 from ocl_data.inspect.info import find_splits
 from ocl_data.inspect.predictions import Predictions
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery
-from ocl_data.progress import progress_bar
+from ocl_data.runtime.progress import progress_bar
 from ocl_data.types import Sample
 
 

@@ -15,11 +15,11 @@ from ocl_data.inspect.moments import Moments
 from ocl_data.inspect.names import class_names
 from ocl_data.inspect.reading import IndexedSplit, Part, Pixels, Split, StreamedSplit
 from ocl_data.inspect.stats_plan import Plan, plan_of
-from ocl_data.processes import become_worker, signals_held
-from ocl_data.progress import progress_bar
-from ocl_data.shards import locations
-from ocl_data.shards.catalog import Catalog
+from ocl_data.runtime.processes import become_worker, signals_held
+from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.limits import Limits
+from ocl_data.shards.read import locations
+from ocl_data.shards.read.catalog import Catalog
 from ocl_data.storage import Store, urls
 from ocl_data.types import Array, Location, Sample
 

@@ -11,9 +11,9 @@ import numpy as np
 from ocl_data.errors import ConfigError
 from ocl_data.inspect import counting, kinds
 from ocl_data.inspect.reading import Split, is_image_file, is_video_file
-from ocl_data.shards.catalog import missing_field
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.base import unwrapped
+from ocl_data.shards.read.catalog import missing_field
 from ocl_data.types import Array
 
 _GEOMETRY = ("normal", "object_coordinates")  # MOVi's, which have three channels but no colours.

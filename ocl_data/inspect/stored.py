@@ -9,10 +9,10 @@ import numpy as np
 from ocl_data.inspect.cards import Card, Hints, card, frames_shown
 from ocl_data.inspect.kinds import LABELLED, Shape, kind_of
 from ocl_data.inspect.names import class_names
-from ocl_data.shards import locations
-from ocl_data.shards.catalog import Catalog, Shapes
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.reader import Reader
+from ocl_data.shards.read import locations
+from ocl_data.shards.read.catalog import Catalog, Shapes
+from ocl_data.shards.read.reader import Reader
 from ocl_data.shards.view import checked_reader
 from ocl_data.storage import RangeReader, Store
 

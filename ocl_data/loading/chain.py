@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ocl_data.effect import Effect, effects_of
 from ocl_data.errors import ConfigError, OclDataError, TransformError
 from ocl_data.loading.monitor import BadSampleError, Monitor
 from ocl_data.loading.randomness import seed_own
-from ocl_data.transforms.base import OneToOne, Transform
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.base import OneToOne, Transform
+from ocl_data.steps.effect import Effect, effects_of
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample, names
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ocl_data.deferred import Deferred, Stacking
 from ocl_data.loading import absent
+from ocl_data.steps.deferred import Deferred, Stacking
 from ocl_data.types import Array, Sample
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]

@@ -16,7 +16,7 @@ from ocl_data.loading.planning import FrameChoice
 from ocl_data.loading.randomness import reseed, seed_own
 from ocl_data.loading.sources.base import IndexedSource, Load
 from ocl_data.plan.seeds import EpochSeed, derive_seed
-from ocl_data.transforms.base import Finish
+from ocl_data.steps.base import Finish
 from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Step, effects
+from ocl_data.steps.effect import Effect
 from ocl_data.types import names
 
 

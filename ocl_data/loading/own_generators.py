@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ocl_data.introspection import closure, nested
+from ocl_data.loading.introspection import closure, nested
 from ocl_data.plan.seeds import derive_seed
 
 _KINDS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ocl_data.effect import still_holds, takes_runs
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
 from ocl_data.loading.fields import (
@@ -26,7 +25,8 @@ from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Items, Rows, Weighted
 from ocl_data.plan.order import Window
 from ocl_data.shards import manifest
-from ocl_data.transforms.base import Batcher
+from ocl_data.steps.base import Batcher
+from ocl_data.steps.effect import still_holds, takes_runs
 
 log = logging.getLogger(__name__)
 

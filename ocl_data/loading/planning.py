@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from ocl_data.effect import declares
 from ocl_data.errors import ConfigError, OclDataError, require_count
 from ocl_data.loading import evaluating, selections
 from ocl_data.loading.chain import Chain, Step, effects, may_draw
@@ -19,9 +18,10 @@ from ocl_data.loading.sources.base import IndexedSource
 from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Clips, Flagged, Items
 from ocl_data.plan.seeds import EpochSeed
-from ocl_data.shards.catalog import Shapes
-from ocl_data.transforms.base import Frames, StoredFields, Transform
-from ocl_data.transforms.context import Context
+from ocl_data.shards.read.catalog import Shapes
+from ocl_data.steps.base import Frames, StoredFields, Transform
+from ocl_data.steps.context import Context
+from ocl_data.steps.effect import declares
 from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ import numpy as np
 import xxhash
 from omegaconf import OmegaConf
 
-from ocl_data.introspection import closure, nested
+from ocl_data.loading.introspection import closure, nested
 
 _LIBRARY = {
     builtins: "abs all any bool bytes dict divmod enumerate filter float frozenset int isinstance "

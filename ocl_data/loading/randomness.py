@@ -14,8 +14,8 @@ import torch
 
 from ocl_data.loading import own_generators
 from ocl_data.plan.seeds import derive_seed
-from ocl_data.transforms import context
-from ocl_data.transforms.context import Context
+from ocl_data.steps import context
+from ocl_data.steps.context import Context
 
 T = TypeVar("T")
 

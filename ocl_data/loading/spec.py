@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ocl_data.errors import ConfigError, suggest
-from ocl_data.shards.writer import common_shape
+from ocl_data.shards.write.writer import common_shape
 from ocl_data.types import Sample
 
 

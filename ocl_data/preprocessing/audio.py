@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError, DataError, import_extra, require_positive
+from ocl_data.steps.effect import Deterministic
 from ocl_data.types import Array, Sample
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ocl_data.effect import CHOOSES, Deterministic, Effect
 from ocl_data.errors import MissingFieldError, suggest
+from ocl_data.steps.effect import CHOOSES, Deterministic, Effect
 from ocl_data.types import Sample, names
 
 

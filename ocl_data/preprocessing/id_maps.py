@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 import torch
 
-from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.mask_grid import MaskGrid, positions
 from ocl_data.preprocessing.masks import dense_categories
 from ocl_data.preprocessing.painting import Canvas
 from ocl_data.shards.codecs.runs import Runs
+from ocl_data.steps.effect import Effect
 from ocl_data.types import Array, Sample
 
 _VOID = 255

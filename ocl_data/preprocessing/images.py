@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 import torch
 
-from ocl_data import batch_rows
-from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import LongSide, Offset, Size
 from ocl_data.preprocessing.on_device import WorkersHalf
+from ocl_data.steps import batch_rows
+from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.types import Array, Sample
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
-from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.preprocessing.masks import DenseMaskToTensor, ResizeNearestExact
+from ocl_data.steps.effect import Effect
 from ocl_data.types import Array, Sample, names
 
 

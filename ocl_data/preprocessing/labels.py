@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 import torch
 
-from ocl_data.effect import Deterministic
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.preprocessing.masks import PrepareMask, dense_categories, split_dense
+from ocl_data.steps.effect import Deterministic
 from ocl_data.types import Array, Sample
 
 _OTHER, _FIRST_STUFF, _VOID = 183, 92, 255

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
+from ocl_data.steps.effect import Deterministic
 from ocl_data.types import Array, Sample, names
 
 

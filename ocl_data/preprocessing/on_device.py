@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from ocl_data.deferred import Deferred, DeferredBatch, Job, Stacking
-from ocl_data.effect import Effect, effects_of
 from ocl_data.errors import DataError
 from ocl_data.preprocessing import geometry
 from ocl_data.shards.codecs.undecoded import JpegFile
+from ocl_data.steps.deferred import Deferred, DeferredBatch, Job, Stacking
+from ocl_data.steps.effect import Effect, effects_of
 from ocl_data.types import Array
 
 if TYPE_CHECKING:

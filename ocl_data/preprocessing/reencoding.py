@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ocl_data.effect import Deterministic
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import Blob, parse_layout
+from ocl_data.steps.effect import Deterministic
 from ocl_data.types import Array, Bytes, Sample
 
 
 def _frames(value: Any) -> tuple[Iterable[Array], Array | None]:
-    from ocl_data.convert.frame_members import stored_frames  # It loads FFmpeg.
+    from ocl_data.convert.formats.frame_members import stored_frames  # It loads FFmpeg.
 
     value = Blob("video.mp4", value) if isinstance(value, Bytes) else value
     return stored_frames(value) if isinstance(value, Blob) else (np.asarray(value), None)
@@ -35,7 +35,7 @@ class ReencodeVideo(Deterministic):
         self.short_side, self.key, self.target_key, self.masks = short_side, key, target_key, masks
 
     def _ids(self, value: Any) -> Blob:
-        from ocl_data.convert.frame_members import array_member
+        from ocl_data.convert.formats.frame_members import array_member
         from ocl_data.video.encoding import resized_ids
 
         shape = parse_layout(value.layout)[1] if isinstance(value, Blob) else np.shape(value)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from ocl_data.effect import Deterministic
 from ocl_data.errors import MissingFieldError
+from ocl_data.steps.effect import Deterministic
 from ocl_data.types import Array, Sample, names
 
 

@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 import torch
 
-from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError, DataError, require_choice, require_count, require_positive
 from ocl_data.preprocessing import geometry
+from ocl_data.steps.effect import Deterministic
 from ocl_data.types import Array, Sample
 
 

@@ -8,11 +8,12 @@ from typing import Any, overload
 import numpy as np
 
 from ocl_data.errors import ConfigError, MissingFieldError
-from ocl_data.shards import locations, manifest
-from ocl_data.shards.catalog import Catalog
-from ocl_data.shards.encoding import key_text
+from ocl_data.shards import manifest
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.reader import Reader
+from ocl_data.shards.read import locations
+from ocl_data.shards.read.catalog import Catalog
+from ocl_data.shards.read.reader import Reader
+from ocl_data.shards.write.encoding import key_text
 from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
 from ocl_data.types import Array, Location, Sample, Url, names

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ocl_data.errors import DataError, StorageError
-from ocl_data.progress import progress_bar
+from ocl_data.runtime.progress import progress_bar
 from ocl_data.storage import local, urls
 from ocl_data.storage.retry import retrying, timeout
 from ocl_data.storage.store import Store

@@ -2,14 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from ocl_data.effect import Effect as Effect
 from ocl_data.plan.buckets import Buckets as Buckets
 from ocl_data.plan.items import Items as Items
+from ocl_data.steps.base import Batcher as Batcher
+from ocl_data.steps.base import Frames as Frames
+from ocl_data.steps.base import StoredFields as StoredFields
+from ocl_data.steps.base import Transform as Transform
+from ocl_data.steps.effect import Effect as Effect
+from ocl_data.steps.pipe import Pipe as Pipe
 from ocl_data.transforms.balance import Balance as Balance
-from ocl_data.transforms.base import Batcher as Batcher
-from ocl_data.transforms.base import Frames as Frames
-from ocl_data.transforms.base import StoredFields as StoredFields
-from ocl_data.transforms.base import Transform as Transform
 from ocl_data.transforms.bucketing import Bucket as Bucket
 from ocl_data.transforms.clips import SampleClips as SampleClips
 from ocl_data.transforms.clips import SplitClips as SplitClips
@@ -24,7 +25,6 @@ from ocl_data.transforms.functions import Map as Map
 from ocl_data.transforms.functions import SimpleTransform as SimpleTransform
 from ocl_data.transforms.functions import Stream as Stream
 from ocl_data.transforms.orientation import PickOrientation as PickOrientation
-from ocl_data.transforms.pipe import Pipe as Pipe
 from ocl_data.transforms.repeat import Repeat as Repeat
 from ocl_data.transforms.require import RequireShapes as RequireShapes
 from ocl_data.transforms.sample_slices import SampleSlices as SampleSlices

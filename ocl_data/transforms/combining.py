@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, require_positive
-from ocl_data.transforms.base import get_field
+from ocl_data.steps.base import get_field
+from ocl_data.steps.effect import Effect
 from ocl_data.transforms.functions import Stream
 from ocl_data.types import Sample
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ocl_data.deferred import deferring, values_used
-from ocl_data.effect import Effect, effects_of, takes_runs
-from ocl_data.transforms.base import OneToOne, Transform, get_field, require_sample
-from ocl_data.transforms.context import Asking
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.base import OneToOne, Transform, get_field, require_sample
+from ocl_data.steps.context import Asking
+from ocl_data.steps.deferred import deferring, values_used
+from ocl_data.steps.effect import Effect, effects_of, takes_runs
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample, names
 
 

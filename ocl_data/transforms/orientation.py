@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError
 from ocl_data.plan.seeds import derive_seed
 from ocl_data.preprocessing.geometry import lacks_channels
-from ocl_data.transforms.base import get_field
-from ocl_data.transforms.context import current
+from ocl_data.steps.base import get_field
+from ocl_data.steps.context import current
+from ocl_data.steps.effect import Effect
 from ocl_data.transforms.slicer import Slicer, length_of
 from ocl_data.types import Sample, names
 

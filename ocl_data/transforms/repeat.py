@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ocl_data.effect import CHOOSES, Effect
 from ocl_data.errors import require_count
 from ocl_data.plan.items import Items
-from ocl_data.transforms.base import StoredFields, Transform
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.base import StoredFields, Transform
+from ocl_data.steps.effect import CHOOSES, Effect
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ocl_data.effect import CHOOSES, Effect
 from ocl_data.errors import ConfigError, MissingFieldError
 from ocl_data.plan.items import Items
-from ocl_data.transforms.base import OneToOne, StoredFields
+from ocl_data.steps.base import OneToOne, StoredFields
+from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.types import Array, Sample, names
 
 Shape = tuple[int, ...]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ocl_data.errors import ConfigError, require_positive
-from ocl_data.transforms.context import current, seed_of_key
+from ocl_data.steps.context import current, seed_of_key
 from ocl_data.transforms.slicer import Slicer
 
 

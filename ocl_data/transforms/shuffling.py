@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from ocl_data.effect import CHOOSES, Deterministic, Effect
 from ocl_data.errors import require_positive
-from ocl_data.transforms.base import Transform, get_field, require_sample
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.base import Transform, get_field, require_sample
+from ocl_data.steps.effect import CHOOSES, Deterministic, Effect
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample
 
 

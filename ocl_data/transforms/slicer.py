@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ocl_data.effect import Effect
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.plan.items import Items
 from ocl_data.shards.codecs import video_codec
-from ocl_data.transforms.base import Finish, Frames, StoredFields, Transform, get_field
-from ocl_data.transforms.context import current
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.base import Finish, Frames, StoredFields, Transform, get_field
+from ocl_data.steps.context import current
+from ocl_data.steps.effect import Effect
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample, names
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ocl_data.effect import Deterministic, Effect
 from ocl_data.errors import ConfigError, DataError, require_positive
-from ocl_data.transforms.base import OneToOne, get_field
+from ocl_data.steps.base import OneToOne, get_field
+from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.types import Sample, names
 
 _READER_OPTIONS = ("height", "width", "num_threads", "ctx")  # decord's `ctx` has no meaning here.

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ocl_data.effect import Deterministic
 from ocl_data.errors import ConfigError
-from ocl_data.transforms.base import Transform, get_field
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps.base import Transform, get_field
+from ocl_data.steps.effect import Deterministic
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Array, Sample, names
 
 

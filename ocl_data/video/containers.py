@@ -1,6 +1,6 @@
 """The little that must be known of container formats, beyond what FFmpeg's demuxers tell."""
 
-from ocl_data.on_disk import Data
+from ocl_data.storage.on_disk import Data
 from ocl_data.types import Bytes
 
 TS_STRIDES = (188, 192)  # Of an MPEG transport stream, and of a camcorder's, which adds a time.

@@ -12,7 +12,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from ocl_data.errors import DataError
-from ocl_data.on_disk import Data, as_stream
+from ocl_data.storage.on_disk import Data, as_stream
 from ocl_data.types import Array
 from ocl_data.video.containers import declared_size
 

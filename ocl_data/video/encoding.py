@@ -14,7 +14,7 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from ocl_data.errors import ConfigError, DataError
-from ocl_data.on_disk import OnDisk
+from ocl_data.storage.on_disk import OnDisk
 from ocl_data.types import Array
 from ocl_data.video import decoding
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ocl_data.on_disk import Data
+from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array
 from ocl_data.video.indexing import index_video
 

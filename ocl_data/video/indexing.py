@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
-from ocl_data.on_disk import Data
+from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array
 from ocl_data.video import decoding
 from ocl_data.video.containers import TS_STRIDES, from_transport_stream

@@ -13,7 +13,7 @@ import av
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.on_disk import Data
+from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array
 from ocl_data.video import decoding
 

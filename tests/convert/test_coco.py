@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
 from ocl_data import open_shards
-from ocl_data.convert import rle
+from ocl_data.convert.formats import rle
 from tests.support.data import ROOT, assert_described, convert, snapshot, stock_samples
 
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from ocl_data import derive, open_shards
-from ocl_data.convert.sources.folder import Folder
+from ocl_data.convert.own.folder import Folder
 from tests.support.data import cli, convert, flags, picture, write
 
 STEMS = ["a", "b c", "é.1", "50%", "ß[1]", "-x", "__y", "IMG_20", "q\\r", "n\udce9", "v1.2.3", "x'"]

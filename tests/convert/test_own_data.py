@@ -9,7 +9,7 @@ from pycocotools import mask as coco_mask
 
 from ocl_data import open_shards, update
 from ocl_data import transforms as T
-from ocl_data.convert.text import read_list, read_xml
+from ocl_data.convert.formats.text import read_list, read_xml
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
 from tests.support.data import (

@@ -211,7 +211,7 @@ def test_255_is_void_where_other_masks_hold_ids(tmp_path, caplog):
 
 
 def test_a_mask_that_was_not_sampled_is_checked_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("ocl_data.convert.masks._SAMPLED", 1)
+    monkeypatch.setattr("ocl_data.convert.formats.masks._SAMPLED", 1)
     tree = in_folder(tmp_path, picture(), saved(255 * ONE))
     write(tmp_path / "raw", {"image/q.jpg": picture(), "mask/q.png": saved(VOID)})
     assert "q.png holds the values [0, 1, 255]" in converted(tmp_path, tree, False)

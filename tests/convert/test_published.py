@@ -14,8 +14,8 @@ from PIL import Image
 from ocl_data import from_config, open_shards
 from ocl_data.convert import registry
 from ocl_data.convert.files import Files
+from ocl_data.convert.published.voc import Voc2012Segmentation
 from ocl_data.convert.raw import Raw
-from ocl_data.convert.sources.voc import Voc2012Segmentation
 from tests.support.data import assert_described, convert
 from tests.support.server import Server
 

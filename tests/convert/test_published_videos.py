@@ -13,9 +13,9 @@ from pycocotools import mask as coco_mask
 from ocl_data import from_config, open_shards
 from ocl_data.convert.conversion import converted_splits
 from ocl_data.convert.files import Files
-from ocl_data.convert.sources import physion
-from ocl_data.convert.sources.clevrer_masks import ClevrerMasks
-from ocl_data.convert.tables import read_truths
+from ocl_data.convert.formats.tables import read_truths
+from ocl_data.convert.published import physion
+from ocl_data.convert.published.clevrer_masks import ClevrerMasks
 from ocl_data.errors import DataError
 from tests.support.data import cli, convert, make_tar, picture, snapshot, write
 from tests.support.videos import encode, moving, played

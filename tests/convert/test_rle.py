@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from ocl_data.convert import rle
+from ocl_data.convert.formats import rle
 from tests.support.data import convert, picture
 
 

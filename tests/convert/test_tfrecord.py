@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ocl_data import open_shards
-from ocl_data.convert import tfds, tfrecord
-from ocl_data.convert.sources.multi_object import Cater, Clevr, Tetrominoes
+from ocl_data.convert.formats import tfds, tfrecord
+from ocl_data.convert.published.multi_object import Cater, Clevr, Tetrominoes
 from ocl_data.convert.splitting import assign
 from ocl_data.errors import DataError
 from ocl_data.storage.store import Store

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import ocl_data
-from ocl_data.convert.frame_members import frames_at_rate
+from ocl_data.convert.formats.frame_members import frames_at_rate
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.transforms import SplitClips
 from ocl_data.video.encoding import reencode, resized, resized_ids, scaled_size

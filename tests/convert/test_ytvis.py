@@ -8,7 +8,7 @@ from pycocotools import mask as coco_mask
 
 from ocl_data import from_config, open_shards
 from ocl_data.convert.files import Files
-from ocl_data.convert.ytvis_format import Annotations, MakeSample
+from ocl_data.convert.formats.ytvis_format import Annotations, MakeSample
 from tests.support.data import assert_same, convert, picture, snapshot, write
 
 BLOCK = np.zeros((12, 16), np.uint8)

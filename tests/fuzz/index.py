@@ -17,8 +17,8 @@ from ocl_data.errors import MissingFieldError
 from ocl_data.shards import index
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.stored import trace
-from ocl_data.shards.summary import summarise
+from ocl_data.shards.read.stored import trace
+from ocl_data.shards.read.summary import summarise
 from tests.fuzz.mutate import EDGES, mutate_bytes
 from tests.fuzz.split import ROWS, outcome, store_index, write_split
 from tests.support.data import assert_same

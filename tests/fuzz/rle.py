@@ -7,7 +7,7 @@ import cv2  # noqa: F401  Imported before the cap on memory is set.
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from ocl_data.convert import rle
+from ocl_data.convert.formats import rle
 from tests.fuzz.mutate import mutate_bytes, mutate_json
 
 

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from ocl_data.convert import tfds, tfrecord
+from ocl_data.convert.formats import tfds, tfrecord
 from ocl_data.errors import DataError
 from ocl_data.storage import Store
 from tests.fuzz.mutate import EDGES, mutate_bytes

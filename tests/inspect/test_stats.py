@@ -9,7 +9,7 @@ from PIL import Image
 from ocl_data import open_shards, write_shards
 from ocl_data.inspect import reading
 from ocl_data.inspect.moments import Moments
-from ocl_data.shards.reader import Fetch
+from ocl_data.shards.read.reader import Fetch
 from tests.support.data import cli, make_tar, npy, picture, write_videos
 
 

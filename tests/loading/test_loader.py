@@ -19,7 +19,7 @@ from ocl_data import transforms as T
 from ocl_data import write_shards
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError, NotFoundError, OclDataError, TransformError
-from ocl_data.shards.reader import Fetch
+from ocl_data.shards.read.reader import Fetch
 from tests.support.data import (
     assert_same,
     foreign_numbered,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ocl_data
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
-from ocl_data.convert.coco_format import with_runs
+from ocl_data.convert.formats.coco_format import with_runs
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs.runs import Runs, StoredRuns

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import ocl_data
 from ocl_data.errors import ConflictError, StorageError, TransformError
 from ocl_data.shards import manifest
-from ocl_data.shards.turn import TURNS
+from ocl_data.shards.write.turn import TURNS
 from ocl_data.storage.store import Store
 from tests.support.data import cli, snapshot
 from tests.support.stepping import Stepped, is_change
@@ -87,7 +87,7 @@ def test_storage_that_writes_in_place_fills_up(world, monkeypatch, tmp_path):
 @pytest.mark.parametrize("overtaken", [False, True])
 @pytest.mark.parametrize("kind", ["update", "write"])
 def test_a_commit_whose_answer_is_lost_counts(world, monkeypatch, tmp_path, kind, overtaken):
-    monkeypatch.setattr("ocl_data.shards.turn._PATIENCE", 0)
+    monkeypatch.setattr("ocl_data.shards.write.turn._PATIENCE", 0)
     url, move = f"memory://{tmp_path.name}", Store.move
     order = ((kind, 0), ("update", 2))[: 1 + overtaken]
     expected = world.serial("written", order)[1]

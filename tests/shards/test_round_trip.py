@@ -16,9 +16,9 @@ from ocl_data import open_shards, update, write_shards
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
-from ocl_data.shards.encoding import encode_sample
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.stream import StreamReader
+from ocl_data.shards.read.stream import StreamReader
+from ocl_data.shards.write.encoding import encode_sample
 from ocl_data.storage.store import Store
 from tests.support.data import convert, npy, picture
 

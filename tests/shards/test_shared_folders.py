@@ -11,7 +11,8 @@ from msgspec.structs import replace
 import ocl_data
 from ocl_data import compact, open_shards
 from ocl_data.errors import ConfigError, DataError
-from ocl_data.shards import manifest, ownership
+from ocl_data.shards import manifest
+from ocl_data.shards.write import ownership
 from ocl_data.storage.store import Store
 from tests.support.data import ROOT, snapshot
 from tests.support.stepping import Stepped, is_change

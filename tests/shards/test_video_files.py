@@ -12,8 +12,8 @@ from ocl_data import open_shards, write_shards
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import DataError
-from ocl_data.on_disk import OnDisk
 from ocl_data.shards import manifest
+from ocl_data.storage.on_disk import OnDisk
 from tests.support.data import cli, keys, make_tar, snapshot, stock_samples
 from tests.support.server import Server
 from tests.support.videos import drawn, encode, moving, played

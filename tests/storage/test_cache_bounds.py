@@ -16,7 +16,7 @@ from ocl_data import open_shards, write_shards
 from ocl_data import transforms as T
 from ocl_data.datasets import Mix, WebdatasetDataModule
 from ocl_data.errors import DataError, StorageError
-from ocl_data.shards.writer import file_checksum
+from ocl_data.shards.write.writer import file_checksum
 from ocl_data.storage.gathering import Gathered
 from tests.support.data import assert_same
 
@@ -201,7 +201,7 @@ def test_tiny_samples_in_a_window_share_requests(
 ):
     server, options = serve(site), {"shuffle": "window", "shuffle_window": 2}
     if ahead:
-        monkeypatch.setattr("ocl_data.shards.reader._AHEAD", ahead)
+        monkeypatch.setattr("ocl_data.shards.read.reader._AHEAD", ahead)
     if streamed:
         options["train_transforms"] = [T.Stream(everything, ["x"])]
     remote = list(loader(server.url, ["a"], workers, **options))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ocl_data.convert.tfrecord import masked_crc
+from ocl_data.convert.formats.tfrecord import masked_crc
 
 
 def varint(value):

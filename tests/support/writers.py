@@ -16,8 +16,8 @@ from ocl_data.convert.conversion import prepare
 from ocl_data.convert.executors import Executor
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.scan import index_in_place
-from ocl_data.shards.verify import verify
+from ocl_data.shards.read.verify import verify
+from ocl_data.shards.write.scan import index_in_place
 from ocl_data.storage.store import Store
 from tests.support.data import foreign_numbered, npy, stock_samples
 from tests.support.stepping import Stepped, without_waiting

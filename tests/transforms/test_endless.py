@@ -5,7 +5,7 @@ import pytest
 from ocl_data import transforms as T
 from ocl_data.datasets import Mix, WebdatasetDataModule
 from ocl_data.errors import ConfigError, DataError, OclDataError
-from ocl_data.transforms import endless
+from ocl_data.steps import endless
 
 pytestmark = pytest.mark.timeout(60)
 SAMPLES = [{"x": n, "parts": []} for n in range(8)]

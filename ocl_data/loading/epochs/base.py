@@ -18,7 +18,7 @@ from ocl_data.loading.workers.pool import Batches, Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan, RankShare
 from ocl_data.plan.seeds import EpochSeed
-from ocl_data.transforms.context import Context
+from ocl_data.steps.context import Context
 from ocl_data.types import Sample
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ocl_data import batch_rows
 from ocl_data.errors import DataError
 from ocl_data.loading.chain import apply_steps, effects, may_draw
 from ocl_data.loading.collate import private
@@ -17,6 +16,7 @@ from ocl_data.loading.randomness import reseed
 from ocl_data.loading.workers.pool import Worker
 from ocl_data.plan.buckets import BucketPlan
 from ocl_data.plan.dealing import Plan
+from ocl_data.steps import batch_rows
 from ocl_data.types import Sample
 
 _BATCHES_AHEAD = 2  # Whose bytes are fetched while one is decoded.

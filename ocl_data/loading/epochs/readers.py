@@ -16,10 +16,10 @@ from ocl_data.loading.randomness import isolated, reseed
 from ocl_data.plan.items import Items, Weighted, mark_round
 from ocl_data.plan.order import epoch_order, rank_bounds
 from ocl_data.plan.seeds import EpochSeed
-from ocl_data.transforms import endless
-from ocl_data.transforms.base import require_sample
-from ocl_data.transforms.context import Context
-from ocl_data.transforms.pipe import Pipe
+from ocl_data.steps import endless
+from ocl_data.steps.base import require_sample
+from ocl_data.steps.context import Context
+from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Array, Sample
 
 _Portion = tuple[int, int, int]  # From a to b of c.

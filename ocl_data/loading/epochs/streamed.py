@@ -17,9 +17,9 @@ from ocl_data.loading.randomness import Generators, isolated, reseed
 from ocl_data.loading.workers.pool import Batches, Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan
-from ocl_data.transforms.context import Context
-from ocl_data.transforms.pipe import Pipe
-from ocl_data.transforms.streams import batched
+from ocl_data.steps.context import Context
+from ocl_data.steps.pipe import Pipe
+from ocl_data.steps.streams import batched
 from ocl_data.types import Sample
 
 log = logging.getLogger(__name__)

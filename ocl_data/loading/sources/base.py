@@ -9,8 +9,8 @@ from typing import Any, Literal
 from ocl_data.loading.monitor import Monitor
 from ocl_data.plan.items import Items, Rows
 from ocl_data.plan.seeds import EpochSeed
-from ocl_data.shards.catalog import Shapes
 from ocl_data.shards.limits import Limits
+from ocl_data.shards.read.catalog import Shapes
 from ocl_data.storage import Store
 from ocl_data.types import Array, Sample
 

@@ -8,7 +8,7 @@ from ocl_data.errors import OclDataError
 from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import seed_own
 from ocl_data.loading.sources.base import IndexedSource, Load
-from ocl_data.transforms.base import require_sample
+from ocl_data.steps.base import require_sample
 from ocl_data.types import Array, Sample
 
 

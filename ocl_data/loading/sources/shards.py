@@ -13,12 +13,12 @@ from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.sources.base import IndexedSource, Load, ReadOptions
 from ocl_data.loading.sources.tars import TarSource
 from ocl_data.plan.items import Items
-from ocl_data.shards import locations, marks
-from ocl_data.shards.catalog import Catalog, Shapes, field_of
 from ocl_data.shards.manifest import Manifest
-from ocl_data.shards.reader import Fetch, Reader
-from ocl_data.shards.selection import Selection
-from ocl_data.shards.summary import summarise
+from ocl_data.shards.read import locations, marks
+from ocl_data.shards.read.catalog import Catalog, Shapes, field_of
+from ocl_data.shards.read.reader import Fetch, Reader
+from ocl_data.shards.read.selection import Selection
+from ocl_data.shards.read.summary import summarise
 from ocl_data.shards.view import Shards
 from ocl_data.storage import RangeReader, urls
 from ocl_data.types import Array, Sample

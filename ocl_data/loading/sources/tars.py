@@ -11,11 +11,11 @@ from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.randomness import reseed
 from ocl_data.loading.sources.base import ReadOptions, StreamSource
 from ocl_data.plan.seeds import EpochSeed, permute
-from ocl_data.shards.locations import Unindexed
-from ocl_data.shards.selection import Selection
-from ocl_data.shards.stream import Members, StreamReader, Survey
+from ocl_data.shards.read.locations import Unindexed
+from ocl_data.shards.read.selection import Selection
+from ocl_data.shards.read.stream import Members, StreamReader, Survey
+from ocl_data.steps.pipe import Pipe
 from ocl_data.storage import urls
-from ocl_data.transforms.pipe import Pipe
 from ocl_data.types import Sample
 
 

@@ -21,7 +21,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from ocl_data.storage.libc import map_pages
+from ocl_data.runtime.libc import map_pages
 from ocl_data.types import Array
 
 _SHARED_FROM = 1 << 16  # Smaller tensors are cheaper to copy through the socket.

@@ -26,7 +26,7 @@ from ocl_data.loading.workers import watch
 from ocl_data.loading.workers.activity import Activity, activity_file
 from ocl_data.loading.workers.channel import Idle, receive, send
 from ocl_data.loading.workers.memory import Receiver, Sender
-from ocl_data.processes import become_worker, flush_prints, signals_held, use_one_thread
+from ocl_data.runtime.processes import become_worker, flush_prints, signals_held, use_one_thread
 
 Batches = Generator[Any, None, None]
 Work = Callable[[Any, "Worker"], Batches]  # Its first argument is that of `Pool.run`.

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.on_disk import Data
 from ocl_data.shards.codecs.compression import compress, inflate
 from ocl_data.shards.limits import NO_LIMITS, Limits
+from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array, Bytes
 
 FRAME = ".*."  # In the index, `video.*.jpg` stands for video.000000.jpg, video.000001.jpg, ...

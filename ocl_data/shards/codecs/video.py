@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.on_disk import Data
 from ocl_data.shards.codecs.base import Blob, Codec, format_layout, parse_layout
 from ocl_data.shards.limits import Limits
+from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array, Bytes
 
 if TYPE_CHECKING:  # At run time FFmpeg is loaded only where a video is read.

@@ -12,7 +12,7 @@ from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import OclDataError
 from ocl_data.loading.workers import watch
-from ocl_data.shards.reader import Fetch
+from ocl_data.shards.read.reader import Fetch
 from tests.support.data import keys, write_numbered
 
 pytestmark = pytest.mark.timeout(120)

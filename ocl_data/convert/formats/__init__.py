@@ -1,0 +1,1 @@
+"""Readers of raw file formats, for any converter."""

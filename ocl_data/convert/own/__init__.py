@@ -1,0 +1,1 @@
+"""Converters of users' own files, and the layouts that those may have."""

@@ -1,0 +1,211 @@
+"""Finds the videos in a user's folder, with their splits and the files of their masks."""
+
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ocl_data.convert.files import Files, is_junk
+from ocl_data.convert.own import layouts, sequences, split_folders
+from ocl_data.convert.own.survey import matches, split_depth
+from ocl_data.errors import ConfigError, DataError, NotFoundError
+from ocl_data.shards.codecs.video import EXTENSIONS
+
+# Containers that FFmpeg reads, but readers of shards do not take for videos.
+_OTHER_VIDEOS = ("flv", "wmv", "asf", "ogv", "3gp", "3g2", "mxf", "vob", "y4m", "h264", "hevc")
+_FRAMES, _ANNOTATIONS = "JPEGImages", "Annotations"  # As in DAVIS and YouTube-VOS.
+_MASK_FOLDER = re.compile(r"(.*[_ -])?(mask|annotation|segmentation|label|gt)s?", re.IGNORECASE)
+
+
+class Video(NamedTuple):
+    """Paths are relative to `--raw`, and those of masks to the folder of masks."""
+
+    key: str
+    path: str  # Of its file, or of its folder.
+    frames: Sequence[str]  # In order. Empty for a file.
+    masks: Sequence[str] = ()
+    split: str = ""
+
+
+@dataclass
+class VideoSurvey:
+    files: Files
+    mask_files: Files | None = None
+    videos: list[Video] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By reason.
+    hidden: int = 0
+    ignored: int = 0
+
+
+def stem(path: str) -> str:
+    return layouts.split_extension(path.rpartition("/")[2])[0]
+
+
+def _extension(path: str) -> str:
+    return layouts.split_extension(path)[1]
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _is_file_of_video(path: str) -> bool:
+    return _extension(path) in (*EXTENSIONS, *_OTHER_VIDEOS)
+
+
+def _is_in(folder: str, path: str) -> bool:
+    return folder in path.split("/")[:-1]
+
+
+def _without(folder: str, path: str) -> str:
+    return "/".join(part for part in path.split("/") if part != folder)
+
+
+def _folder(given: Path, flag: str) -> Files:
+    if not given.exists():
+        raise NotFoundError(f"{given} does not exist. Name a folder with {flag}.")
+    if not given.is_dir():
+        raise ConfigError(
+            f"{flag} is the file {given}. Name a folder, and unpack an archive first."
+        )
+    return Files(given)
+
+
+def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for path in paths:
+        found[_parent(path)].append(path)
+    return found
+
+
+def _in_order(files: Files, paths: Sequence[str]) -> list[str]:
+    """The pictures of one folder, which must be named alike but for their numbers."""
+    by_stem: dict[str, str] = {}
+    pattern = re.sub(r"\d+", "0", stem(paths[0]))
+    for path in paths:
+        other = by_stem.setdefault(stem(path), path)
+        if other != path or re.sub(r"\d+", "0", stem(path)) != pattern:
+            raise DataError(
+                f"{files.where(paths[0] if other == path else other)} and {path} are not named as "
+                "two frames of one video, which differ only in their numbers. Rename them, move "
+                "masks to the folder of --masks, or leave files out with --ignore."
+            )
+    return [by_stem[name] for name in sequences.in_order(by_stem)]
+
+
+def _videos(found: VideoSurvey, paths: Sequence[str], any_container: bool) -> list[Video]:
+    files, videos = found.files, []
+    for path in filter(_is_file_of_video, paths):
+        if _extension(path) in _OTHER_VIDEOS and not any_container:
+            raise DataError(
+                f"{files.where(path)} is in a container that cannot be stored as it is. Pass "
+                "--reencode, copy its stream into an MKV file, or leave it out with --ignore."
+            )
+        videos.append(Video(_without(_FRAMES, layouts.split_extension(path)[0]), path, ()))
+    beside_videos = {"", *(_parent(video.path) for video in videos)}
+    rest = [path for path in paths if not _is_file_of_video(path)]
+    found.left_out["is no video or frame"] += [p for p in rest if not layouts.is_picture(p)]
+    for folder, pictures in _by_folder(filter(layouts.is_picture, rest)).items():
+        if folder in beside_videos or not _without(_FRAMES, folder):
+            found.left_out["lies in no folder of a video's frames"] += pictures
+        else:
+            videos.append(Video(_without(_FRAMES, folder), folder, _in_order(files, pictures)))
+    return sorted(videos)
+
+
+def _refuse_doubts(files: Files, videos: Sequence[Video]) -> None:
+    if not videos:
+        raise DataError(
+            f"{files.root} holds no video file, and no subfolder of frames. If its pictures are "
+            "the frames of one video, name the folder around it."
+        )
+    for one, other in itertools.pairwise(videos):
+        if one.key == other.key:
+            raise DataError(
+                f"{files.where(one.path)} and {other.path} would both have the key {one.key!r}. "
+                "Rename one, or leave it out with --ignore."
+            )
+    masks = [v for v in videos if any(map(_MASK_FOLDER.fullmatch, v.key.split("/")))]
+    for video in masks if len(masks) < len(videos) else ():
+        if video.frames and _extension(video.frames[0]) == "png":
+            raise ConfigError(
+                f"{files.where(video.path)} is named as masks, but would be stored as a video. "
+                "Name the masks' folder with --masks, leave it out with --ignore, or rename it."
+            )
+
+
+def _with_masks(found: VideoSurvey, paths: Sequence[str], ignored: Sequence[str]) -> list[Video]:
+    """The masks of `a/b.mp4`, or of the frames in `a/b`, are in the folder `a/b`."""
+    assert found.mask_files is not None
+    files, by_key = found.mask_files, {video.key: video for video in found.videos}
+    unwanted = {_without(_FRAMES, layouts.split_extension(path)[0]) for path in ignored}
+    unwanted |= set(map(_parent, unwanted)) - {""} - by_key.keys()
+    masks = [path for path in paths if layouts.is_picture(path) or _extension(path) == "npy"]
+    found.left_out["is no mask"] += sorted(set(paths) - set(masks))
+    if not masks:
+        raise DataError(f"{files.root} holds no masks. They are pictures or .npy files.")
+    for folder, own in _by_folder(masks).items():
+        key = folder if folder in by_key else _without(_ANNOTATIONS, folder)
+        if key in by_key:
+            kept = [p for p in own if not by_key[key].frames or f"{key}/{stem(p)}" not in unwanted]
+            by_key[key] = by_key[key]._replace(masks=kept)
+        elif key not in unwanted:
+            example = found.videos[0]
+            raise DataError(
+                f"{files.where(own[0])} belongs to no video. The masks of "
+                f"{found.files.where(example.path)} go into a folder {example.key!r} of --masks. "
+                "Correct --raw or --masks, or leave it out with --ignore."
+            )
+    return list(by_key.values())
+
+
+def _in_splits(files: Files, videos: Sequence[Video], wanted: bool | None) -> list[Video]:
+    depth = split_depth(files, [f"{video.key}.mp4" for video in videos], None, wanted)
+    placed = []
+    for video in videos:
+        if (place := split_folders.take_out(video.key, depth)) is None:
+            raise ConfigError(
+                f"{files.where(video.path)} lies in no split's folder, as the other videos do. "
+                "Move it, leave it out with --ignore, or pass --no-split-folders."
+            )
+        placed.append(video._replace(split=place[0], key=place[1]))
+    return placed
+
+
+def survey_videos(
+    root: Path, masks: Path | None, ignore: Sequence[str], splits: bool | None, any_container: bool
+) -> VideoSurvey:
+    """Each file is in a video, in `left_out`, or counted as hidden or ignored."""
+    found = VideoSurvey(_folder(root, "--raw"))
+    everything = found.files.walk()[0]
+    visible = [path for path in everything if not is_junk(path)]
+    mask_paths = []
+    if masks is not None:
+        found.mask_files = _folder(masks, "--masks")
+        if (inside := os.path.relpath(masks.resolve(), root.resolve())) == ".":
+            raise ConfigError("--masks is the folder of --raw. Give the masks one of their own.")
+        mask_paths = found.mask_files.list()
+    found.hidden = len(everything) - len(visible)
+    if masks is not None:
+        visible = [path for path in visible if not path.startswith(f"{inside}/")]
+    ignored = [path for path in visible if matches(ignore, path)] if ignore else []
+    paths = sorted(set(visible) - set(ignored))
+    if any(_is_in(_FRAMES, path) for path in paths):
+        if masks is None and (mask_paths := [p for p in paths if _is_in(_ANNOTATIONS, p)]):
+            found.mask_files = found.files
+        outside = {p for p in paths if not _is_in(_FRAMES, p) and not _is_file_of_video(p)}
+        taken = mask_paths if masks is None else ()
+        found.left_out[f"lies outside {_FRAMES}"] += sorted(outside.difference(taken))
+        paths = [path for path in paths if path not in outside]
+    found.videos = _videos(found, paths, any_container)
+    _refuse_doubts(found.files, found.videos)
+    wanted = [path for path in mask_paths if not matches(ignore, path)]
+    found.ignored = len(ignored) + len(mask_paths) - len(wanted)
+    if found.mask_files is not None:
+        found.videos = _with_masks(found, wanted, ignored)
+    found.videos = _in_splits(found.files, found.videos, splits)
+    return found

@@ -1,0 +1,174 @@
+"""A user's own videos: files, or a folder of frames for each."""
+
+import logging
+import math
+import shlex
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.filesize import decimal as size_text
+
+from ocl_data.convert import splitting
+from ocl_data.convert.notes import some
+from ocl_data.convert.own import layouts
+from ocl_data.convert.own.video_survey import Video, VideoSurvey, survey_videos
+from ocl_data.convert.source import PICTURES_AND_MASKS, Job, OwnSource, Raw, as_key, option
+from ocl_data.errors import ConfigError, DataError
+from ocl_data.shards import manifest
+from ocl_data.shards.read.catalog import open_index
+from ocl_data.storage import urls
+
+log = logging.getLogger(__name__)
+_SHARD_BYTES = 100e6
+_FEWEST_SHARDS = 16  # A worker writes a whole shard, so even a few videos should make several.
+_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_ROLES |= {"val": "val", "valid": "val", "validation": "val"}
+
+
+@dataclass(frozen=True)
+class Videos(OwnSource):
+    """Your own videos, as files or as a folder of frames each, with masks for any frames."""
+
+    name, picture_options, _keep_shards = "videos", PICTURES_AND_MASKS, ("skip_damaged",)
+    example = "--raw clips --out outputs/mine --ratios train=0.9,val=0.1 --reencode 256"
+
+    masks: str | None = option(None, "A folder with a subfolder of masks for each video.")
+    ratios: str | None = option(None, "Divide the videos into splits, such as train=0.9,val=0.1.")
+    seed: int = option(0, "The seed of that division.")
+    group: str | None = option(None, splitting.GROUP_HELP)
+    split_folders: bool | None = option(None, "Whether the subfolders are splits.")
+    fps: float | None = option(None, "Keep at most this many frames a second.")
+    reencode: int | None = option(None, "Store H.264 with this short side, for fast clips.")
+    first_frame: int | None = option(None, "The number of a file's first frame in masks' names.")
+    ignore: str | None = option(None, "Leave out these, such as 'old,*.gif'.")
+    skip_damaged: bool = option(False, "Leave out videos that cannot be read, and list them.")
+
+    def _check_options(self) -> None:
+        from ocl_data.video.encoding import require_short_side  # It loads FFmpeg.
+
+        if self.reencode is not None:
+            require_short_side(self.reencode, "--reencode")
+        if self.fps is not None and not 0 < self.fps < math.inf:
+            raise ConfigError(f"--fps is {self.fps}. Give a positive number.")
+        if self.group and not self.ratios:
+            raise ConfigError("--group says what --ratios keeps together. Give both or neither.")
+
+    def _survey(self, raw: Raw) -> VideoSurvey:
+        if "survey" not in raw.found:
+            self._check_options()
+            ignore = [pattern.strip() for pattern in (self.ignore or "").split(",") if pattern]
+            masks = Path(urls.normalise(self.masks)) if self.masks else None
+            found = survey_videos(raw.root, masks, ignore, self.split_folders, bool(self.reencode))
+            for video in (video for video in found.videos if video.frames and self.fps):
+                raise ConfigError(
+                    f"--fps needs the frames' times, and {found.files.where(video.path)} is a "
+                    "folder of pictures. Leave it out, and give clips a `stride` instead."
+                )
+            if raw.choices.get("mask_values") and not found.mask_files:
+                raise ConfigError("--mask-values says how to read masks. Name them with --masks.")
+            found.videos = self._divided(found.videos) if self.ratios else found.videos
+            raw.found["survey"] = found
+        result: VideoSurvey = raw.found["survey"]
+        return result
+
+    def _divided(self, videos: list[Video]) -> list[Video]:
+        if folders := sorted({video.split for video in videos} - {""}):
+            log.warning("--ratios pools the folders %s and divides them anew.", folders)
+            videos = sorted(video._replace(key=f"{video.split}/{video.key}") for video in videos)
+        ratios = splitting.parse_ratios(self.ratios or "")
+        groups = splitting.groups_of([video.key for video in videos], self.group or "none")
+        splits = splitting.assign_groups(groups, ratios, self.seed)
+        for split in sorted(ratios.keys() - set(splits)):
+            raise ConfigError(
+                f"--ratios leaves none of the {len(videos)} video(s) for the split {split!r}. "
+                "Give it a larger share."
+            )
+        return [video._replace(split=split) for video, split in zip(videos, splits, strict=True)]
+
+    def splits_in(self, raw: Raw) -> Sequence[str]:
+        found = [video.split for video in self._survey(raw).videos]
+        return list(splitting.parse_ratios(self.ratios) if self.ratios else dict.fromkeys(found))
+
+    def _first_frame(self, found: VideoSurvey) -> int | None:
+        """As given, or 0 if some mask has that number. The names of all masks are checked."""
+        from ocl_data.convert.own import video_masks
+
+        first = self.first_frame
+        for video in found.videos:
+            if found.mask_files and video.frames:
+                video_masks.by_stem(found.mask_files, video)
+            elif found.mask_files and 0 in video_masks.by_name_number(found.mask_files, video):
+                first = 0 if first is None else first
+        return first
+
+    def describe(self, raw: Raw) -> Iterator[str]:
+        found = self._survey(raw)
+        kinds = Counter(
+            "folder(s) of frames" if video.frames else layouts.split_extension(video.path)[1]
+            for video in found.videos
+        )
+        yield f"Videos: {', '.join(f'{count:,} {kind}' for kind, count in sorted(kinds.items()))}"
+        if found.mask_files:
+            counts = [len(video.masks) for video in found.videos if video.masks]
+            first = self._first_frame(found)
+            numbered = f", counting frames from {first}" * (first is not None)
+            yield f"Masks: {sum(counts):,}, for {len(counts):,} video(s){numbered}"
+        for split in self.splits_in(raw):
+            count = sum(video.split == split for video in found.videos)
+            yield f"{f'Split {split}' if split else 'One split'}: {count:,} video(s)"
+        if found.hidden or found.ignored:
+            yield f"Left out: {found.hidden:,} hidden files, and {found.ignored:,} by --ignore"
+        for reason, paths in found.left_out.items():
+            if paths:
+                more = f", as are {some(paths[1:])}" * (len(paths) > 1)
+                log.warning("%s %s and is left out%s.", paths[0], reason, more)
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        from ocl_data.convert.formats.frame_members import SOURCE_FRAME
+        from ocl_data.convert.own.video_sample import MakeVideo, size_of
+
+        found, masks = self._survey(raw), None
+        inputs, fields = [found.files.stamp()], ["video", *[SOURCE_FRAME] * bool(self.fps)]
+        if found.mask_files:
+            masks = raw.mask_reader(found.mask_files, [p for v in found.videos for p in v.masks])
+            inputs.append(found.mask_files.stamp())
+            fields += ["segmentations", "labelled"]
+        how = self.fps, self.reencode, self._first_frame(found), self.skip_damaged
+        make = MakeVideo(found.files, masks, raw.exif, *how)
+        for split in splits:
+            videos = [video for video in found.videos if video.split == split]
+            size = sum(size_of(found.files, video) for video in videos)
+            shards = max(size / _SHARD_BYTES, _FEWEST_SHARDS)
+            per_shard = min(math.ceil(len(videos) / shards), 1000)
+            yield Job.of(split, videos.copy, make, inputs, per_shard, tuple(fields))
+
+    def _conclude(self, raw: Raw, folders: Mapping[str, str]) -> Iterator[str]:
+        from ocl_data.convert.own.video_sample import REENCODED
+
+        results, videos = [], self._survey(raw).videos
+        for split, folder in folders.items():
+            index = open_index(raw.store, folder, manifest.require(raw.store, folder).base.index)
+            own = [video for video in videos if video.split == split]
+            if absent := [video.path for video in own if not index.find(as_key(video.key))]:
+                yield f"Skipped as damaged, and absent from {folder}: {', '.join(absent)}"
+            if not len(index):
+                raise DataError(f"{urls.redact(folder)} is empty, as no video could be read.")
+            for origin in (index.text("origins", row) for row in range(len(index))):
+                if note := REENCODED.search(origin):
+                    path = origin.partition(" [")[0]
+                    results.append((float(note[3]), path, int(note[1]), int(note[2])))
+        if results:
+            psnrs, _, before, after = zip(*results, strict=True)
+            yield (
+                f"Re-encoded: {size_text(sum(before))} to {size_text(sum(after))}. PSNR against "
+                f"the resized originals: {statistics.median(psnrs):.1f} dB in the median, and "
+                f"{min(psnrs):.1f} dB at worst, in {min(results)[1]}"
+            )
+        roles = {_ROLES.get(split.lower()): folder for split, folder in folders.items()}
+        named = {r: f for r, f in roles.items() if r} or {"train": next(iter(folders.values()))}
+        places = ({"train": "null"} | named).items()
+        shards = [f"dataset.{role}_shards={folder}" for role, folder in places]
+        yield f"Look at it: ocl-data preview dataset=videos recipe=basic_video {shlex.join(shards)}"

@@ -1,0 +1,1 @@
+"""What any long job needs of its process: workers, memory and progress bars."""

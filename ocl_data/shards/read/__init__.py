@@ -1,0 +1,1 @@
+"""Finds the shards at a location, and reads their samples."""

@@ -1,0 +1,1 @@
+"""Encodes samples, writes shards and indexes, and commits versions of a split."""

@@ -1,0 +1,1 @@
+"""The protocol of steps: all that the loader knows of them."""
