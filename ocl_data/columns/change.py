@@ -150,7 +150,7 @@ class Change:
 
         if old is not None:
             kept = {"frame_fields": old.frame_fields, "metadata_fields": old.metadata_fields}
-            described = {**kept, "derived": old.derived, **described}
+            described = {**kept, "derived": old.derived, "kinds": old.kinds, **described}
         prefix = f"{self._subfolder(layer)}/{self._tag}-"
         self.layers[layer] = writer.write_layer(
             self.store, self.folder, prefix, shards, pieces(), unique_keys=False, **described

@@ -19,7 +19,7 @@ from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.write.encoding import Encoded, encode_sample
 from ocl_data.shards.write.writer import warn_of_unknown_fields
 from ocl_data.storage import Store, urls
-from ocl_data.types import Sample, Url, names
+from ocl_data.types import Kind, Sample, Url, names
 
 _MAX_HELD = 256 << 20  # Bytes of records that are collected for one worker's shard.
 
@@ -42,6 +42,8 @@ class Job:
         frame_fields: Videos, whose frames get addresses of their own.
         metadata_fields: Small fields that the index keeps a copy of. None picks them by size.
         labels: Names of classes and the like, kept in the manifest. `records` may still add some.
+        kinds: What each field holds, such as "image" or "ids:void=255". `records` may still add
+            some, and a split records those of the fields that it has.
     """
 
     splits: Sequence[str]
@@ -52,6 +54,7 @@ class Job:
     frame_fields: tuple[str, ...] = ()
     metadata_fields: tuple[str, ...] | None = None
     labels: Mapping[str, Any] = field(default_factory=dict)
+    kinds: Mapping[str, str | Kind] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "frame_fields", names(self.frame_fields))
@@ -153,6 +156,7 @@ def run_job(
                 count,
                 frame_fields=list(job.frame_fields),
                 metadata_fields=None if job.metadata_fields is None else list(job.metadata_fields),
+                kinds=job.kinds,
             )
     for split in counts:
         where = urls.redact(outputs[split].folder)
@@ -179,6 +183,7 @@ def write_shards(
     samples_per_shard: int = 1000,
     frame_fields: Collection[str] = (),
     metadata_fields: Collection[str] | None = None,
+    kinds: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> str:
@@ -194,6 +199,7 @@ def write_shards(
         frame_fields: Video arrays, whose frames can then be read one by one.
         metadata_fields: Fields that the index keeps a copy of, for filters and `Balance`. By
             default, every member of up to 256 bytes.
+        kinds: What each field holds, such as `{"rgb": "image", "seg": "ids:void=255"}`.
         storage_options: Passed to fsspec.
         overwrite: Also replace another program's shards, or a split with columns or updates.
     """
@@ -204,6 +210,7 @@ def write_shards(
         samples_per_shard=samples_per_shard,
         frame_fields=frames,
         metadata_fields=None if metadata_fields is None else names(metadata_fields),
+        kinds={name: Kind.parse(kind) for name, kind in (kinds or {}).items()},
     )
     folder = urls.normalise(url)
     # There is no signature for an arbitrary iterable, so a stopped run is never resumed.

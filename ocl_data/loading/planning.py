@@ -19,9 +19,10 @@ from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Clips, Flagged, Items
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.read.catalog import Shapes
-from ocl_data.steps.base import Frames, StoredFields, Transform
+from ocl_data.steps.base import Frames, Transform
 from ocl_data.steps.context import Context
 from ocl_data.steps.effect import declares
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")

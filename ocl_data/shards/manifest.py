@@ -13,6 +13,7 @@ import xxhash
 
 from ocl_data.errors import ConflictError, DataError, NotFoundError
 from ocl_data.storage import Store, urls
+from ocl_data.types import Kind
 
 NAME = "ocl-manifest.json"
 UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.
@@ -43,6 +44,7 @@ class Layer(msgspec.Struct, frozen=True):
     frame_fields: list[str] = []
     metadata_fields: list[str] | None = None  # None: every small member.
     derived: dict[str, Any] = {}  # In a column: how, and from what.
+    kinds: dict[str, str] = {}  # The `Kind` of each field that has a declared one, as text.
 
     @property
     def video_members(self) -> dict[str, str]:
@@ -80,6 +82,12 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def layers(self) -> dict[str, Layer]:
         return {"": self.base, **self.columns}
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The declared kinds of the fields of all layers."""
+        layers = self.layers.values()
+        return {field: Kind.parse(kind) for one in layers for field, kind in one.kinds.items()}
 
     @property
     def names(self) -> list[str]:
@@ -144,6 +152,8 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("it names more indexed tars than it has shards")
     for layer in manifest.layers.values():
         msgspec.convert(layer.fields, dict[str, _Field])
+        for kind in layer.kinds.values():
+            Kind.parse(kind)
     for name, column in manifest.columns.items():
         if not name or len(column.shards) != shards:
             raise ValueError(f"the column {name!r} does not match the shards of the base")

@@ -82,6 +82,12 @@ class Shards(Sequence[Sample]):
         return self._catalog.fields
 
     @property
+    def kinds(self) -> dict[str, str]:
+        """What each field holds, such as "image" or "ids". Empty if the split declares nothing."""
+        declared = {field: kind.name for field, kind in self._catalog.kinds.items()}
+        return dict.fromkeys(self.fields, "array") | declared if declared else {}
+
+    @property
     def labels(self) -> dict[str, Any]:
         """The names of classes by field, where the dataset has them."""
         return dict(self._catalog.tables[0].manifest.source.get("labels", {})) if len(self) else {}

@@ -9,9 +9,10 @@ import numpy as np
 from ocl_data.errors import ConfigError, require_positive
 from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Items
-from ocl_data.steps.base import Batcher, StoredFields, get_field
+from ocl_data.steps.base import Batcher, get_field
 from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.steps.pipe import Pipe
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Sample
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from ocl_data.errors import ConfigError, DataError, require_choice, require_count, require_positive
 from ocl_data.plan.items import Items
 from ocl_data.plan.seeds import derive_seed, permute
-from ocl_data.steps.base import Finish, Frames, StoredFields, get_field
+from ocl_data.steps.base import Finish, Frames, get_field
 from ocl_data.steps.effect import Effect
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.transforms.slicer import Slicer, take
 from ocl_data.types import Sample, names
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ocl_data.plan.items import Items
-from ocl_data.steps.base import StoredFields, Transform, get_field
+from ocl_data.steps.base import Transform, get_field
 from ocl_data.steps.effect import CHOOSES, Effect, effects_of
 from ocl_data.steps.pipe import Pipe
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Sample, names
 
 

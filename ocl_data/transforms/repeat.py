@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from ocl_data.errors import require_count
 from ocl_data.plan.items import Items
-from ocl_data.steps.base import StoredFields, Transform
+from ocl_data.steps.base import Transform
 from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.steps.pipe import Pipe
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Sample
 
 

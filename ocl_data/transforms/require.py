@@ -6,8 +6,9 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, MissingFieldError
 from ocl_data.plan.items import Items
-from ocl_data.steps.base import OneToOne, StoredFields
+from ocl_data.steps.base import OneToOne
 from ocl_data.steps.effect import CHOOSES, Effect
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Array, Sample, names
 
 Shape = tuple[int, ...]

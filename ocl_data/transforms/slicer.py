@@ -9,10 +9,11 @@ import torch
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.plan.items import Items
 from ocl_data.shards.codecs import video_codec
-from ocl_data.steps.base import Finish, Frames, StoredFields, Transform, get_field
+from ocl_data.steps.base import Finish, Frames, Transform, get_field
 from ocl_data.steps.context import current
 from ocl_data.steps.effect import Effect
 from ocl_data.steps.pipe import Pipe
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Sample, names
 
 

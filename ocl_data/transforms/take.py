@@ -7,9 +7,10 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, require_count, require_positive
 from ocl_data.plan.items import Items
-from ocl_data.steps.base import StoredFields, Transform
+from ocl_data.steps.base import Transform
 from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.steps.pipe import Pipe
+from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Sample
 
 

@@ -12,7 +12,7 @@ from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read.catalog import Shapes
 from ocl_data.storage import Store
-from ocl_data.types import Array, Sample
+from ocl_data.types import Array, Kind, Sample
 
 Load = Callable[[int, Monitor], Sample]  # Gives the n-th of the samples that were fetched.
 
@@ -37,6 +37,10 @@ class Source:
     def known_fields(self) -> set[str]:
         """Fields that reading is known to give, for some samples at least."""
         return set()
+
+    def kinds(self) -> dict[str, Kind]:
+        """The kinds that it declares for its fields."""
+        return {}
 
     def split_names(self) -> set[str]:
         """The names of the splits that it reads, by their folders and as they were converted."""

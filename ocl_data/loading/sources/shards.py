@@ -21,7 +21,7 @@ from ocl_data.shards.read.selection import Selection
 from ocl_data.shards.read.summary import summarise
 from ocl_data.shards.view import Shards
 from ocl_data.storage import RangeReader, urls
-from ocl_data.types import Array, Sample
+from ocl_data.types import Array, Kind, Sample
 
 
 class ShardSource(IndexedSource):
@@ -91,6 +91,9 @@ class ShardSource(IndexedSource):
 
     def known_fields(self) -> set[str]:
         return self._reader.selection.fields
+
+    def kinds(self) -> dict[str, Kind]:
+        return self._catalog.kinds
 
     def split_names(self) -> set[str]:
         tables = self._catalog.tables

@@ -9,7 +9,14 @@ from typing import IO, NamedTuple
 import numpy as np
 import xxhash
 
-from ocl_data.errors import DataError, MissingFieldError, OclDataError, StorageError, suggest
+from ocl_data.errors import (
+    ConfigError,
+    DataError,
+    MissingFieldError,
+    OclDataError,
+    StorageError,
+    suggest,
+)
 from ocl_data.shards import manifest
 from ocl_data.shards.codecs import Codec, codec_of, parse_layout
 from ocl_data.shards.index import Index, Row
@@ -20,7 +27,7 @@ from ocl_data.shards.write.writer import file_checksum
 from ocl_data.storage import File, Store, urls
 from ocl_data.storage.cache import Cache
 from ocl_data.storage.retry import retrying
-from ocl_data.types import Array
+from ocl_data.types import Array, Kind
 
 
 def open_index(store: Store, folder: str, stored: Stored) -> Index:
@@ -174,6 +181,21 @@ class Catalog:
     def fields(self) -> list[str]:
         """What reading gives when no fields are named."""
         return sorted(Selection(self.naming, None).fields)
+
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        """The declared kinds of its fields. Splits that are read as one must agree on them."""
+        found: dict[str, tuple[Kind, str]] = {}
+        for table in self.tables:
+            for field, kind in table.manifest.kinds.items():
+                first, folder = found.setdefault(field, (kind, table.folder))
+                if first != kind:
+                    raise ConfigError(
+                        f"The field {field!r} is {first} in {urls.redact(folder)}, but {kind} in "
+                        f"{urls.redact(table.folder)}. Read them apart, or give both one kind "
+                        f"with `ocl-data index --kind {field}=KIND`."
+                    )
+        return {field: kind for field, (kind, _) in found.items()}
 
     def shard_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1

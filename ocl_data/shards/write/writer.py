@@ -4,7 +4,7 @@ import logging
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,6 +21,7 @@ from ocl_data.shards.write.encoding import Encoded
 from ocl_data.shards.write.index_writer import IndexWriter
 from ocl_data.storage import urls
 from ocl_data.storage.on_disk import Data, OnDisk, as_stream, blocks
+from ocl_data.types import Kind
 
 log = logging.getLogger(__name__)
 _BLOCK = 512
@@ -115,6 +116,7 @@ def write_layer(
     pieces: Iterable[tuple[Index, int, int]],
     *,
     unique_keys: bool = True,
+    kinds: Mapping[str, str | Kind] | None = None,
     **described: Any,
 ) -> Layer:
     """Join row ranges of indexes, and publish them at `folder/<prefix>index-<checksum>.npz`."""
@@ -130,7 +132,9 @@ def write_layer(
         stored = Stored(prefix + index_name(digest), local.stat().st_size, digest)
         with store.publishing(urls.join(folder, stored.path)) as target:
             shutil.copyfile(local, target)
-        return Layer(stored, list(shards), summarise_fields(index), **described)
+        fields = summarise_fields(index)
+        declared = {name: str(Kind.parse(k)) for name, k in (kinds or {}).items() if name in fields}
+        return Layer(stored, list(shards), fields, kinds=declared, **described)
 
 
 def warn_of_unknown_fields(layer: Layer, where: str, **options: Collection[str] | None) -> None:
