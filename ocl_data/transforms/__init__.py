@@ -6,11 +6,10 @@ from ocl_data.plan.buckets import Buckets as Buckets
 from ocl_data.plan.items import Items as Items
 from ocl_data.steps.base import Batcher as Batcher
 from ocl_data.steps.base import Frames as Frames
-from ocl_data.steps.base import StoredFields as StoredFields
 from ocl_data.steps.base import Transform as Transform
 from ocl_data.steps.effect import Effect as Effect
 from ocl_data.steps.pipe import Pipe as Pipe
-from ocl_data.steps.stored_fields import StoredFields
+from ocl_data.steps.stored_fields import StoredFields as StoredFields
 from ocl_data.transforms.balance import Balance as Balance
 from ocl_data.transforms.bucketing import Bucket as Bucket
 from ocl_data.transforms.clips import SampleClips as SampleClips
