@@ -1,5 +1,6 @@
 """The base class of converters. A `Source` names a raw dataset's files and makes its samples."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from ocl_data.convert.raw import Download, Raw
 from ocl_data.convert.runner import Job
 from ocl_data.errors import ConfigError, suggest
-from ocl_data.types import Sample
+from ocl_data.types import Kind, Sample
 
 __all__ = ["Download", "Job", "Raw", "Source", "option"]
 PICTURES, PICTURES_AND_MASKS = ("exif",), ("exif", "mask_values")
@@ -46,6 +47,7 @@ class Source:
         raw_may_be_url: It reads `raw.given` itself, so `--raw` need not be a local folder.
         picture_options: Those of `exif` and `mask_values` that it takes from `raw`.
         example: The options that `--help` shows in its example.
+        kinds: What the user declared with `--kind NAME=KIND`. These win over each `Job.kinds`.
     """
 
     name: ClassVar[str]
@@ -59,6 +61,13 @@ class Source:
     example: ClassVar[str] = "--out outputs --workers 8"
     _column: ClassVar[str] = ""  # The column that it adds, if it writes no split of its own.
     _keep_shards: ClassVar[tuple[str, ...]] = ()  # Options that change no shard which is finished.
+    kinds: ClassVar[Mapping[str, Kind]] = {}  # No field, as it is no option. See `with_kinds`.
+
+    def with_kinds(self, kinds: Mapping[str, str | Kind]) -> "Source":
+        """A copy whose `kinds` are these."""
+        made = copy.copy(self)
+        object.__setattr__(made, "kinds", {name: Kind.parse(kind) for name, kind in kinds.items()})
+        return made
 
     @property
     def folder(self) -> str:
