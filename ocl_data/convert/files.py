@@ -6,12 +6,13 @@ import re
 import shutil
 import tarfile
 import unicodedata
+import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 from isal import igzip
@@ -20,7 +21,10 @@ from ocl_data.convert.formats import tfrecord
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.codecs.compression import BROKEN
-from ocl_data.storage import local
+from ocl_data.shards.limits import LimitError, Limits
+from ocl_data.shards.tars import ForwardFile, StrictHeader
+from ocl_data.storage import local, processes
+from ocl_data.storage.download import check_free_disk
 from ocl_data.types import names
 
 T = TypeVar("T")
@@ -75,9 +79,26 @@ def _is_plain_tar(path: Path) -> bool:
         return False
 
 
+def _check_size(size: int, where: Callable[[], str]) -> None:
+    try:
+        Limits().check("member_bytes", size)
+    except LimitError as error:
+        raise LimitError(f"{where()} is too large: {error}") from None
+
+
+class _Packed(NamedTuple):
+    size: int  # As the archive declares it. No more than that is unpacked.
+    read: Callable[[], bytes]
+
+
+def _unzip(packed: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    with packed.open(entry) as file:
+        return file.read(entry.file_size + 1)  # Without a size, it inflates whatever is there.
+
+
 @functools.lru_cache(maxsize=16)
-def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[], bytes]]:
-    """A reader for each file, and for each folder with its slash.
+def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, _Packed]:
+    """An entry for each file, and for each folder with its slash.
 
     Cached by `pid`, as forked processes share file positions.
     """
@@ -89,7 +110,10 @@ def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[],
                 f"{archive} has a password, or a compression that Python lacks, such as Deflate64. "
                 "Unpack it, and name that folder."
             )
-        return {_normalise(e.filename): functools.partial(packed.read, e) for e in entries}
+        return {
+            _normalise(e.filename): _Packed(e.file_size, functools.partial(_unzip, packed, e))
+            for e in entries
+        }
 
     if archive.suffix.lower() != ".tar" and not _is_plain_tar(archive):
         raise DataError(
@@ -101,12 +125,18 @@ def _open_archive(archive: Path, pid: int, stamp: str) -> dict[str, Callable[[],
         with archive.open("rb") as file:
             return os.pread(file.fileno(), size, offset)
 
-    with tarfile.open(archive, "r:") as tar:
-        members = {m.name + "/" * m.isdir(): m for m in tar if m.name != "."}
-        for name in (name for name, m in members.items() if m.islnk() or m.issym() or m.issparse()):
-            raise DataError(f"{name} in {archive} is a link or a sparse file. Unpack the archive.")
-        kept = {_normalise(name): m for name, m in members.items() if m.isreg() or m.isdir()}
-        return {name: functools.partial(read, m.offset_data, m.size) for name, m in kept.items()}
+    members = {}
+    with tarfile.open(archive, "r:", tarinfo=StrictHeader) as tar:
+        for member in tar:
+            if member.islnk() or member.issym() or member.issparse():
+                raise DataError(
+                    f"{member.name} in {archive} is a link or a sparse file. Unpack the archive."
+                )
+            if member.isreg() or (member.isdir() and member.name != "."):
+                name = _normalise(f"{member.name}/" if member.isdir() else member.name)
+                reader = functools.partial(read, member.offset_data, member.size)
+                members[name] = _Packed(member.size, reader)
+    return members
 
 
 def _normalise(path: str) -> str:
@@ -136,7 +166,7 @@ class Files:
 
     root: Path
 
-    def _members(self) -> dict[str, Callable[[], bytes]] | None:
+    def _members(self) -> dict[str, _Packed] | None:
         if not self.root.is_file():
             return None
         with _reading(self.root):
@@ -155,6 +185,7 @@ class Files:
         return (self.root / path).is_file() if members is None else path in members
 
     def read(self, path: str) -> bytes:
+        """A whole file. One past `member_bytes` is refused before any of it is read."""
         path, members = path if self.exists(path) else _normalise(path), self._members()
         if ".." in path.split("/") or path.startswith("/"):
             raise DataError(f"{path!r} points outside {self.root}. Make it relative to that.")
@@ -164,8 +195,10 @@ class Files:
                 f"{self.where(path)} is missing. Restore it, or remove it from the list or the "
                 "annotations that name it."
             )
+        size = os.path.getsize(self.root / path) if members is None else members[path].size
+        _check_size(size, lambda: self.where(path))
         with _reading(self.root):
-            return (self.root / path).read_bytes() if members is None else members[path]()
+            return (self.root / path).read_bytes() if members is None else members[path].read()
 
     def parse(self, path: str, parser: Callable[[bytes, str], T]) -> T:
         """Call `parser` with a file's bytes and with its location, for error messages."""
@@ -201,54 +234,81 @@ class Files:
         return digest.hexdigest()
 
 
+def _is_from(note: Path, archive: Path) -> bool:
+    try:
+        return note.read_text() == _size_and_time(archive)
+    except FileNotFoundError:
+        return False
+
+
 def unpack(archive: Path, keep: Sequence[str]) -> Path:
-    """Unpack the files that match `keep` from a gzipped tar, which cannot be read in place."""
-    target = archive.with_name(f"{archive.name}.unpacked")
-    done, patterns = target / ".from", names(keep)
+    """Unpack the files that match `keep` from a gzipped tar, which cannot be read in place.
+
+    The folder appears whole, by a rename. The lock only saves a second process the work.
+    """
+    target, prefix = archive.with_name(f"{archive.name}.unpacked"), f".{archive.name}.unpacking-"
     with local.locked(archive.parent):
-        if done.exists() and done.read_text() == _size_and_time(archive):
-            return target
-        shutil.rmtree(target, ignore_errors=True)
-        target.mkdir()
-        with (
-            _reading(archive),
-            igzip.open(archive) as stream,
-            tarfile.open(fileobj=stream, mode="r|") as tar,
-            progress_bar(f"Unpacking {archive.name}", None) as advance,
-        ):
-            for member in tar:
-                path = _normalise(member.name)
-                if path.startswith("/") or ".." in path.split("/"):
-                    raise DataError(
-                        f"{archive} holds {member.name!r}, which would land outside its folder. "
-                        "Fetch the archive from its publisher."
-                    )
-                if member.isreg() and not is_junk(path) and any(map(Path(path).match, patterns)):
-                    (target / path).parent.mkdir(parents=True, exist_ok=True)
-                    with (target / path).open("wb") as file:
-                        shutil.copyfileobj(tar.extractfile(member), file)  # type: ignore[arg-type]
-                    os.utime(target / path, (member.mtime, member.mtime))
-                    advance(1)
-            while stream.read(1 << 20):  # The gzip checksum comes last.
-                pass
-        done.write_text(_size_and_time(archive))
+        if target.exists():
+            if _is_from(target / ".from", archive):
+                return target
+            shutil.rmtree(target)
+        for name in os.listdir(archive.parent):
+            if name.startswith(prefix) and processes.has_ended(name.removeprefix(prefix)):
+                shutil.rmtree(archive.with_name(name), ignore_errors=True)
+        own = archive.with_name(f"{prefix}{processes.own_name()}-{uuid.uuid4().hex[:8]}")
+        own.mkdir()
+        try:
+            _unpack_into(own, archive, names(keep))
+            (own / ".from").write_text(_size_and_time(archive))
+            own.rename(target)
+        except OSError:
+            if not _is_from(target / ".from", archive):  # Else another machine was first.
+                raise
+        finally:
+            shutil.rmtree(own, ignore_errors=True)
     return target
+
+
+def _unpack_into(folder: Path, archive: Path, patterns: Sequence[str]) -> None:
+    with (
+        _reading(archive),
+        igzip.open(archive) as stream,
+        progress_bar(f"Unpacking {archive.name}", None) as advance,
+    ):
+        forward: Any = ForwardFile(stream, Limits())
+        tar = tarfile.TarFile(fileobj=forward)
+        for member in tar:
+            path = _normalise(member.name)
+            if path.startswith("/") or ".." in path.split("/"):
+                raise DataError(
+                    f"{archive} holds {member.name!r}, which would land outside its folder. "
+                    "Fetch the archive from its publisher."
+                )
+            if member.isreg() and not is_junk(path) and any(map(Path(path).match, patterns)):
+                _check_size(member.size, functools.partial(Files(archive).where, path))
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / path).open("wb") as file:
+                    shutil.copyfileobj(tar.extractfile(member), file)  # type: ignore[arg-type]
+                os.utime(folder / path, (member.mtime, member.mtime))
+                advance(1)
+        while stream.read(1 << 20):  # The gzip checksum comes last.
+            pass
 
 
 def extract(archive: Path, member: str) -> Path:
     """Copy one file out of a zip, such as another zip, which cannot be read in place."""
     target = archive.with_name(f"{archive.name}.unpacked") / member
-    done = target.with_name(f".{target.name}.from")
+    note = target.with_name(f".{target.name}.from")
     with local.locked(archive.parent):
-        if not (target.exists() and done.exists() and done.read_text() == _size_and_time(archive)):
-            done.unlink(missing_ok=True)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                _reading(archive),
-                zipfile.ZipFile(archive) as packed,
-                packed.open(member) as source,
-                target.open("wb") as file,
-            ):
-                shutil.copyfileobj(source, file)
-            done.write_text(_size_and_time(archive))
+        if not (target.exists() and _is_from(note, archive)):
+            with _reading(archive), zipfile.ZipFile(archive) as packed:
+                check_free_disk(target.parent, packed.getinfo(member).file_size)
+                with (
+                    local.atomic(target) as path,
+                    packed.open(member) as source,
+                    path.open("wb") as file,
+                ):
+                    shutil.copyfileobj(source, file)
+            with local.atomic(note) as path:
+                path.write_text(_size_and_time(archive))
     return target

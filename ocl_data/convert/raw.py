@@ -28,12 +28,14 @@ class Download:
         checksum: `sha256:...` or `md5:...`, if published.
         provides: A path inside the archive. Where it exists, the archive counts as unpacked.
         into: The subfolder to unpack into, for an archive without a top folder of its own.
-        official: False for a size and checksum from third parties, whose mismatch only warns.
+        official: False for a size and checksum from third parties. A download that differs from
+            them is refused too, but kept, since the record may be what is wrong.
         optional: The dataset can be converted without it.
         keep: For a gzipped tar, patterns of the files to unpack.
         login: Where to get a file that cannot be fetched without an account.
         by_hand: Where to get a file that needs no account, but that a program cannot fetch.
         copies: Further addresses, tried in turn if `url` fails. They need an official checksum.
+        alternatives: Other published files, of which any one will do in its place.
     """
 
     url: str
@@ -47,6 +49,7 @@ class Download:
     login: str = ""
     by_hand: str = ""
     copies: tuple[str, ...] = ()
+    alternatives: tuple["Download", ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.copies, str):
@@ -69,16 +72,16 @@ class Raw:
     """The raw folder of one dataset, and whether and from where missing files are fetched."""
 
     root: Path
-    mirror: str | None = None
+    mirror: str | None = field(default=None, repr=False)  # A URL may hold a secret.
     may_download: bool = True
     partial: bool = False
     store: Store = field(default_factory=Store)
-    given: str | None = None  # `--raw` as it was typed, for sources that take a URL or a pattern.
+    given: str | None = field(default=None, repr=False)  # `--raw` as typed: a URL or a pattern.
     choices: Mapping[str, str] = field(default_factory=dict)  # `--exif` and `--mask-values`.
     official: bool = False  # A whole published dataset, whose files need no second look.
     found: dict[str, Any] = field(default_factory=dict)  # For a source to keep what it has read.
     _checked: set[Path] = field(default_factory=set)
-    failed: dict[str, str] = field(default_factory=dict)  # Why each address is not tried again.
+    failed: dict[str, str] = field(default_factory=dict, repr=False)  # Why each address failed.
 
     @property
     def online(self) -> bool:
@@ -114,7 +117,13 @@ class Raw:
         places = self.root / file.name, self.root / published_in / file.name
         return next((place for place in places if place.is_file()), None)
 
+    def chosen(self, file: Download) -> Download:
+        """The first of a file and its alternatives that is here. If none is, the file."""
+        here = (one for one in (file, *file.alternatives) if self.unpacked(one) or self.packed(one))
+        return next(here, file)
+
     def has(self, file: Download) -> bool:
+        file = self.chosen(file)
         return bool(self.unpacked(file) or self.packed(file))
 
     def missing(self, files: Iterable[Download]) -> list[Download]:
@@ -129,8 +138,7 @@ class Raw:
         if blocked := [file for file in wanted if file.manual or not self.online]:
             raise self.absent(*blocked)
         sizes = {file: self._size(file) for file in wanted}
-        parts = (download.partial_path(self.root / file.name) for file in wanted)
-        begun = sum(part.stat().st_size for part in parts if part.exists())
+        begun = sum(download.bytes_begun(self.root / file.name) for file in wanted)
         download.check_free_disk(self.root, sum(filter(None, sizes.values())) - begun)
         for file in (file for file, size in sizes.items() if size is not None):
             self._in_turn(file, functools.partial(self._download, file))
@@ -156,7 +164,8 @@ class Raw:
         path, mismatch = self.root / file.name, functools.partial(self._download_mismatch, file)
         size = file.size if file.official and not self.partial else None
         download.download(self.store, url, path, mismatch, size)
-        self._checked.add(path)
+        if file.official:
+            self._checked.add(path)
 
     def _size(self, file: Download) -> int | None:
         """None for an optional file that the server does not have."""
@@ -172,16 +181,10 @@ class Raw:
 
     def _download_mismatch(self, file: Download, path: Path) -> str | None:
         """Without an official checksum, check the format: an error page may have status 200."""
-        if file.checksum and file.official and not self.partial:
-            return self._mismatch(file, path)
-        return wrong_format(path, file.name) or self._mismatch(file, path)
-
-    def _mismatch(self, file: Download, path: Path) -> str | None:
-        found = None if self.partial else download.mismatch(path, file.size, file.checksum)
-        if found and not file.official:
-            log.warning("%s differs from an unofficial record of it: %s.", file.name, found)
-            return None
-        return found
+        if not file.official or self.partial:
+            return wrong_format(path, file.name)
+        found = None if file.checksum else wrong_format(path, file.name)
+        return found or download.mismatch(path, file.size, file.checksum)
 
     def absent(self, *files: Download) -> NotFoundError:
         """The error for missing files, with a line for each."""
@@ -197,16 +200,21 @@ class Raw:
             "choose other --splits"
         )
         word = "neither" if unpacked else "no"
-        return f"{self.root} has {word} {file.name}{unpacked}. {remedy}."
+        others = [one.name for one in file.alternatives]
+        others += [f"{one.provides}/" for one in file.alternatives if one.provides]
+        instead = f" These will do too: {', '.join(others)}." if others else ""
+        return f"{self.root} has {word} {file.name}{unpacked}. {remedy}.{instead}"
 
     def path(self, file: Download) -> Path:
         """The file itself, checked against its published size and checksum."""
         if (path := self.packed(file)) is None:
             raise self.absent(file)
-        if path not in self._checked and (found := self._mismatch(file, path)):
+        is_settled = self.partial or path in self._checked
+        if not is_settled and (found := download.mismatch(path, file.size, file.checksum)):
+            record = "" if file.official else ", as third parties recorded it"
             raise DataError(
-                f"{path} is not the published file: {found}. Delete it to fetch it again, or "
-                "pass --partial if it is an excerpt."
+                f"{path} is not the published file{record}: {found}. Delete it to fetch it again, "
+                "or pass --partial to convert it as it is."
             )
         self._checked.add(path)
         return path

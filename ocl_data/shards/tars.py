@@ -38,7 +38,7 @@ def is_compressed(start: bytes) -> bool:
     return start.startswith(tuple(_UNPACK))
 
 
-class _Forward:
+class ForwardFile:
     """Gives `tarfile` the `seek` and `tell` that it needs, over a stream that cannot seek."""
 
     def __init__(self, stream: IO[bytes], limits: Limits) -> None:
@@ -48,6 +48,9 @@ class _Forward:
 
     def read(self, size: int) -> bytes:
         self._limits.check("member_bytes", size - 512)  # Long names and PAX headers too.
+        return self._take(size)
+
+    def _take(self, size: int) -> bytes:
         data = self._stream.read(size)
         self.position += len(data)
         self.digest.update(data)
@@ -57,11 +60,13 @@ class _Forward:
         return self.position
 
     def seek(self, position: int) -> None:
-        while self.position < position and self.read(min(position - self.position, 512)):
+        while self.position < position and self._take(min(position - self.position, 1 << 20)):
             pass
 
 
-class _StrictHeader(tarfile.TarInfo):
+class StrictHeader(tarfile.TarInfo):
+    """Makes `tarfile` raise where a tar ends without its marker."""
+
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
         try:
@@ -81,7 +86,7 @@ class Walk:
         for magic, unpack in _UNPACK.items():
             if start.startswith(magic):
                 stream = unpack(stream)
-        self.file = _Forward(stream, limits)
+        self.file = ForwardFile(stream, limits)
         self._seen: dict[tuple[str, str], frozenset[str]] = {}  # The member names of each sample.
         self._kinds: dict[frozenset[str], frozenset[str]] = {}  # One copy of each such set.
 
@@ -126,7 +131,7 @@ class Walk:
 
     def _members(self) -> Iterator[tuple[str, str, Entry]]:
         file: Any = self.file
-        with tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader) as tar:
+        with tarfile.TarFile(fileobj=file, tarinfo=StrictHeader) as tar:
             while (info := tar.next()) is not None:
                 tar.members.clear()  # type: ignore[attr-defined]
                 folder, _, base = info.name.removeprefix("./").rpartition("/")

@@ -1,20 +1,41 @@
-"""Downloads that resume and retry. A file is called `*.part` until it has been verified."""
+"""Downloads that resume and retry. A file gets its name only when it has been verified.
 
+Locks need not reach other machines, so a process owns an unfinished file by its name: it renames
+`*.part` to `*.part-<process>` while it writes, and back if it fails.
+"""
+
+import glob
 import hashlib
+import logging
+import re
 import shutil
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ocl_data.errors import DataError, StorageError
 from ocl_data.runtime.progress import progress_bar
-from ocl_data.storage import local, urls
+from ocl_data.storage import local, processes, urls
 from ocl_data.storage.retry import retrying, timeout
 from ocl_data.storage.store import Store
 
+log = logging.getLogger(__name__)
+_PART = re.compile(r"\.part(-[0-9a-f]{16}-\d+-[0-9a-f]{8})?")
+_IDLE_SECONDS = 120  # After this long without a write, another machine's download counts as dead.
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.part")
+
+def _parts(path: Path) -> list[Path]:
+    found = path.parent.glob(f"{glob.escape(path.name)}.part*")
+    return sorted(part for part in found if _PART.fullmatch(part.name.removeprefix(path.name)))
+
+
+def bytes_begun(path: Path) -> int:
+    """How much earlier tries have fetched of `path`."""
+    with suppress(FileNotFoundError):
+        return max((part.stat().st_size for part in _parts(path)), default=0)
+    return 0
 
 
 def check_free_disk(folder: Path, needed: int) -> None:
@@ -79,7 +100,8 @@ def download(
     published_size: int | None = None,
 ) -> None:
     """Fetch `url` to `path`, resuming an earlier try. `problem` says what is wrong with a file."""
-    partial, stamp_path = partial_path(path), path.with_name(f"{path.name}.stamp")
+    own = path.with_name(f"{path.name}.part-{processes.own_name()}-{uuid.uuid4().hex[:8]}")
+    stamp_path = path.with_name(f"{path.name}.stamp")
     path.parent.mkdir(parents=True, exist_ok=True)
     with local.locked(path.parent):
         if path.exists():  # Another conversion fetched it while we waited.
@@ -91,24 +113,72 @@ def download(
                 f"{urls.redact(url)} is not the published file: it has {size:,} bytes instead of "
                 f"{published_size:,}. For an excerpt, pass --partial."
             )
-        start = partial.stat().st_size if partial.exists() else 0
-        changed_on_server = stamp_path.exists() and stamp_path.read_text() != f"{size} {stamp}"
-        if changed_on_server or (size is not None and start > size):
-            start = 0
-        with (
-            partial.open("ab" if start else "wb") as file,
-            progress_bar(f"Downloading {path.name}", size, in_bytes=True) as advance,
-        ):
-            stamp_path.write_text(f"{size} {stamp}")
-            advance(start)
-            for data in store.chunks(url, start) if start != size else ():
-                file.write(data)
-                advance(len(data))
-        stamp_path.unlink()
-        if found := mismatch(partial, size, None) or problem(partial):
-            partial.unlink()
-            raise DataError(
-                f"{urls.redact(url)} is not the published file: {found}. It was discarded. Run "
-                "again or try another --mirror; for an excerpt, pass --partial."
-            )
-        partial.rename(path)
+        if not _take_over(path, own):
+            return
+        try:
+            _fetch_rest(store, url, own, size, stamp_path, f"{size} {stamp}")
+            if found := mismatch(own, size, None) or problem(own):
+                own.unlink()
+                stamp_path.unlink(missing_ok=True)
+                raise DataError(
+                    f"{urls.redact(url)} is not the published file: {found}. It was discarded. Run "
+                    "again or try another --mirror; for an excerpt, pass --partial."
+                )
+            if path.exists():  # Another machine was first, and may be reading its copy.
+                own.unlink()
+            else:
+                own.rename(path)
+            stamp_path.unlink(missing_ok=True)
+        except FileNotFoundError as error:
+            if error.filename != str(own):
+                raise
+            if not path.exists():
+                raise StorageError(
+                    f"Another machine has taken over the download of {path}. Run again."
+                ) from None
+        finally:
+            with suppress(FileNotFoundError):
+                own.rename(path.with_name(f"{path.name}.part"))
+
+
+def _take_over(path: Path, own: Path) -> bool:
+    """Rename what an earlier try left to `own`. False if another process finishes the file."""
+    announced = False
+    while parts := _parts(path):
+        for part in parts:
+            owner = part.name.removeprefix(f"{path.name}.part").removeprefix("-")
+            with suppress(FileNotFoundError):
+                is_idle = time.time() - part.stat().st_mtime > _IDLE_SECONDS
+                if not path.exists() and (not owner or is_idle or processes.has_ended(owner)):
+                    part.rename(own)
+                    own.touch()
+                    return True
+        if path.exists():
+            return False
+        if not announced:
+            log.info("Waiting for another machine's download of %s", path.name)
+            announced = True
+        time.sleep(0.2)
+    return not path.exists()
+
+
+def _fetch_rest(
+    store: Store, url: str, part: Path, size: int | None, stamp_path: Path, stamp: str
+) -> None:
+    start = part.stat().st_size if part.exists() else 0
+    changed_on_server = False
+    with suppress(FileNotFoundError):
+        changed_on_server = stamp_path.read_text() != stamp
+    if changed_on_server or (size is not None and start > size):
+        part.unlink(missing_ok=True)  # Not truncated: an owner that only stalled may write again.
+        start = 0
+    with (
+        part.open("r+b" if start else "wb") as file,
+        progress_bar(f"Downloading {stamp_path.stem}", size, in_bytes=True) as advance,
+    ):
+        stamp_path.write_text(stamp)
+        file.seek(start)  # Not appended, so that such an owner writes the same bytes to one place.
+        advance(start)
+        for data in store.chunks(url, start) if start != size else ():
+            file.write(data)
+            advance(len(data))
