@@ -6,7 +6,6 @@ be partial. An entry that is in use is never evicted: if there is no room, a fil
 
 import logging
 import os
-import uuid
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +27,9 @@ class File(NamedTuple):
     url: str
     size: int
     checksum: str  # XXH3-128, in hexadecimal.
+
+    def __repr__(self) -> str:
+        return f"File({urls.redact(self.url)!r}, {self.size}, {self.checksum!r})"
 
     def changed(self, how: str) -> DataError:
         return DataError(
@@ -88,6 +90,8 @@ class Cache:
                 return self._fetch(file, path, verify) if descriptor is None else descriptor
         except OclDataError:
             raise
+        except FileNotFoundError:
+            return None  # Another machine took a stalled download for dead, and deleted it.
         except OSError as error:
             self._failed = True
             log.warning(
@@ -99,7 +103,7 @@ class Cache:
 
     def _fetch(self, file: File, path: Path, verify: bool) -> int | None:
         space = self._space
-        partial = space.shards / f"{file.checksum}.{uuid.uuid4().hex}"
+        partial = space.partial_path(file.checksum)
         # A command that only opens a split may not know the size that jobs give the cache.
         shrink = path.parent == space.shards
         try:

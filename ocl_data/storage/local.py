@@ -1,4 +1,4 @@
-"""Atomic writes and locks on a local disk."""
+"""Atomic writes, locks and private files on a local disk."""
 
 import errno
 import fcntl
@@ -52,13 +52,40 @@ def in_folder(path: Path, create: Callable[[], object]) -> None:
     create()
 
 
+def _cache_is_shared() -> bool:
+    return os.environ.get("OCL_DATA_CACHE_SHARED", "").lower() in ("1", "true", "yes")
+
+
+def cache_file_mode() -> int:
+    """For a new file in a cache, which may hold a copy of what only its owner may read."""
+    return 0o666 if _cache_is_shared() else 0o600
+
+
+def private_folder(root: Path, *names: str) -> Path:
+    """Make `root/names...` in a cache, for its owner alone unless OCL_DATA_CACHE_SHARED is set.
+
+    A `root` that exists is the user's, and keeps its mode. The folders below it are ours.
+    """
+    mode = 0o777 if _cache_is_shared() else 0o700
+    root.mkdir(mode, parents=True, exist_ok=True)
+    for name in names:
+        (root := root / name).mkdir(mode, exist_ok=True)
+        if mode == 0o700 and root.stat().st_mode & 0o077:
+            with suppress(OSError):  # Another user's, or the filesystem has no modes.
+                root.chmod(mode)
+    return root
+
+
 @contextmanager
-def atomic(path: str | Path) -> Iterator[Path]:
-    """Give an empty temporary file, which becomes `path` in one step if the block succeeds."""
+def atomic(path: str | Path, *, private: bool = False) -> Iterator[Path]:
+    """Give an empty temporary file, which becomes `path` in one step if the block succeeds.
+
+    `private` is for files in a cache.
+    """
     target = Path(path)
     temporary = target.with_name(TEMPORARY + uuid.uuid4().hex)
     try:
-        in_folder(temporary, temporary.touch)
+        in_folder(temporary, lambda: temporary.touch(cache_file_mode() if private else 0o666))
         yield temporary
         with temporary.open("rb") as file:
             os.fsync(file.fileno())
@@ -101,11 +128,11 @@ def locked(path: str | Path, *, wait: bool | float = True) -> Iterator[bool]:
     """Lock a folder or a lock file. Gives False if it is still taken after `wait` seconds.
 
     `wait=True` has no limit. The lock ends with its process, so a kill leaves none behind. Some
-    cluster filesystems have no locks; there the block runs unlocked, and callers rely on atomic
-    renames alone.
+    cluster filesystems have no locks, and NFS and Lustre do not share a folder's between machines.
+    So a lock may only save work: what keeps data safe is a rename.
     """
     flags = os.O_RDONLY if os.path.isdir(path) else os.O_RDWR | os.O_CREAT
-    descriptor = os.open(path, flags, 0o666)
+    descriptor = os.open(path, flags, cache_file_mode())
     _held.add(descriptor)
     try:
         yield flock(descriptor, wait)

@@ -2,6 +2,8 @@
 
 An entry is in use while a process has it open or mapped, which a shared lock on it shows, and
 while a locked file in `claims` lists it. Locks end with their process, so a kill leaves none.
+Where locks do not work, the size may overshoot and an entry may be fetched twice, but no entry is
+ever wrong: each download has a file of its own, and is checked before it gets its name.
 """
 
 import fcntl
@@ -9,6 +11,7 @@ import functools
 import math
 import os
 import time
+import uuid
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -16,9 +19,10 @@ from pathlib import Path
 
 import xxhash
 
-from ocl_data.storage import local
+from ocl_data.storage import local, processes
 
 _RECOUNT_SECONDS = 60  # Users and older versions change the folder without keeping the count.
+_IDLE_SECONDS = 600  # After this long without a write, another machine's download counts as dead.
 _LOOKS_PER_REQUEST = 16  # The entries that may be listed for each request for room, on average.
 
 
@@ -66,9 +70,17 @@ class Space:
     @contextmanager
     def fetching(self, name: str) -> Iterator[None]:
         """Be the only one who fetches an entry."""
-        self._locks.mkdir(parents=True, exist_ok=True)
+        self._make(self._locks)
         with local.locked(self._lock(name)):
             yield
+
+    def _make(self, folder: Path) -> None:
+        root = self.shards.parent
+        local.private_folder(root, *folder.relative_to(root).parts)
+
+    def partial_path(self, name: str) -> Path:
+        """Where this process may download an entry."""
+        return self.shards / f"{name}.{processes.own_name()}-{uuid.uuid4().hex[:8]}"
 
     def _lock(self, name: str) -> Path:
         return self._locks / name[:3]  # At most 4,096: they are never deleted.
@@ -78,10 +90,10 @@ class Space:
         text = "\n".join(sorted(names)).encode()
         path = self._claims / xxhash.xxh3_128_hexdigest(text)
         for folder in self._locks, self._claims:
-            folder.mkdir(parents=True, exist_ok=True)
+            self._make(folder)
         with local.locked(self._locks / "space"):
             if not path.exists():
-                with local.atomic(path) as temporary:
+                with local.atomic(path, private=True) as temporary:
                     temporary.write_bytes(text)
             return Claim(path)
 
@@ -94,21 +106,21 @@ class Space:
             self._credit += _LOOKS_PER_REQUEST
             used = self._read_count()
             if used is None or time.monotonic() - self._listed > _RECOUNT_SECONDS:
-                used = self._recount(partial)
+                used = self._recount()
             most = (limit if shrink else max(limit, used)) - size
             if used > most:
                 ended = self._read_claims()
                 used = self._evict(used, most)
                 if used > most and (ended or self._credit >= 0):
-                    used = self._evict(self._recount(partial), most)
+                    used = self._evict(self._recount(), most)
             self._write_count(used + size if used <= most else used)
             if used <= most:
-                with partial.open("wb") as file:
-                    file.truncate(size)
+                partial.touch(local.cache_file_mode())
+                os.truncate(partial, size)
             return used <= most
 
     def publish(self, partial: Path, path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
+        self._make(path.parent)
         with local.locked(self._locks / "space"):  # Or a recount could miss it.
             partial.replace(path)
 
@@ -134,7 +146,7 @@ class Space:
         """Find the claims that are still held. True if one has ended since the last look."""
         known, self._claimed = self._claimed, {}
         for path in _listing(self._claims):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):
                 if not _remove_unless_held(path):
                     names = known.get(path.name) or frozenset(path.read_text().split())
                     self._claimed[path.name] = names
@@ -149,14 +161,14 @@ class Space:
                     used -= size if _remove_unless_held(path) else 0
         return used
 
-    def _recount(self, own: Path) -> int:
+    def _recount(self) -> int:
         self._read_claims()
         copies = [path for path in _listing(self.indexes) if path.suffix == ".npz"]
         used, entries = 0, []
         for path in *_listing(self.shards), *copies:
             is_partial = path.suffix not in ("", ".npz")
             with suppress(FileNotFoundError):
-                if path.is_dir() or (is_partial and self._clear_abandoned(path, own)):
+                if path.is_dir() or (is_partial and self._clear_abandoned(path)):
                     continue
                 found = path.stat()
                 used += found.st_size
@@ -166,13 +178,12 @@ class Space:
         self._listed, self._credit = time.monotonic(), -len(entries)
         return used
 
-    def _clear_abandoned(self, partial: Path, own: Path) -> bool:
-        """Delete a partial file if no other process holds its lock: its writer was killed."""
-        with local.locked(self._lock(partial.name), wait=False) as free:
-            if free or self._lock(partial.name) == self._lock(own.name):
-                partial.unlink()
-                return True
-        return False
+    def _clear_abandoned(self, partial: Path) -> bool:
+        """Delete a partial file whose writer was killed."""
+        is_idle = time.time() - partial.stat().st_mtime > _IDLE_SECONDS
+        if is_abandoned := is_idle or processes.has_ended(partial.suffix[1:]):
+            partial.unlink()
+        return is_abandoned
 
 
 @functools.lru_cache(maxsize=16)

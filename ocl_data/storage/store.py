@@ -185,7 +185,8 @@ class Store:
     def publishing(self, url: str) -> Iterator[Path]:
         """Give a local path to write. The file appears at `url` whole or not at all."""
         if urls.is_local(url):
-            with local.atomic(url) as path:
+            in_cache = url.startswith(f"{self.cache_dir}/indexes/")
+            with local.atomic(url, private=in_cache) as path:
                 yield path
             return
         if "::" in url.partition("://")[0]:
