@@ -42,6 +42,14 @@ def declared_size(data: Data) -> int:
     return at
 
 
+def gif_pixels(data: Data) -> int:
+    """The pixels of a frame, as a GIF file declares them. 0 for any other file."""
+    head = bytes(data[:10])
+    if head[:4] != b"GIF8":
+        return 0
+    return int.from_bytes(head[6:8], "little") * int.from_bytes(head[8:10], "little")
+
+
 def from_transport_stream(data: Bytes, stride: int) -> bytes:
     """The video packet whose first transport packet begins `data`, without others' among them."""
     parts: list[Bytes] = []

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import av
@@ -14,13 +14,24 @@ from av.video.reformatter import VideoReformatter
 from ocl_data.errors import DataError
 from ocl_data.storage.on_disk import Data, as_stream
 from ocl_data.types import Array
-from ocl_data.video.containers import declared_size
+from ocl_data.video.containers import declared_size, gif_pixels
 
 # Otherwise a decoder keeps columns that the stream crops on the left, to keep its rows aligned.
 EXACT_CROP = {"flags": "+unaligned"}
+# Tags need not be UTF-8. PyAV 19 allows for that, and no longer takes the argument.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
+SizeCheck = Callable[
+    [int], None
+]  # Is given the pixels of a frame, and raises if they are too many.
 
 
-class Turn(NamedTuple):
+def any_size(pixels: int) -> None:
+    pass
+
+
+class Upright(NamedTuple):
     """What makes stored pixels upright: a transposition, and then two flips."""
 
     transpose: bool = False
@@ -35,14 +46,14 @@ class Turn(NamedTuple):
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 
 
-def turn_of(frame: Any) -> Turn:
+def turn_of(frame: Any) -> Upright:
     """From the display matrix, with which a phone says how it was held."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return Turn()
+        return Upright()
     a, b, _, c, d, *_ = struct.unpack("=9i", bytes(matrix))
     if abs(b) > abs(a):
-        return Turn(True, b < 0, c < 0)
-    return Turn(False, d < 0, a < 0)
+        return Upright(True, b < 0, c < 0)
+    return Upright(False, d < 0, a < 0)
 
 
 class _Converter(threading.local):
@@ -55,7 +66,7 @@ class _Converter(threading.local):
 _converter = _Converter()
 
 
-def to_rgb(frame: Any, turn: Turn, height: int | None = None, width: int | None = None) -> Array:
+def to_rgb(frame: Any, turn: Upright, height: int | None = None, width: int | None = None) -> Array:
     """Upright uint8 H,W,3, scaled if a size is given. It need not be contiguous."""
     rows, columns = (width, height) if turn.transpose else (height, width)
     made = _converter.reformatter.reformat(frame, columns, rows, "rgb24", threads=1)
@@ -72,19 +83,21 @@ def failures() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(data: Data, threads: int = 1) -> Iterator[Any]:
-    """The file's first video stream."""
+def opened(data: Data, threads: int = 1, check: SizeCheck = any_size) -> Iterator[Any]:
+    """The file's first video stream, if the size that it declares passes `check`."""
     if not len(data):
         raise DataError("it is empty")
     if (size := declared_size(data)) > len(data):
         raise DataError(f"it is cut: it has {len(data):,} of at least {size:,} bytes")
+    check(gif_pixels(data))  # Opening a file decodes its first frame.
     local = {"protocol_whitelist": "none"}  # A playlist must not lead to other files or hosts.
     file = as_stream(data)
-    with failures(), av.open(file, "r", container_options=local, metadata_errors="ignore") as found:
+    with failures(), av.open(file, "r", container_options=local, **_ANY_TAGS) as found:
         cover = av.stream.Disposition.attached_pic
         streams = [stream for stream in found.streams.video if not stream.disposition & cover]
         if not streams or streams[0].codec_context is None:
             raise DataError("it holds no video that FFmpeg can decode")
+        check(streams[0].codec_context.width * streams[0].codec_context.height)
         streams[0].codec_context.thread_count = threads
         # A capture may begin or end inside a frame.
         strict = {} if is_transport_stream(streams[0]) else {"err_detect": "explode"}
@@ -119,7 +132,8 @@ def _decoded(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
             begun, packet.pts = begun or packet.is_keyframe, number
         try:
             for frame in decoder.decode(packet):
-                patched += [frame.pts] * frame.is_corrupt
+                if frame.is_corrupt:
+                    patched.append(frame.pts)
                 yield frame
         except av.InvalidDataError as error:
             if begun:
@@ -147,9 +161,9 @@ def frames_of(stream: Any, packets: Iterable[Any] | None = None) -> Iterator[Any
         raise DataError("it has no frame that can be decoded")
 
 
-def pixels_of(data: Data) -> Iterator[Array]:
+def pixels_of(data: Data, check: SizeCheck = any_size) -> Iterator[Array]:
     """All frames, upright, one at a time."""
-    with opened(data) as stream:
+    with opened(data, check=check) as stream:
         turn = None
         for frame in frames_of(stream):
             turn = turn or turn_of(frame)

@@ -50,21 +50,24 @@ def scaled_size(height: int, width: int, short_side: int) -> tuple[int, int]:
     return rows, columns
 
 
-def resized(pixels: Array, short_side: int) -> Array:
-    """A frame H,W,3 as uint8, with antialiasing. It may also be grey, or have 16 bits."""
+def resized(pixels: Array, short_side: int, shown: tuple[int, int] | None = None) -> Array:
+    """A frame H,W,3 as uint8, with antialiasing. It may also be grey, or have 16 bits.
+
+    `shown` is its height and width in square pixels, if its own are not square.
+    """
     if pixels.dtype.name not in ("uint8", "uint16") or pixels.shape[2:] not in ((1,), (3,)):
         raise DataError(
             f"its frames are {pixels.dtype} {list(pixels.shape)}, and must be uint8 H,W,3"
         )
     pixels = (pixels >> 8).astype(np.uint8) if pixels.itemsize > 1 else pixels
     pixels = pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
-    height, width = scaled_size(pixels.shape[0], pixels.shape[1], short_side)
+    height, width = scaled_size(*(shown or (pixels.shape[0], pixels.shape[1])), short_side)
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
 
 
-def resized_ids(ids: Array, short_side: int) -> Array:
+def resized_ids(ids: Array, short_side: int, shown: tuple[int, int] | None = None) -> Array:
     """A mask H,W,... at the size of `resized`. Each pixel takes the id under its centre."""
-    for axis, size in enumerate(scaled_size(ids.shape[0], ids.shape[1], short_side)):
+    for axis, size in enumerate(scaled_size(*(shown or (ids.shape[0], ids.shape[1])), short_side)):
         ids = ids.take((2 * np.arange(size) + 1) * ids.shape[axis] // (2 * size), axis)
     return ids
 
@@ -80,7 +83,7 @@ class _Quality:
 
     def add(self, packet: Any) -> None:
         for frame in self._decoder.decode(packet):
-            error = decoding.to_rgb(frame, decoding.Turn()).astype(np.int32)
+            error = decoding.to_rgb(frame, decoding.Upright()).astype(np.int32)
             error -= self.waiting.popleft()
             self._squares += int(np.square(error).sum(dtype=np.int64))
             self._values += error.size
@@ -94,8 +97,8 @@ class _Quality:
 
 def _add_stream(container: Any, height: int, width: int, rate: Fraction) -> Any:
     stream = container.add_stream("libx264", rate, options=dict(_X264))
-    stream.height, stream.width, stream.pix_fmt, stream.time_base = height, width, "yuv420p", _TICK
-    encoder = stream.codec_context
+    encoder, stream.time_base = stream.codec_context, _TICK
+    encoder.height, encoder.width, encoder.pix_fmt = height, width, "yuv420p"
     encoder.time_base, encoder.thread_count, encoder.color_range = _TICK, 1, _LIMITED_RANGE
     encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT709
     container.start_encoding()

@@ -20,7 +20,7 @@ from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array
 from ocl_data.video import decoding
 from ocl_data.video.containers import TS_STRIDES, from_transport_stream
-from ocl_data.video.table import FRAME, Header, Table
+from ocl_data.video.table import FRAME, DecoderSetup, Table
 
 _COLOURS = ("color_range", "colorspace", "color_primaries", "color_trc")
 _BLOCK_HEADER = 32  # Bytes between the position that a demuxer reports and the packet, at most.
@@ -40,7 +40,7 @@ def _digest(frame: Any) -> int:
     )
     components = frame.format.components
     if not (frame.format.is_planar and len(components) == len(frame.planes)):
-        digest.update(np.ascontiguousarray(decoding.to_rgb(frame, decoding.Turn())).data)
+        digest.update(np.ascontiguousarray(decoding.to_rgb(frame, decoding.Upright())).data)
         return digest.intdigest()
     for plane, component in zip(frame.planes, components, strict=True):
         rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
@@ -66,10 +66,8 @@ class _Pass:
             found = bytes(self.data[at : at + _BLOCK_HEADER + len(content)]).find(content)
             return (at + found, len(content)) if found >= 0 else (-1, 0)
         for stride in [self.stride] if self.stride else TS_STRIDES:
-            start, size = (
-                at + (stride - 188) * (self.data[at : at + 1] != b"G"),
-                len(content) * 9 // 8,
-            )
+            start = at if self.data[at : at + 1] == b"G" else at + stride - 188
+            size = len(content) * 9 // 8
             while size < 2 * (len(content) + _TS_GAP):
                 piece = self.data[start : start + size + 2 * stride]
                 if from_transport_stream(piece, stride) == content:
@@ -87,22 +85,25 @@ class _Pass:
             self.sizes.append(size)
             stamp = packet.dts if packet.pts is None else packet.pts
             self.times.append(math.nan if stamp is None else float(stamp * stream.time_base))
-            self.keyframes += [number] * packet.is_keyframe
+            if packet.is_keyframe:
+                self.keyframes.append(number)
             yield packet
 
-    def run(self) -> Header:
-        with decoding.opened(self.data) as stream:
+    def run(self, check: decoding.SizeCheck) -> DecoderSetup:
+        with decoding.opened(self.data, check=check) as stream:
             decoder, first = stream.codec_context, None
             settings = {
                 name: getattr(decoder, name) for name in (*_COLOURS, "bits_per_coded_sample")
             }
             extradata, pixel_format = decoder.extradata or b"", decoder.pix_fmt
             for frame in decoding.frames_of(stream, self._numbered(stream)):
-                first = first or frame
+                if first is None:  # A container may declare another size than its frames have.
+                    check(frame.width * frame.height)
+                    first = frame
                 self.packets.append(-1 if frame.pts is None else frame.pts)
                 self.digests.append(_digest(frame))
             assert first is not None
-            self.first_pixels = decoding.to_rgb(first, decoding.Turn()).copy()
+            self.first_pixels = decoding.to_rgb(first, decoding.Upright()).copy()
             self.rate = float(stream.average_rate or stream.guessed_rate or 25)
             self.is_stamped_in_order = stream.container.format.name == "avi"
             settings["reorder_depth"] = decoder.reorder_depth
@@ -110,7 +111,9 @@ class _Pass:
                 if (tag := decoder.codec_tag).isalnum():  # It tells of an encoder's known bugs.
                     settings["codec_tag"] = tag
             shown = first.width, first.height, decoding.turn_of(first)
-            return Header(decoder.name, *shown, extradata, pixel_format, settings, {}, self.stride)
+            return DecoderSetup(
+                decoder.name, *shown, extradata, pixel_format, settings, {}, self.stride
+            )
 
     def read(self, number: int) -> Any:
         return self.data[self.offsets[number] : self.offsets[number] + self.sizes[number]]
@@ -124,7 +127,7 @@ class _Pass:
         return np.concatenate([[0], np.cumsum(np.where(gaps > 0, gaps, usual))])
 
 
-def _with_colours(header: Header, found: _Pass) -> Header | None:
+def _with_colours(header: DecoderSetup, found: _Pass) -> DecoderSetup | None:
     """Some containers say where chroma samples lie, which PyAV does not pass on. So try each."""
     for location in _CHROMA_LOCATIONS:
         tried = replace(
@@ -134,12 +137,12 @@ def _with_colours(header: Header, found: _Pass) -> Header | None:
         first = next((frame for frame in frames if frame.pts == found.packets[0]), None)
         if first is None:
             break
-        if np.array_equal(decoding.to_rgb(first, decoding.Turn()), found.first_pixels):
+        if np.array_equal(decoding.to_rgb(first, decoding.Upright()), found.first_pixels):
             return tried
     return None
 
 
-def _add_starts(frames: Array, header: Header, found: _Pass) -> bool:
+def _add_starts(frames: Array, header: DecoderSetup, found: _Pass) -> bool:
     """Give each frame the nearest keyframe from which it decodes right. False if some has none."""
     starts = np.unique([0, *found.keyframes])
     nearest = starts.searchsorted(frames["packet"], "right") - 1
@@ -162,14 +165,14 @@ def _add_starts(frames: Array, header: Header, found: _Pass) -> bool:
 
 def damaged(problem: str) -> Indexed:
     """The table of a file that cannot be decoded: no frames, and one empty packet."""
-    header = Header("", 0, 0, decoding.Turn(), problem=problem)
+    header = DecoderSetup("", 0, 0, decoding.Upright(), problem=problem)
     return Indexed(Table(header, np.zeros(0, FRAME)), [(0, 0)])
 
 
-def index_video(data: Data) -> Indexed:
+def index_video(data: Data, check: decoding.SizeCheck = decoding.any_size) -> Indexed:
     """Raises a DataError if the file is damaged. If no table holds, the file is its one packet."""
     found = _Pass(data)
-    header, frames = found.run(), np.zeros(len(found.packets), FRAME)
+    header, frames = found.run(check), np.zeros(len(found.packets), FRAME)
     frames["time"], ordered = found.frame_times(), np.unique(found.packets)
     if found.offsets[-1] >= 0 and ordered[0] >= 0 and len(ordered) == len(frames):
         frames["packet"] = found.packets
@@ -182,5 +185,5 @@ def index_video(data: Data) -> Indexed:
                     Table(tried, frames), list(zip(found.offsets, found.sizes, strict=True))
                 )
     frames["first"], frames["packet"], frames["last"] = 0, np.arange(len(frames)), 0
-    whole = Header("", header.width, header.height, header.turn)
+    whole = DecoderSetup("", header.width, header.height, header.turn)
     return Indexed(Table(whole, frames), [(0, len(data))])

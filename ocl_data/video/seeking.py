@@ -37,7 +37,7 @@ def _from_keyframe(
     decoded = itertools.chain.from_iterable(map(stream.decode, [*packets[start:], None]))
     shown = (frame for frame in decoded if frame.pts is None or frame.pts >= packets[start].pts)
     expected = range(bisect.bisect_left(times, packets[start].pts), numbers[-1] + 1)
-    first_size = stream.width, stream.height
+    first_size = stream.codec_context.width, stream.codec_context.height
     for number, frame in zip(expected, shown, strict=False):
         resized = (frame.width, frame.height) != first_size
         if frame.pts != times[number] or frame.is_corrupt or resized:
@@ -51,7 +51,10 @@ def chosen_frames(data: Data, choose: Callable[[int], range], threads: int, **si
     """The frames that `choose` names, given their number, as T,H,W,3."""
     with decoding.opened(data, threads) as stream:
         container = stream.container.format.name
-        is_timed = container.startswith(_CONTAINERS) and stream.codec.canonical_name in _CODECS
+        is_timed = (
+            container.startswith(_CONTAINERS)
+            and stream.codec_context.codec.canonical_name in _CODECS
+        )
         packets = list(decoding.packets_of(stream))
         times = _times(packets) if is_timed else None
         length = len(times) if times else sum(1 for _ in decoding.frames_of(stream, packets))

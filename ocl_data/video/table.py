@@ -19,13 +19,13 @@ FRAME = np.dtype([("first", "<u4"), ("packet", "<u4"), ("last", "<u4"), ("time",
 _CAN_SKIP = ("h264", "mpeg1video", "mpeg2video")
 
 
-class Header(msgspec.Struct, frozen=True):
+class DecoderSetup(msgspec.Struct, frozen=True):
     """All that a decoder needs to know, beside the packets."""
 
     codec: str  # Empty if the file is decoded from its start. `packet` then counts its frames.
     width: int
     height: int
-    turn: decoding.Turn
+    turn: decoding.Upright
     extradata: bytes = b""
     pixel_format: str | None = None
     settings: dict[str, int | str] = {}  # Attributes of the decoder.
@@ -69,13 +69,13 @@ class Header(msgspec.Struct, frozen=True):
         yield from decoder.decode(None)
 
 
-_parse_header = functools.lru_cache(maxsize=256)(msgspec.msgpack.Decoder(Header).decode)
+_parse_header = functools.lru_cache(maxsize=256)(msgspec.msgpack.Decoder(DecoderSetup).decode)
 
 
 class Table(NamedTuple):
     """A row of `frames` for each frame of the video, in the order in which they are shown."""
 
-    header: Header
+    header: DecoderSetup
     frames: Array
 
     @classmethod

@@ -66,8 +66,8 @@ def encode(
     file = io.BytesIO()
     with av.open(file, "w", CONTAINERS[extension][0], options=options) as made:
         stream = made.add_stream(codec, 25, options=own.get(codec, {}))
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, stream.codec_context.thread_count = pix_fmt or usual, 1
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt, stream.codec_context.thread_count = pix_fmt or usual, 1
         for name, value in colours.items():
             setattr(stream.codec_context, name, value)
         audio = (
