@@ -8,13 +8,15 @@ way that leaves the earlier one unable to do harm:
 - A writer holds the turn while its `claim` file exists. It writes that file, and then deletes the
   claims of all others.
 - To write a shared name, it stages the file beside its claim, checks the claim, and moves the file.
-  The next writer deletes staged files, so a late move fails.
+  The next writer deletes staged files, so a late move fails. A column's folder may be on another
+  disk, so its files are staged there.
 - To delete files, it lists them in a `deleting` file beside its claim, and checks the claim. A late
   delete cannot be stopped, so later writers name none of those files in a manifest.
 
 This needs only that a file appears whole, and that a listing shows what has been written.
 """
 
+import glob
 import json
 import os
 import random
@@ -36,6 +38,7 @@ from ocl_data.storage.retry import timeout
 T = TypeVar("T")
 TURNS = f"{manifest.UNFINISHED}/turns"
 _CLAIM, _DELETING = "claim", "deleting"
+_STAGED = ".staged-"
 _PATIENCE = 2.0  # Seconds that another writer gets to finish: enough for a commit.
 _SLOWEST_COPY = 10e6  # Bytes a second, inside an object store.
 _DELETED_AT_ONCE = 64
@@ -74,6 +77,8 @@ class Claim:
     @contextmanager
     def _staging(self, url: str) -> Iterator[str]:
         staged = self.url(uuid.uuid4().hex)
+        if urls.is_local(url) and url.startswith(urls.join(self.folder, "columns") + "/"):
+            staged = urls.join(urls.parent(url), _STAGED + urls.name(staged))
         try:
             yield staged
             self.check()
@@ -174,6 +179,13 @@ class Turn:
         found = self.store.sizes(urls.join(self.folder, TURNS)).items()
         return {f"{TURNS}/{p}": size for p, size in found if not p.startswith(self.claim.owner)}
 
+    def _staged_in_columns(self) -> dict[str, int]:
+        """Unlike a listing of the split, this looks into folders that are symbolic links."""
+        if not urls.is_local(self.folder):
+            return {}
+        pattern = f"columns/*/{_STAGED}{'[0-9a-f]' * 32}"
+        return dict.fromkeys(glob.glob(pattern, root_dir=self.folder), 0)
+
     def _let_others_finish(self) -> None:
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline and any(
@@ -185,7 +197,7 @@ class Turn:
         self.store.remove(self.folder, [p for p in self._others() if urls.name(p) == _CLAIM])
         start = time.monotonic()
         while True:
-            others = self._others()
+            others = self._others() | self._staged_in_columns()
             self.claim.check()  # Or the files might be those of a later writer.
             lists = [p for p in others if urls.name(p) == _DELETING and not is_abandoned(p)]
             staged = [p for p in others if p not in lists and urls.name(p) != _CLAIM]
