@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ocl_data.columns.writing import drop_column as drop_column
     from ocl_data.config import from_config as from_config
     from ocl_data.config import register_resolvers as register_resolvers
-    from ocl_data.convert.runner import write_shards as write_shards
+    from ocl_data.convert.samples import write_shards as write_shards
     from ocl_data.inspect.pages import show as show
     from ocl_data.shards.view import open_shards as open_shards
 
@@ -33,7 +33,7 @@ _DEFINED_IN = {
     "register_resolvers": "config",
     "show": "inspect.pages",
     "update": "columns.update",
-    "write_shards": "convert.runner",
+    "write_shards": "convert.samples",
 }
 __all__ = sorted([*_DEFINED_IN, "datasets", "errors", "metrics", "preprocessing", "transforms"])
 

@@ -9,29 +9,53 @@ import click
 from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import LIMIT, example, main
-from ocl_data.columns.published import add_columns
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import Conversion, prepare
 from ocl_data.convert.executors import Executor, available_cores
 from ocl_data.errors import StorageError
 from ocl_data.storage.urls import redact
+from ocl_data.types import KINDS, Kind
 
 WORKERS = click.option(
     "--workers", type=click.IntRange(0), help="Processes. Default: one per core."
 )
 SCHEDULER = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster instead.")
+
+
+def _kinds(
+    ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    kinds: dict[str, str] = {}
+    for text in given:
+        name, equals, kind = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise click.BadParameter(f"{text!r} is not NAME=KIND, as in seg=ids.")
+        if kinds.setdefault(name, kind := str(Kind.parse(kind))) != kind:
+            raise click.BadParameter(f"{name!r} is given as {kinds[name]} and as {kind}.")
+    return kinds
+
+
+KIND = click.option(
+    "--kind",
+    "kinds",
+    metavar="NAME=KIND",
+    multiple=True,
+    callback=_kinds,
+    help=f"What a field holds, as in seg=ids:void=255. Kinds: {', '.join(KINDS)}.",
+)
 _COMMON_OPTIONS = (
     click.option("--raw", metavar="DIR", help="Archives or unpacked files. Default: data/NAME."),
     click.option("--out", metavar="URL", help="Default: $DATASET_PREFIX, else outputs."),
     click.option("--splits", metavar="A,B", help="Convert only these."),
     WORKERS,
     SCHEDULER,
+    KIND,
     LIMIT,
     click.option("--mirror", metavar="URL", help="Replaces scheme and host of the official URLs."),
     click.option("--no-download", is_flag=True, help="Use only what is in the raw folder."),
     click.option("--partial", is_flag=True, help="An excerpt: skip official checksums and counts."),
     click.option("--samples-per-shard", type=click.IntRange(1), help="Default: suits the dataset."),
-    click.option("--overwrite", is_flag=True, help="Also replace foreign or changed splits."),
+    click.option("--overwrite", is_flag=True, help="Replace whatever is in a split's folder."),
     click.option("--dry-run", is_flag=True, help="Say what would be read, fetched and written."),
 )
 _PICTURE_OPTIONS = {
@@ -43,7 +67,10 @@ _PICTURE_OPTIONS = {
     "mask_values": click.option(
         "--mask-values",
         metavar="HOW",
-        help="ids, binary (all but 0 is 1), threshold (from 128 up), or the colour of each id.",
+        multiple=True,
+        callback=lambda ctx, parameter, given: ";".join(given) or None,
+        help="ids, binary (all but 0 is 1), threshold (from 128 up), or the colour of each id. "
+        "FIELD=HOW for one field.",
     ),
 }
 
@@ -51,7 +78,7 @@ _PICTURE_OPTIONS = {
 def _run(
     name: str, /, *, workers: int | None, scheduler: str | None, dry_run: bool, **given: Any
 ) -> None:
-    where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial")}
+    where = {key: given.pop(key) for key in ("raw", "out", "splits", "mirror", "partial", "kinds")}
     how = {key: given.pop(key) for key in ("samples_per_shard", "overwrite")}
     where["download"] = not given.pop("no_download")
     where["choices"] = {k: v for k in _PICTURE_OPTIONS if (v := given.pop(k, None)) is not None}
@@ -73,7 +100,7 @@ def _run(
     if unconverted:
         parts = [f"Not converted: {', '.join(s)}.\n{why}" for why, s in unconverted.items()]
         rest = "The other splits are converted and are kept when you run the command again."
-        raise StorageError("\n\n".join(parts + [rest] * any_converted))
+        raise StorageError("\n\n".join([*parts, rest] if any_converted else parts))
 
 
 def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) -> None:
@@ -81,8 +108,6 @@ def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) ->
         size = size_text(sum(shard.size for shard in made.base.shards))
         shards = len(made.base.shards)
         click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
-    for line in add_columns(conversion, executor, how["overwrite"]):
-        click.echo(redact(line))
     for line in conversion.conclusion():
         click.echo(redact(click.format_filename(line)))
 
@@ -95,7 +120,8 @@ def _print_plan(conversion: Conversion) -> None:
         what = " or ".join(raw.addresses(file))
         if file.manual:  # Its `url` only gives it a name.
             what = f"{file.name} at {file.login or file.by_hand}"
-        click.echo(redact(f"{action} {what} ({size}{', needs a login' * bool(file.login)})"))
+        login = ", needs a login" if file.login else ""
+        click.echo(redact(f"{action} {what} ({size}{login})"))
     for split in conversion.splits:
         for url in conversion.source.streams(raw, split):
             click.echo(redact(f"read {url}"))

@@ -5,19 +5,20 @@ import dataclasses
 import json
 import logging
 import os
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
-from ocl_data.convert import notes, registry
+from ocl_data.convert import notes, registry, replacing
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.output import Output
 from ocl_data.convert.raw import FETCH_ERRORS, Download, Raw
-from ocl_data.convert.runner import Job, run_job
+from ocl_data.convert.runner import Job, Writing, run_jobs
 from ocl_data.convert.source import Source, choose
-from ocl_data.errors import ConfigError, DataError, NotFoundError
+from ocl_data.errors import ConfigError, DataError, NotFoundError, require_known
 from ocl_data.shards import manifest
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.read.catalog import open_index
@@ -35,9 +36,8 @@ def converted_splits(source: Source, prefix: str) -> list[str]:
     found = []
     for split in source.splits:
         with contextlib.suppress(NotFoundError):
-            next(Finder(Store()).find(folder := urls.join(prefix, source.folder, split)), None)
-            if not source._column or source._column in manifest.require(Store(), folder).columns:
-                found.append(split)
+            next(Finder(Store()).find(urls.join(prefix, source.folder, split)), None)
+            found.append(split)
     return found
 
 
@@ -89,16 +89,71 @@ class Conversion:
             if unmet := self.unmet():
                 raise NotFoundError("\n".join(unmet.values()))
             self.raw.fetch(self.missing())
-        for job in self.source.jobs(self.raw, self.splits):
-            if samples_per_shard is not None:
-                job = dataclasses.replace(job, samples_per_shard=samples_per_shard)
-            folders = {split: self.folder(split) for split in job.splits if split in self.splits}
-            outputs = {split: self._output(job, split, overwrite) for split in folders}
-            title = f"{self.source.name} {', '.join(outputs)}"
-            for split, made in run_job(job, outputs, executor, title).items():
-                index = open_index(self.raw.store, folders[split], made.base.index)
-                notes.report(index, urls.redact(folders[split]))
-                yield folders[split], made
+        jobs = self.source.jobs(self.raw, self.splits)
+        writings = (
+            self._writing(self._adjusted(job, samples_per_shard), overwrite) for job in jobs
+        )
+        groups: Iterable[list[Writing]] = ([writing] for writing in writings)
+        if not self.source.folder:  # A user's samples may move from one split to another.
+            groups = [together := list(writings)]
+            self._refuse_old_splits(together, samples_per_shard)
+        for group in groups:
+            made = run_jobs(group, executor, self._check)
+            for output in (output for writing in group for output in writing.outputs.values()):
+                index = open_index(output.store, output.folder, made[output].base.index)
+                notes.report(index, urls.redact(output.folder))
+                yield output.folder, made[output]
+
+    def _adjusted(self, job: Job, samples_per_shard: int | None) -> Job:
+        """The job with the user's flags. Its `records` may still add to its own kinds."""
+        kinds = ChainMap[str, Any](dict(self.source.kinds), cast(dict[str, Any], job.kinds))
+        size = job.samples_per_shard if samples_per_shard is None else samples_per_shard
+        return dataclasses.replace(job, samples_per_shard=size, kinds=kinds)
+
+    def _writing(self, job: Job, overwrite: bool) -> Writing:
+        outputs = {s: self._output(job, s, overwrite) for s in job.splits if s in self.splits}
+        return Writing(job, outputs, f"{self.source.name} {', '.join(outputs)}")
+
+    def _check(self, made: Mapping[Output, Manifest]) -> None:
+        fields = {field for split in made.values() for field in split.base.fields}
+        if fields and not self.source.folder:  # A published dataset's test split may lack some.
+            require_known("--kind", self.source.kinds, fields)
+        old = {
+            out.folder: open_index(out.store, out.folder, out.old.base.index)
+            for out in made
+            if out.old and out.has_other_input and not out.overwrite
+        }
+        if old and (self.raw.partial or not self.source.folder):  # Else they can be made again.
+            new = [open_index(out.store, out.folder, m.base.index) for out, m in made.items()]
+            replacing.refuse_lost_samples(old, new)
+
+    def _refuse_old_splits(self, writings: Sequence[Writing], per_shard: int | None) -> None:
+        """Raise if `--out` would keep a split of an earlier division of the same raw files."""
+        present = replacing.splits_below(self.raw.store, self.prefix)
+        written = {split for writing in writings for split in writing.outputs}
+        for name in replacing.left_behind(present, written, self._origin()):
+            fix = "Delete it, or choose another --out."
+            if name in self.source.splits_in(self.raw):
+                job = next(job for job in self.source.jobs(self.raw, [name]) if name in job.splits)
+                described = self._describe(
+                    self._adjusted(job, per_shard), name, self.source.revision
+                )
+                if described["signature"] == present[name].source.get("signature"):
+                    continue
+                fix = "Leave out --splits, so that all splits are converted anew."
+            raise ConfigError(
+                f"{urls.redact(self.folder(name))} is a split of an earlier conversion, with other "
+                f"files or options. Its samples could be in the new splits too. {fix}"
+            )
+
+    def _origin(self) -> dict[str, str]:
+        """The command and, for a user's own files, a hash of where they lie."""
+        origin = {"command": f"convert {self.source.name}"}
+        if not self.source.folder:
+            place = urls.normalise(self.raw.given or self.raw.root)
+            place = os.path.realpath(place) if urls.is_local(place) else urls.redact(place)
+            origin["raw"] = xxhash.xxh3_64_hexdigest(os.fsencode(place))
+        return origin
 
     def conclusion(self) -> Iterable[str]:
         """What the source has to say after `run`."""
@@ -134,8 +189,16 @@ class Conversion:
         basis = [described, revision, job.samples_per_shard, job.inputs]
         if revision > 1:  # An empty class folder changes labels, and no file.
             basis.append(job.labels)
+        if self.source.kinds and not self.source.folder:  # They say how a user's files are read.
+            basis.append(sorted(self.source.kinds.items()))
         signature = xxhash.xxh3_128_hexdigest(json.dumps(basis, default=str).encode())
-        return {**described, "split": split, "labels": job.labels, "signature": signature}
+        return {
+            **described,
+            **self._origin(),
+            "split": split,
+            "labels": job.labels,
+            "signature": signature,
+        }
 
 
 def prepare(
@@ -149,6 +212,7 @@ def prepare(
     download: bool = True,
     partial: bool = False,
     choices: Mapping[str, str] | None = None,
+    kinds: Mapping[str, str] | None = None,
 ) -> list[Conversion]:
     """The conversions that `ocl-data convert NAME` runs. Nothing is fetched or written yet."""
     found, prefix = [], urls.normalise(out or default_prefix())
@@ -156,6 +220,7 @@ def prepare(
     for kind in registry.find(name):
         own = {field.name for field in dataclasses.fields(kind)}
         source = kind(**{k: v for k, v in (options or {}).items() if k in own})
+        source = source.with_kinds(kinds or {})
         if not source.folder and out is None:
             raise ConfigError(f"`convert {name}` writes straight into one folder: give --out.")
         if raw and not urls.is_local(urls.normalise(raw)) and not source.raw_may_be_url:

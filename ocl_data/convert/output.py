@@ -12,8 +12,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ocl_data.convert import replacing
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
-from ocl_data.errors import ConfigError, ConflictError, DataError
+from ocl_data.errors import ConflictError, DataError
 from ocl_data.shards import manifest
 from ocl_data.shards.index import Index
 from ocl_data.shards.manifest import STARTED, UNFINISHED, Manifest, Shard, shard_name
@@ -36,6 +37,7 @@ class Output:
     def __init__(self, store: Store, folder: str, source: dict[str, Any], overwrite: bool) -> None:
         self.store, self.folder, self.source = store, folder, source
         self._signature = source.get("signature") or uuid.uuid4().hex
+        self.overwrite = overwrite
         self._resumable = "signature" in source
         self._run_id = uuid.uuid4().hex[:12]
         self._turn = Turn(store, folder, wait=False, replace_damaged=overwrite)
@@ -45,8 +47,8 @@ class Output:
             raise manifest.conflict(folder)
         published = self.old.source.get("signature") if self.old else None
         self._same_input = published == self._signature and not overwrite
-        if not overwrite:
-            self._refuse_to_discard()
+        if not (overwrite or self._is_up_to_date()):
+            replacing.refuse_other_data(store, folder, self.old, self._files, source)
 
     def _load_manifest(self, overwrite: bool) -> Manifest | None:
         try:
@@ -56,29 +58,15 @@ class Output:
                 raise
             return None
 
-    def _has_foreign_tars(self) -> bool:
-        if self.old:
-            return "indexed" in self.old.source
-        tars = any("/" not in path and path.endswith(".tar") for path in self._files)
-        return tars and STARTED not in self._files
-
-    def _refuse_to_discard(self) -> None:
-        if self._has_foreign_tars():
-            raise ConfigError(
-                f"{urls.redact(self.folder)} holds shards that another program wrote. Choose "
-                "another folder, or replace them with --overwrite (overwrite=True)."
-            )
-        if self.old and not self.old.is_as_written and not self._is_up_to_date():
-            raise ConfigError(
-                f"{urls.redact(self.folder)} has columns or updates that writing it anew would "
-                "discard (`ocl-data log` lists them). Use `ocl_data.update` to change samples, or "
-                "pass --overwrite (overwrite=True)."
-            )
-
     def _is_up_to_date(self) -> bool:
         layers = self.old.layers.values() if self.old else ()
         files = [file for layer in layers for file in (layer.index, *layer.shards)]
         return self._same_input and all(self._files.get(file.path) == file.size for file in files)
+
+    @property
+    def has_other_input(self) -> bool:
+        """Whether the published split was made from other files or options."""
+        return self.old is not None and self.old.source.get("signature") != self._signature
 
     def _is_own(self, path: str) -> bool:
         return path.startswith((f"{UNFINISHED}/{self._signature}/", f"changes/{self._signature}/"))
@@ -87,13 +75,14 @@ class Output:
         """The published split, if it is whole and was made from the same input."""
         if not (self.old and self._is_up_to_date()):
             return None
-        work = (path == STARTED or self._is_own(path) or is_abandoned(path) for path in self._files)
-        left_over = self.old.compacting or any(work)
-        if left_over and self.old.is_as_written:  # The last run was stopped after its commit.
+        work = (path == STARTED or self._is_own(path) for path in self._files)
+        stopped = self.old.compacting or any(work)  # The last run, after its commit.
+        if self.old.is_as_written and (stopped or any(map(is_abandoned, self._files))):
             with self._turn:
                 self._require_unchanged()
                 compaction.fold(self._turn)
-                self._remove_other_shards(self._turn.newest or self.old)
+                if stopped:
+                    self._remove_other_shards(self._turn.newest or self.old)
                 compaction.tidy(self._turn)
             return self._turn.newest
         return self.old
@@ -114,7 +103,9 @@ class Output:
             with turn:
                 self._require_unchanged()
                 self._files = {p: size for p, size in turn.files.items() if p not in turn.doomed}
-                is_new = manifest.NAME not in turn.files and not self._has_foreign_tars()
+                is_new = manifest.NAME not in turn.files and not replacing.foreign_files(
+                    self.store, self.folder, None, turn.files
+                )
                 self._in_place = is_new and all("/" in path for path in turn.doomed)
                 # Other runs' receipts would describe shards that this run overwrites.
                 turn.discard(p for p in turn.files if _WORK.fullmatch(p) and not self._is_own(p))
@@ -165,8 +156,8 @@ class Output:
         path, receipt = prefix + shard_name(number), self._receipt(number)
         return ShardTask(publisher, self.folder, path, receipt, metadata_fields, samples, claim)
 
-    def publish(self, count: int, **described: Any) -> Manifest:
-        """Index the first `count` shards and make them the split."""
+    def index(self, count: int, **described: Any) -> Manifest:
+        """Index the first `count` shards. Their manifest is for `publish`."""
         shards: list[Shard] = []
 
         def pieces() -> Iterator[tuple[Index, int, int]]:
@@ -185,8 +176,11 @@ class Output:
         base = writer.write_layer(publisher, self.folder, prefix, shards, pieces(), **described)
         # Number it after the old split, whose history must stay valid until the shards are moved.
         version = self.old.version + 1 if self.old else 1
-        change, moving = self.source.get("command", "write_shards"), not self._in_place
-        made = Manifest(base, self.source, {}, version, change, oldest=version, compacting=moving)
+        change, moving = replacing.command_of(self.source), not self._in_place
+        return Manifest(base, self.source, {}, version, change, oldest=version, compacting=moving)
+
+    def publish(self, made: Manifest) -> Manifest:
+        """Make what `index` gave the split."""
         if self._in_place:
             self._remove_other_shards(made)
         self._turn.commit(made)

@@ -8,18 +8,16 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.output import Output
 from ocl_data.convert.receipts import ShardTask
-from ocl_data.errors import DataError, require_positive
+from ocl_data.errors import require_positive
 from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.write.encoding import Encoded, encode_sample
-from ocl_data.shards.write.writer import warn_of_unknown_fields
-from ocl_data.storage import Store, urls
-from ocl_data.types import Kind, Sample, Url, names
+from ocl_data.types import Kind, Sample, names
 
 _MAX_HELD = 256 << 20  # Bytes of records that are collected for one worker's shard.
 
@@ -117,16 +115,18 @@ def _records_by_shard(
     yield from waiting.items()
 
 
-def run_job(
-    job: Job, outputs: Mapping[str, Output], executor: Executor, title: str
-) -> dict[str, Manifest]:
-    """Write what is missing from each output, and publish them."""
-    require_positive(samples_per_shard=job.samples_per_shard)
-    made = {split: found for split, out in outputs.items() if (found := out.finished())}
-    counts = {split: 0 for split in outputs if split not in made}
-    if not counts:
-        return made
-    records = job.records()
+class Writing(NamedTuple):
+    """A job, with the output of each split that is wanted of it."""
+
+    job: Job
+    outputs: Mapping[str, Output]
+    title: str
+
+
+def _write(writing: Writing, splits: Collection[str], executor: Executor) -> dict[str, Manifest]:
+    """Write the shards that these splits lack, and their indexes."""
+    job, outputs, title = writing
+    counts, records = dict.fromkeys(splits, 0), job.records()
     whole = hasattr(records, "__len__") and len(counts) == len(job.splits)
     total = len(records) if whole else None  # type: ignore[arg-type]
 
@@ -145,77 +145,42 @@ def run_job(
             else:  # The shard is too large to send to a worker, so this process writes it.
                 advance(task().samples)
 
-    with contextlib.ExitStack() as stack:
-        for split in counts:
-            stack.enter_context(outputs[split].writing())
-        with progress_bar(title, total) as advance:
-            for shard in executor.run(tasks()):
-                advance(shard.samples)
-        for split, count in counts.items():
-            made[split] = outputs[split].publish(
-                count,
-                frame_fields=list(job.frame_fields),
-                metadata_fields=None if job.metadata_fields is None else list(job.metadata_fields),
-                kinds=job.kinds,
-            )
-    for split in counts:
-        where = urls.redact(outputs[split].folder)
-        warn_of_unknown_fields(made[split].base, where, frame_fields=job.frame_fields)
-    return made
+    with progress_bar(title, total) as advance:
+        for shard in executor.run(tasks()):
+            advance(shard.samples)
+    return {
+        split: outputs[split].index(
+            count,
+            frame_fields=list(job.frame_fields),
+            metadata_fields=None if job.metadata_fields is None else list(job.metadata_fields),
+            kinds=job.kinds,
+        )
+        for split, count in counts.items()
+    }
 
 
-def _encode_samples(
-    samples: Iterable[Mapping[str, Any]], frame_fields: Collection[str]
-) -> Iterator[Encoded]:
-    for number, sample in enumerate(samples):
-        if not isinstance(sample, Mapping):
-            raise DataError(
-                f"Sample {number} is a {type(sample).__name__}, but a sample is a dict of fields. "
-                "Wrap it in one, with `Pipe.named('text')` for instance."
-            )
-        yield encode_sample({"__key__": f"{number:07d}", **sample}, frame_fields)
+def run_jobs(
+    writings: Sequence[Writing],
+    executor: Executor,
+    check: Callable[[Mapping[Output, Manifest]], None],
+) -> dict[Output, Manifest]:
+    """Write what is missing from each output, and then publish them all, unless `check` raises.
 
-
-def write_shards(
-    samples: Iterable[Mapping[str, Any]],
-    url: Url,
-    *,
-    samples_per_shard: int = 1000,
-    frame_fields: Collection[str] = (),
-    metadata_fields: Collection[str] | None = None,
-    kinds: Mapping[str, str] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    overwrite: bool = False,
-) -> str:
-    """Write samples as one split, and return its fingerprint.
-
-    A split that this package wrote at `url` before is replaced in one step, at the end.
-
-    Args:
-        samples: Dicts of fields. `"image": array` picks the encoding, and `"image.jpg": bytes`
-            is stored as it is. `__key__` defaults to the position, in seven digits.
-        url: The split's folder, on any storage that fsspec can write to.
-        samples_per_shard: Aim for shards of about 100 MB.
-        frame_fields: Video arrays, whose frames can then be read one by one.
-        metadata_fields: Fields that the index keeps a copy of, for filters and `Balance`. By
-            default, every member of up to 256 bytes.
-        kinds: What each field holds, such as `{"rgb": "image", "seg": "ids:void=255"}`.
-        storage_options: Passed to fsspec.
-        overwrite: Also replace another program's shards, or a split with columns or updates.
+    So a failure does not leave the splits of two divisions of the same samples side by side.
     """
-    frames = names(frame_fields)
-    job = Job.of(
-        "",
-        lambda: _encode_samples(samples, frames),
-        samples_per_shard=samples_per_shard,
-        frame_fields=frames,
-        metadata_fields=None if metadata_fields is None else names(metadata_fields),
-        kinds={name: Kind.parse(kind) for name, kind in (kinds or {}).items()},
-    )
-    folder = urls.normalise(url)
-    # There is no signature for an arbitrary iterable, so a stopped run is never resumed.
-    output = Output(Store(storage_options), folder, {}, overwrite)
-    made = run_job(job, {"": output}, Executor(), urls.name(folder))[""]
-    # `run_job` does not warn of this, as a converter's test split may lack its metadata fields.
-    warn_of_unknown_fields(made.base, urls.redact(folder), metadata_fields=job.metadata_fields)
-    return made.fingerprint
+    made: dict[Output, Manifest] = {}
+    unpublished = []
+    with contextlib.ExitStack() as stack:
+        for writing in writings:
+            require_positive(samples_per_shard=writing.job.samples_per_shard)
+            outputs = writing.outputs
+            made |= {out: found for out in outputs.values() if (found := out.finished())}
+            if splits := [split for split, out in outputs.items() if out not in made]:
+                for split in splits:
+                    stack.enter_context(outputs[split].writing())
+                    unpublished.append(outputs[split])
+                made |= {outputs[s]: m for s, m in _write(writing, splits, executor).items()}
+        check(made)
+        for output in unpublished:
+            made[output] = output.publish(made[output])
+    return made

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import shutil
 
 import pytest
 
@@ -24,7 +25,7 @@ def world(tmp_path_factory):
 
 @pytest.fixture
 def storage(request):
-    """`bare` is a disk without locks or hard links."""
+    """`bare` is a disk without locks or hard links. On `nfs`, each node has locks of its own."""
     if request.param == "minio":
         request.getfixturevalue("minio")
     return request.param
@@ -79,7 +80,7 @@ def judge(world, start, writers, url, outcomes):
 
 
 @pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
-@pytest.mark.parametrize("storage", ["disk", "bare", MINIO], indirect=True)
+@pytest.mark.parametrize("storage", ["disk", "bare", "nfs", MINIO], indirect=True)
 def test_two_writers_end_as_if_they_had_taken_turns(world, storage, kinds):
     starts = ["changed"] * 2 + ["written"] * ("drop" not in kinds)
     starts += ["empty"] * 2 * (set(kinds) <= {"convert", "write"})
@@ -90,6 +91,8 @@ def test_two_writers_end_as_if_they_had_taken_turns(world, storage, kinds):
         lengths = [len(world.steps(start, writer)) for writer in writers]
         url = world.copy(start, remote=storage == "minio")
         settings = {"bare": storage == "bare", "elsewhere": rng.random() < 0.5}
+        if storage == "nfs":
+            settings = {"bare": "nfs", "elsewhere": True}
         first, second = (functools.partial(world.write, writer) for writer in writers)
         with Stepped(first, url, **settings) as one, Stepped(second, url, **settings) as other:
             interleave(rng, [one, other], lengths)
@@ -117,6 +120,20 @@ def test_a_late_receipt_does_not_vouch_for_a_deleted_shard(world):
             assert isinstance(late.run().outcome, ConflictError)
             assert later.run().outcome == "done"
     assert content(url) == world.serial("written", (("convert", 0),))[1]
+
+
+def test_a_slow_writer_cannot_harm_a_column_on_another_disk(world, tmp_path):
+    url = world.copy("changed")
+    os.symlink(shutil.move(f"{url}/columns", tmp_path), f"{url}/columns")
+    with Stepped(functools.partial(world.write, ("compact", 0)), url, bare="nfs") as late:
+        late.run(until=lambda what: what == "os.rename /columns/c/shard-000000.tar")
+        assert not late.outcome
+        for writer in (("drop", 0), ("derive", 0), ("compact", 0)):
+            with Stepped(functools.partial(world.write, writer), url, bare="nfs") as other:
+                assert other.run().outcome == "done"
+        acknowledged = content(url)
+        assert isinstance(late.run().outcome, ConflictError)
+    assert content(url) == acknowledged
 
 
 @pytest.mark.parametrize("name", LATE)

@@ -73,15 +73,18 @@ def _watch(url, step, bare):
 
     sys.addaudithook(audit)
     AioBaseClient._make_api_call, fcntl.flock = request, flock
-    if bare:
+    if bare == "nfs":  # Each node gets the lock, and no other node sees it.
+        fcntl.flock = lambda descriptor, how: None
+    elif bare:
         os.link, fcntl.flock = _refuse(errno.EPERM), _refuse(errno.ENOSYS)
 
 
 class Stepped:
     """`action(url)` in a process that stands still until it is told to `run`.
 
-    `bare` takes locks and hard links away. `elsewhere` gives it another machine's name. `fail` is
-    called before each operation, and may raise in its place.
+    `bare` takes locks and hard links away, and "nfs" gives it locks that no other process sees.
+    `elsewhere` gives it another machine's name. `fail` is called before each operation, and may
+    raise in its place.
 
     Attributes:
         outcome: None while it runs; then "done", "killed" or the exception.

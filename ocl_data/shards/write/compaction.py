@@ -4,14 +4,16 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import xxhash
 from msgspec.structs import replace
 
+from ocl_data.errors import ConfigError
 from ocl_data.shards import manifest
 from ocl_data.shards.manifest import Manifest, Stored
 from ocl_data.shards.write import ownership
 from ocl_data.shards.write.ownership import PLAIN_SHARD
 from ocl_data.shards.write.turn import TURNS, Turn
-from ocl_data.storage import urls
+from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,37 @@ def moves(found: Manifest) -> dict[str, str]:
     if found.is_as_written:
         names[found.base.index.path] = manifest.index_name(found.base.index.checksum)
     return {path: name for path, name in names.items() if path != name}
+
+
+def strangers(store: Store, folder: str, found: Manifest, files: Collection[str]) -> list[str]:
+    """Files with a shard's plain name that no version names, and that are no copy of ours."""
+    if found.compacting:
+        return []
+    names = moves(found)
+    live = (file for layer in found.layers.values() for file in (layer.index, *layer.shards))
+    expected = {names[file.path]: file.checksum for file in live if file.path in names}
+    unknown = {path for path in files if path in expected or PLAIN_SHARD.fullmatch(path)}
+    if unknown := unknown - found.paths():
+        unknown = unknown.difference(*(v.paths() for v in manifest.history(store, folder, found)))
+
+    def is_copy(path: str) -> bool:
+        digest = xxhash.xxh3_128()
+        for chunk in store.chunks(urls.join(folder, path)):
+            digest.update(chunk)
+        return digest.hexdigest() == expected[path]
+
+    return sorted(path for path in unknown if not (path in expected and is_copy(path)))
+
+
+def require_free_names(turn: Turn) -> None:
+    """Raise if compacting would put a shard in the place of someone else's file."""
+    assert turn.newest is not None
+    wanted = set(moves(turn.newest).values()) & turn.files.keys()
+    if taken := strangers(turn.store, turn.folder, turn.newest, wanted):
+        raise ConfigError(
+            f"{urls.redact(turn.folder)} holds {taken[0]!r}, which is no part of the split, and "
+            "one of its shards would get that name. Move the file away, and compact again."
+        )
 
 
 def _renamed(found: Manifest, names: Mapping[str, str]) -> dict[str, Any]:

@@ -1,0 +1,91 @@
+"""`write_shards`: samples from a Python program, written as one split."""
+
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from ocl_data.convert.executors import Executor
+from ocl_data.convert.output import Output
+from ocl_data.convert.replacing import OVERWRITE
+from ocl_data.convert.runner import Job, Writing, run_jobs
+from ocl_data.errors import ConfigError, DataError, require_known
+from ocl_data.shards.manifest import Manifest
+from ocl_data.shards.write.encoding import Encoded, encode_sample
+from ocl_data.shards.write.writer import warn_of_unknown_fields
+from ocl_data.storage import Store, urls
+from ocl_data.types import Kind, Url, names
+
+
+def _encode_samples(
+    samples: Iterable[Mapping[str, Any]], frame_fields: Collection[str]
+) -> Iterator[Encoded]:
+    for number, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise DataError(
+                f"Sample {number} is a {type(sample).__name__}, but a sample is a dict of fields. "
+                "Wrap it in one, with `Pipe.named('text')` for instance."
+            )
+        yield encode_sample({"__key__": f"{number:07d}", **sample}, frame_fields)
+
+
+def write_shards(
+    samples: Iterable[Mapping[str, Any]],
+    url: Url,
+    *,
+    samples_per_shard: int = 1000,
+    frame_fields: Collection[str] = (),
+    metadata_fields: Collection[str] | None = None,
+    kinds: Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Write samples as one split, and return its fingerprint.
+
+    A split that `write_shards` wrote at `url` before is replaced in one step, at the end, but not
+    by no samples or by the rest of a generator that has been read.
+
+    Args:
+        samples: Dicts of fields. `"image": array` picks the encoding, and `"image.jpg": bytes`
+            is stored as it is. `__key__` defaults to the position, in seven digits.
+        url: The split's folder, on any storage that fsspec can write to.
+        samples_per_shard: Aim for shards of about 100 MB.
+        frame_fields: Video arrays, whose frames can then be read one by one.
+        metadata_fields: Fields that the index keeps a copy of, for filters and `Balance`. By
+            default, every member of up to 256 bytes.
+        kinds: What each field holds, such as `{"rgb": "image", "seg": "ids:void=255"}`.
+        storage_options: Passed to fsspec.
+        overwrite: Replace whatever split or shards are there.
+    """
+    frames = names(frame_fields)
+    job = Job.of(
+        "",
+        lambda: _encode_samples(samples, frames),
+        samples_per_shard=samples_per_shard,
+        frame_fields=frames,
+        metadata_fields=None if metadata_fields is None else names(metadata_fields),
+        kinds={name: Kind.parse(kind) for name, kind in (kinds or {}).items()},
+    )
+    folder = urls.normalise(url)
+    # There is no signature for an arbitrary iterable, so a stopped run is never resumed.
+    output = Output(Store(storage_options), folder, {}, overwrite)
+    where, held = urls.redact(folder), output.old.samples if output.old and not overwrite else 0
+    is_used = inspect.isgenerator(samples) and inspect.getgeneratorstate(samples) != "GEN_CREATED"
+
+    def refusal(problem: str) -> ConfigError:
+        return ConfigError(
+            f"{where} holds {held:,} samples and stays as it is, because {problem}. Make the "
+            f"samples anew, or replace the split with {OVERWRITE}."
+        )
+
+    def check(written: Mapping[Output, Manifest]) -> None:
+        if fields := written[output].base.fields:
+            require_known("`frame_fields`", frames, fields)
+            require_known("`kinds`", job.kinds, fields)
+        elif held:
+            raise refusal("no samples were given")
+
+    if held and is_used:
+        raise refusal("the given generator has been read before")
+    made = run_jobs([Writing(job, {"": output}, urls.name(folder))], Executor(), check)[output]
+    warn_of_unknown_fields(made.base, where, metadata_fields=job.metadata_fields)
+    return made.fingerprint
