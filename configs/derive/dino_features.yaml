@@ -2,6 +2,9 @@
 batch_size: 16
 frame_fields: [dino_features]
 aligned_with: image
+kinds:
+  dino_image: image
+  dino_features: features:of=dino_image
 transforms:
   01_crop:
     _target_: ocl_data.transforms.SimpleTransform

@@ -2,6 +2,9 @@
 batch_size: 1  # Videos differ in length. The model is given their frames in small groups.
 frame_fields: [dino_video, dino_features]
 aligned_with: video
+kinds:
+  dino_video: image
+  dino_features: features:of=dino_video
 transforms:
   01_crop:
     _target_: ocl_data.transforms.SimpleTransform

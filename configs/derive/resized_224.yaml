@@ -1,4 +1,5 @@
 # `image_224`: the image with a short side of 224, uncompressed, for dinosaur_coco_resized.
+kinds: {image_224: image}
 transforms:
   01_resize:
     _target_: ocl_data.transforms.SimpleTransform

@@ -9,7 +9,7 @@ from rich.filesize import decimal as size_text
 
 import ocl_data
 from ocl_data.cli.app import example, main
-from ocl_data.cli.convert import SCHEDULER, WORKERS
+from ocl_data.cli.convert import KIND, SCHEDULER, WORKERS
 from ocl_data.convert.executors import Executor, available_cores
 from ocl_data.shards import manifest
 from ocl_data.shards.limits import Limits
@@ -19,6 +19,7 @@ from ocl_data.shards.read.verify import verify as check
 from ocl_data.shards.view import open_catalog
 from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
+from ocl_data.types import Kind
 
 _SHARDS = click.argument("shards", nargs=-1, required=True)
 
@@ -67,7 +68,9 @@ def verify(shards: tuple[str, ...]) -> None:
 
 @main.command(
     epilog=example(
-        "ocl-data index 's3://bucket/train/{000..127}.tar'", "ocl-data index outputs/clevrer/train"
+        "ocl-data index 's3://bucket/train/{000..127}.tar'",
+        "ocl-data index outputs/clevrer/train",
+        "ocl-data index outputs/mine/train --kind rgb=image --kind seg=ids",
     )
 )
 @_SHARDS
@@ -77,22 +80,30 @@ def verify(shards: tuple[str, ...]) -> None:
     callback=_names,
     help="The fields that get packet tables, or '' for none. Default: all video files but GIFs.",
 )
+@KIND
 @WORKERS
 @SCHEDULER
 def index(
-    shards: tuple[str, ...], videos: list[str] | None, workers: int | None, scheduler: str | None
+    shards: tuple[str, ...],
+    videos: list[str] | None,
+    kinds: dict[str, str],
+    workers: int | None,
+    scheduler: str | None,
 ) -> None:
-    """Index another program's tars, or the video files of any split. No tar is changed."""
-    from ocl_data.columns.packets import index_split
+    """Index another program's tars or a split's video files, or declare kinds. No tar changes."""
+    from ocl_data.columns.indexing import index_split
 
     store, folders = Store(), dict[str, list[str]]()
     for url in map(str, Finder(store, manifests=False).find(shards)):
         folders.setdefault(urls.parent(url), []).append(url)
     executor = Executor(available_cores() if workers is None else workers, scheduler)
+    declared = {field: Kind.parse(kind) for field, kind in kinds.items()}
     fields = videos and list(filter(None, videos))
     for folder, files in folders.items():
-        made = index_split(store, folder, files, executor, fields)
+        made = index_split(store, folder, files, executor, fields, declared)
         click.echo(f"{urls.redact(folder)}: {made.samples} samples in {len(files)} shard(s)")
+        if kinds:
+            click.echo(f"Kinds: {', '.join(f'{f}={kind}' for f, kind in made.kinds.items())}")
         for field in sorted(set(made.base.video_members.values())):
             click.echo(f"The field {field} has packet tables. Name it in `fields` to read frames.")
 
@@ -100,7 +111,7 @@ def index(
 @main.command(
     epilog=example(
         "ocl-data derive outputs/coco2017/train resized resized_224",
-        "ocl-data derive outputs/mine/train area my_module:area --fields mask",
+        "ocl-data derive outputs/mine/train area my_module:area --fields mask --version v1",
         "ocl-data derive outputs/mine/train area --drop",
     )
 )
@@ -108,7 +119,9 @@ def index(
 @click.argument("name")
 @click.argument("transform", required=False)
 @click.option("--fields", metavar="A,B", callback=_names, help="What the transform reads.")
-@click.option("--refresh", is_flag=True, help="Compute only the stale rows.")
+@click.option("--version", metavar="TEXT", help="Under an equal version, rows are reused.")
+@click.option("--refresh", is_flag=True, help="Renew the stale rows.")
+@KIND
 @click.option("--drop", is_flag=True, help="Remove the column instead.")
 @click.option("--batch-size", type=int, help="Hand the function batches of this size.")
 @click.option("--device", help="Move batches here, such as cuda.")

@@ -24,6 +24,7 @@ from ocl_data.shards.read.stored import read_stored
 from ocl_data.shards.write import writer
 from ocl_data.shards.write.compaction import finish_compaction
 from ocl_data.shards.write.encoding import Encoded
+from ocl_data.shards.write.kinds import carried_kinds
 from ocl_data.shards.write.turn import Turn, in_turn
 from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
@@ -71,7 +72,7 @@ def _raise_if_conflict(error: Exception, store: Store, folder: str, opened: Mani
     if newest is None or not opened.paths() <= newest.paths() or newest.oldest != opened.oldest:
         conflict = True
     elif isinstance(error, DataError):
-        conflict = newest.base != opened.base
+        conflict = _without_kinds(newest.base) != _without_kinds(opened.base)
     else:  # If the split lacks nothing, the file was this writer's own, and another deleted it.
         conflict = opened.paths() <= store.sizes(folder).keys()
     if conflict:
@@ -83,10 +84,11 @@ def _refuse_repeats_within_shards(table: Table) -> None:
     index = table.indexes[""]
     hashes, rows = index.arrays["lookup_hashes"], index.arrays["lookup_rows"]
     shards = table.starts.searchsorted(rows, "right")
-    for row in rows[1:][(hashes[1:] == hashes[:-1]) & (shards[1:] == shards[:-1])][:1]:
+    repeats = rows[1:][(hashes[1:] == hashes[:-1]) & (shards[1:] == shards[:-1])]
+    if len(repeats):
         raise DataError(
-            f"{urls.redact(table.folder)} has the key {index.text('keys', row)!r} twice in one "
-            "shard. Repack it with `ocl-data convert webdataset`, which makes keys distinct."
+            f"{urls.redact(table.folder)} has the key {index.text('keys', repeats[0])!r} twice in "
+            "one shard. Repack it with `ocl-data convert webdataset`, which makes keys distinct."
         )
 
 
@@ -99,7 +101,7 @@ class Change:
     def __init__(self, store: Store, table: Table) -> None:
         _refuse_repeats_within_shards(table)
         self.store, self.table, self.folder = store, table, table.folder
-        self.layers = dict(table.manifest.layers)
+        self.layers, self.source = dict(table.manifest.layers), table.manifest.source
         self.version = f"v{table.manifest.version + 1}"
         self._tag = f"{self.version}-{uuid.uuid4().hex[:12]}"
         self._ranges = RangeReader(store)
@@ -150,11 +152,14 @@ class Change:
 
         if old is not None:
             kept = {"frame_fields": old.frame_fields, "metadata_fields": old.metadata_fields}
-            described = {**kept, "derived": old.derived, "kinds": old.kinds, **described}
+            described = {**kept, "derived": old.derived, **described}
         prefix = f"{self._subfolder(layer)}/{self._tag}-"
-        self.layers[layer] = writer.write_layer(
+        made = writer.write_layer(
             self.store, self.folder, prefix, shards, pieces(), unique_keys=False, **described
         )
+        if old is not None and "kinds" not in described:
+            made = msgspec.structs.replace(made, kinds=carried_kinds(old, made.fields))
+        self.layers[layer] = made
 
     def rewrite(self, layer: str, number: int, samples: Iterable[Encoded]) -> Written:
         """Write a new version of one shard of an existing layer."""
@@ -206,6 +211,12 @@ class Change:
         if newest is None or newest.compacting or newest.oldest != before.oldest:
             raise manifest.conflict(self.folder)
         mine, theirs = _differences(before, self.layers), _differences(before, newest.layers)
+        # Kinds that were declared meanwhile are kept, and only matter in a layer that this writes.
+        theirs = {
+            name: layer
+            for name, layer in theirs.items()
+            if name in mine or _without_kinds(layer) != _without_kinds(before.layers.get(name))
+        }
         if _depends_on(mine, theirs) or _depends_on(theirs, mine):
             raise manifest.conflict(self.folder)
         return {name: layer for name, layer in (newest.layers | mine).items() if layer}
@@ -215,7 +226,10 @@ class Change:
         layers = self._applied_to(turn.newest)
         assert turn.newest is not None
         columns = _columns_in_order(layers)
-        after = manifest.successor(turn.newest, description, base=layers[""], columns=columns)
+        changed: dict[str, Any] = {"base": layers[""], "columns": columns}
+        if self.source != self.table.manifest.source:
+            changed["source"] = self.source
+        after = manifest.successor(turn.newest, description, **changed)
         new = after.paths() - turn.newest.paths()
         unlisted = (urls.join(self.folder, path) for path in new - turn.files.keys())
         # Another writer may have deleted our files. A listing leaves out linked folders, so ask.
@@ -230,6 +244,10 @@ class Change:
         self._applied_to(manifest.load(self.store, self.folder))
         commit = functools.partial(self._commit, description)
         return in_turn(self.store, self.folder, commit).fingerprint
+
+
+def _without_kinds(layer: Layer | None) -> Layer | None:
+    return layer and msgspec.structs.replace(layer, kinds={})
 
 
 def _differences(before: Manifest, layers: Mapping[str, Layer]) -> dict[str, Layer | None]:

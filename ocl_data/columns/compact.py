@@ -5,7 +5,7 @@ from typing import Any
 
 from ocl_data.shards import manifest
 from ocl_data.shards.write import ownership
-from ocl_data.shards.write.compaction import moves, tidy, unused
+from ocl_data.shards.write.compaction import moves, require_free_names, tidy, unused
 from ocl_data.shards.write.turn import Turn, is_abandoned
 from ocl_data.storage import Store, urls
 from ocl_data.types import Url
@@ -26,6 +26,7 @@ def compact(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> in
     with Turn(store, folder) as turn:
         if (newest := turn.newest) is None:
             raise manifest.conflict(folder)
+        require_free_names(turn)
         if newest.version > newest.oldest:
             # First give up the earlier versions, whose plain files are about to be overwritten.
             given_up = {"oldest": newest.version + 1, "compacting": True}

@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import logging
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import xxhash
 
 from ocl_data.columns.change import Change, Written, digest, inputs_of, open_for_change
+from ocl_data.columns.late_tars import late_tars, not_indexed
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
 from ocl_data.errors import ConfigError, DataError, suggest
@@ -18,31 +21,48 @@ from ocl_data.shards import manifest
 from ocl_data.shards.codecs import field_of_blob, video_codec
 from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.manifest import UNFINISHED, Shard
+from ocl_data.shards.manifest import UNFINISHED, Layer, Manifest, Shard
 from ocl_data.shards.read.catalog import Table, missing_field
 from ocl_data.shards.read.selection import Selection
 from ocl_data.shards.read.stored import read_stored
 from ocl_data.shards.read.stream import decode_members
 from ocl_data.shards.write import ownership, writer
 from ocl_data.shards.write.encoding import Encoded, encode_sample
+from ocl_data.shards.write.kinds import all_fields, check_kinds, check_rows, declare_kinds
 from ocl_data.shards.write.turn import Turn, in_turn, pending_deletions
 from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.store import Store
-from ocl_data.types import Sample, Url
+from ocl_data.types import Kind, Sample, Url
+
+log = logging.getLogger(__name__)
+_GIVE_A_VERSION = (
+    'To reuse rows, give it a version (version="v1", or --version v1), and change that whenever '
+    "its code, settings, weights or files change."
+)
 
 
 @dataclass(frozen=True)
 class Derivation:
-    """`compute` turns the samples of the shard at a URL into their new fields, in order."""
+    """How a column is made.
+
+    Attributes:
+        compute: Turns the samples of the shard at a URL into their new fields, in order.
+        fields: What it reads. None stands for all fields of the base.
+        identity: Rows of an earlier run are reused only if it had the same. With None, never.
+        undecoded: Fields that `compute` gets as a `Blob`, to read frame by frame.
+        record: What else the manifest keeps of how the column was made.
+    """
 
     compute: Callable[[Iterable[Sample], str], Iterable[Sample]]
     fields: Sequence[str] | None
-    signature: str  # Work of a stopped run is used only if this is still the same.
-    frame_fields: Sequence[str]
-    metadata_fields: tuple[str, ...] | None
-    record: Mapping[str, Any]  # What the manifest keeps of how the column was made.
-    limits: Limits
-    undecoded: Sequence[str] = ()  # Fields that `compute` gets as a `Blob`, to read frame by frame.
+    identity: str | None
+    _: KW_ONLY
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    frame_fields: Sequence[str] = ()
+    metadata_fields: tuple[str, ...] | None = None
+    undecoded: Sequence[str] = ()
+    record: Mapping[str, Any] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
 
 
 @dataclass(frozen=True)
@@ -75,9 +95,9 @@ class _ColumnShard:
             where = f"{urls.redact(url)}, sample {key!r}"
             stored: Sample = {}
             for name in [name for name in blobs if name in self.selection.codecs]:
-                field = (video_codec(name) or self.selection.codecs[name]).field
-                if field in self.derivation.undecoded:
-                    stored[field] = blobs.pop(name)
+                codec = video_codec(name) or self.selection.codecs[name]
+                if codec.field in self.derivation.undecoded:
+                    stored[codec.field] = blobs.pop(name)
             limits = self.derivation.limits
             return decode_members(where, key, blobs, self.selection, limits) | stored
 
@@ -88,31 +108,29 @@ class _ColumnShard:
                 continue
             sample = {**next(computed), "__key__": rows[0].key}
             made = encode_sample(sample, self.derivation.frame_fields)
-            for name in set(map(field_of_blob, made.blobs)) & set(self.taken):
+            if taken := sorted(set(map(field_of_blob, made.blobs)) & set(self.taken)):
                 raise ConfigError(
-                    f"The new field {name!r} is already in {self.taken[name]}. Give it another "
-                    "name, and rename it in a chain when you read it."
+                    f"The new field {taken[0]!r} is already in {self.taken[taken[0]]}. Give it "
+                    "another name, and rename it in a chain when you read it."
                 )
             yield made._replace(inputs=digest(rows, fields))
 
 
-def open_column(store: Store, folder: str, name: str) -> Table:
-    """The newest version of a split that must have this column."""
-    table = open_for_change(store, folder)
-    if name not in (known := table.manifest.columns):
+def require_column(split: Manifest, folder: str, name: str) -> Layer:
+    if name not in split.columns:
         raise ConfigError(
-            f"{urls.redact(folder)} has no column {name!r}, only {list(known)}."
-            + suggest(name, known)
+            f"{urls.redact(folder)} has no column {name!r}, only {list(split.columns)}."
+            + suggest(name, split.columns)
         )
-    return table
+    return split.columns[name]
 
 
 def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[str]:
     others = {layer: index for layer, index in table.indexes.items() if layer != name}
     selection = Selection(table.naming(others), fields)
-    for unknown in selection.unmatched:
+    if selection.unmatched:
         present = Selection(selection.naming, None).fields
-        raise missing_field(unknown, sorted(present), urls.redact(table.folder))
+        raise missing_field(selection.unmatched[0], sorted(present), urls.redact(table.folder))
     wanted = selection.members if fields else set()
     used = [layer for layer, index in others.items() if layer and wanted & set(index.names)]
     for layer in used:
@@ -136,6 +154,12 @@ def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str
     left = {path for path in ownership.own_files(files) if path.startswith(places)}
     left -= {*done, *(shard.path for shard in done.values()), *table.manifest.paths()}
     if left := manifest.unnamed(store, folder, table.manifest, left):
+        if any(path.endswith(".receipt") for path in left):
+            log.warning(
+                "The shards that a stopped run made of %r are deleted. A run goes on only under "
+                "the same `version`, on a split that has not changed.",
+                name,
+            )
 
         def discard(turn: Turn) -> None:
             if turn.newest == table.manifest:
@@ -145,35 +169,65 @@ def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str
     return done
 
 
-def derive_column(
-    store: Store, folder: str, name: str, derivation: Derivation, executor: Executor, refresh: bool
-) -> str:
+def _check_place(store: Store, table: Table, name: str) -> None:
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise ConfigError(f"A column's name is made of letters, digits, _ and -, unlike {name!r}.")
-    table = open_for_change(store, folder)
-    change = Change(store, table)
-    found = table.manifest
-    place = urls.join(folder, "columns", name)
-    if name not in found.columns and store.exists(urls.join(place, manifest.NAME)):
+    place = urls.join(table.folder, "columns", name)
+    if name not in table.manifest.columns and store.exists(urls.join(place, manifest.NAME)):
         raise ConfigError(
             f"{urls.redact(place)} holds another split, whose shards the column {name!r} would "
             "replace. Give the column another name, or move that split."
         )
+    if late := late_tars(store, table):
+        raise not_indexed(late[0], f"its samples would lack the column {name!r}")
+
+
+def _stale_shards(table: Table, name: str, identity: str | None) -> list[int] | None:
+    """The shards that a refresh has to write. None if it may keep no row."""
+    old = require_column(table.manifest, table.folder, name).derived
+    stale, starts = table.indexes[name].arrays["stale"], table.starts
+    numbers = [n for n in range(len(starts) - 1) if stale[starts[n] : starts[n + 1]].any()]
+    if identity is None and numbers:
+        log.warning(
+            "Computing all rows of %r, not only the stale ones, since the transform has no "
+            "version and may have changed. %s",
+            *(name, _GIVE_A_VERSION),
+        )
+        return None
+    if identity is not None and identity != old.get("identity"):
+        log.warning(
+            "Computing all rows of %r, not only the stale ones, since it was derived under "
+            "another version, with other settings, or without a version.",
+            name,
+        )
+        return None
+    return numbers
+
+
+def _refuse_lost_fields(old: Layer, new: Layer, where: str) -> None:
+    if lost := sorted(old.fields.keys() - new.fields.keys()):
+        raise ConfigError(
+            f"{where} has the fields {lost}, which this transform does not give. Refresh it with "
+            "the one that it was derived with, or derive it whole by leaving out `refresh`."
+        )
+
+
+def derive_column(
+    store: Store,
+    folder: str,
+    name: str,
+    derivation: Derivation,
+    executor: Executor,
+    refresh: bool = False,
+) -> str:
+    """Write the column `name`, and return the split's new fingerprint."""
+    table = open_for_change(store, folder)
+    _check_place(store, table, name)
+    change, found, identity = Change(store, table), table.manifest, derivation.identity
+    where = f"{urls.redact(folder)}, column {name!r}"
     reads = _layers_read(table, name, derivation.fields)
     others = [layer for layer in table.indexes if layer != name] if derivation.fields else [""]
     selection = Selection(table.naming(others), derivation.fields)
-    numbers = list(range(len(found.base.shards)))
-    if refresh:
-        column = found.columns.get(name)  # It may have changed since its settings were read.
-        if column is None or column.derived.get("identity") != derivation.record.get("identity"):
-            raise manifest.conflict(folder)
-        stale = table.indexes[name].arrays["stale"]
-        numbers = [n for n in numbers if stale[table.starts[n] : table.starts[n + 1]].any()]
-        if not numbers:
-            return found.fingerprint
-    basis = json.dumps([name, derivation.signature, found.fingerprint, refresh]).encode()
-    work = f"{UNFINISHED}/{name}.{change.version}-{xxhash.xxh3_64_hexdigest(basis)}/"
-    receipts = {number: f"{work}{number:06d}.receipt" for number in numbers}
     taken = {
         stored: f"the column {layer!r}" if layer else "the split"
         for layer, other in found.layers.items()
@@ -182,14 +236,33 @@ def derive_column(
     }
     image = derivation.record.get("aligned_with")
     if image and image not in {*taken, *selection.fields}:
-        raise missing_field(image, list(taken), urls.redact(table.folder))
-    metadata, frames = derivation.metadata_fields, list(derivation.frame_fields)
-    kinds: dict[str, Any] = {"frame_fields": frames, "metadata_fields": metadata and list(metadata)}
+        raise missing_field(image, list(taken), urls.redact(folder))
+    if foreign := sorted(derivation.kinds.keys() & taken.keys()):
+        raise ConfigError(
+            f"`kinds` is for the new fields, and {foreign[0]!r} is in {taken[foreign[0]]}. "
+            "Declare its kind with `ocl-data index --kind`."
+        )
+    stale = _stale_shards(table, name, identity) if refresh else None
+    if stale == []:
+        return declare_kinds(store, folder, derivation.kinds).fingerprint
+    keeps_rows = stale is not None
+    numbers = list(range(len(found.base.shards))) if stale is None else stale
+    if identity is None and not refresh:
+        log.info("If this run stops, %r is computed from the start. %s", name, _GIVE_A_VERSION)
+    basis = json.dumps([name, identity or uuid.uuid4().hex, found.fingerprint, keeps_rows])
+    work = f"{UNFINISHED}/{name}.{change.version}-{xxhash.xxh3_64_hexdigest(basis.encode())}/"
+    receipts = {number: f"{work}{number:06d}.receipt" for number in numbers}
+    metadata = derivation.metadata_fields
+    options: dict[str, Any] = {
+        "frame_fields": list(derivation.frame_fields),
+        "metadata_fields": None if metadata is None else list(metadata),
+    }
 
     def task(number: int) -> ShardTask:
         inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
-        kept = [row for row in table.rows(name, number) if not row.stale] if refresh else []
-        fresh = (table.files[name][number], kept) if refresh else None
+        fresh = None
+        if keeps_rows:
+            fresh = table.files[name][number], [r for r in table.rows(name, number) if not r.stale]
         samples = _ColumnShard(store, derivation, selection, inputs, fresh, taken)
         path = change.path(name, number, resumable=True)
         return ShardTask(store, folder, path, receipts[number], metadata, samples)
@@ -200,26 +273,37 @@ def derive_column(
 
     with change:
         done = _finished_work(store, table, name, work)
+        missing = [number for number in numbers if receipts[number] not in done]
         with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
             advance(sum(shard.samples for shard in done.values()))
-            for shard in executor.run(task(n) for n in numbers if receipts[n] not in done):
+            for count, shard in enumerate(executor.run(map(task, missing))):
+                if derivation.kinds and not count:  # Refuse a wrong one now, not after hours.
+                    check_rows(derivation.kinds, written(missing[0])[1], where)
                 advance(shard.samples)
         fields = derivation.fields and list(derivation.fields)
-        derived = {**derivation.record, "fields": fields, "reads": reads}
-        change.replace(name, numbers, written, derived=derived, **kinds)
+        derived = {**derivation.record, "identity": identity, "fields": fields, "reads": reads}
+        change.replace(name, numbers, written, derived=derived, kinds=derivation.kinds, **options)
+        column = change.layers[name]
+        if refresh and not keeps_rows:
+            _refuse_lost_fields(found.columns[name], column, where)
+        # A refresh may take the last sample from a field that only some have.
+        gone = found.columns[name].fields.keys() - column.fields.keys() if refresh else set()
+        if found.samples:
+            kinds = {key: kind for key, kind in derivation.kinds.items() if key not in gone}
+            check_kinds(kinds, all_fields(change.layers.values()), where)
         fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
     with contextlib.suppress(OSError):  # Else `compact` deletes them.
         store.remove(folder, list(receipts.values()))
     if not refresh:
-        where = f"{urls.redact(folder)}, column {name!r}"
-        writer.warn_of_unknown_fields(change.layers[name], where, **kinds)
+        writer.warn_of_unknown_fields(column, where, **options)
     return fingerprint
 
 
 def drop_column(url: Url, name: str, *, storage_options: Mapping[str, Any] | None = None) -> str:
     """Remove a column from a split, and return the new fingerprint. `compact` frees its files."""
     store = Store(storage_options)
-    table = open_column(store, urls.normalise(url), name)
+    table = open_for_change(store, urls.normalise(url))
+    require_column(table.manifest, table.folder, name)
     for other, column in table.manifest.columns.items():
         if name in column.derived["reads"]:
             raise ConfigError(f"The column {other!r} is derived from {name!r}. Drop that first.")

@@ -144,11 +144,11 @@ def test_a_refresh_of_a_column_that_was_derived_anew_meanwhile(fresh, monkeypatc
         update(url, [{"__key__": "1", "x": np.ones(3)}], merge=True)
         return derive_column(*args)
 
-    url = fresh()
+    derive(url := fresh(), "c", double, fields=["x"], version="v1")
     update(url, [{"__key__": "1", "x": np.zeros(3)}], merge=True)
     monkeypatch.setattr("ocl_data.columns.derive.derive_column", overtaken)
-    with pytest.raises(ConflictError, match="Run it again"):
-        derive(url, "c", double, refresh=True)
+    derive(url, "c", double, refresh=True, version="v1")
+    assert all((sample["double"] == 2 * sample["x"]).all() for sample in open_shards(url))
 
 
 def test_racing_writers_lose_no_acknowledged_update(fresh):

@@ -79,9 +79,10 @@ def test_the_whole_story(tmp_path):
     derive(split, "pair", first_try, fields=["raw"], workers=2)
     assert new_tars() == [f"columns/pair/{n}" for n in range(3)]
     early, early_batches = open_shards(split).fingerprint, batches(split)
-    derive(split, "pair", better, fields=["raw"])
+    derive(split, "pair", better, fields=["raw"], version="v2")
     assert new_tars() == [f"columns/pair/{n}" for n in range(3)]
-    cli("derive", split, "third", f"{__name__}:third", "--fields", "t1", "--workers", 0)
+    flags = "--workers", 0, "--version", "v2"
+    cli("derive", split, "third", f"{__name__}:third", "--fields", "t1", *flags)
     assert new_tars() == [f"columns/third/{n}" for n in range(3)]
 
     corrected = npy(np.array([500]))
@@ -92,7 +93,7 @@ def test_the_whole_story(tmp_path):
     for column, field in (("pair", "t1"), ("third", "t3")):
         with pytest.raises(DataError, match=f"'05'.*{column}.*stale") as caught:
             batches(split, fields=[field])
-        cli(*shlex.split(re.search(r"`ocl-data (.*?)`", str(caught.value))[1]), "--workers", 0)
+        cli(*shlex.split(re.search(r"`ocl-data (.*?)`", str(caught.value))[1]), *flags)
         assert new_tars() == [f"columns/{column}/1"]
     assert CALLS == ["05"]
 
@@ -148,15 +149,18 @@ def test_adding_removing_and_merging(tmp_path):
     assert open_shards(tmp_path).fields == ["label", "x"] and not (tmp_path / "columns").exists()
 
 
-def test_an_update_says_which_fields_it_drops(tmp_path, caplog):
+def test_an_update_drops_only_the_fields_that_are_named(tmp_path):
     before = open_shards(write_numbered(tmp_path, 4)).fingerprint
-    update(tmp_path, numbered(2, 3), remove=["0"])
-    kept = update(tmp_path, [{"__key__": "1", "label": 7}], merge=True)
-    assert not caplog.text and kept != before
-    update(tmp_path, [{"__key__": "2", "label": 7}])
-    assert re.search(rf"\['x'\] from 1 sample.*'2'.*merge=True.*{kept}", caplog.text)
-    assert "x" not in open_shards(tmp_path).by_key("2")
-    assert open_shards(tmp_path, fingerprint=kept).by_key("2")["x"][0] == 2
+    with pytest.raises(ConfigError, match=r"'2' lacks \['x'\].*merge=True.*drop="):
+        update(tmp_path, [{"__key__": "2", "label": 7}])
+    with pytest.raises(MissingFieldError, match="Did you mean 'label'"):
+        update(tmp_path, [{"__key__": "2", "x": 7}], drop="lable")
+    assert open_shards(tmp_path).fingerprint == before
+    update(tmp_path, [{"__key__": "1", "label": 7}], merge=True)
+    update(tmp_path, [{"__key__": "2", "label": 7}], drop=["x"])
+    update(tmp_path, [{"__key__": "3", "more": 1}], merge=True, drop="x")
+    fields = [sorted(sample)[1:] for sample in open_shards(tmp_path)]
+    assert fields == [["label", "x"], ["label", "x"], ["label"], ["label", "more"]]
 
 
 @pytest.mark.parametrize("option", ["frame_fields", "metadata_fields"])
@@ -264,7 +268,7 @@ def test_changes_to_another_programs_tars_spare_the_originals(tmp_path):
         derive(tmp_path / "twice", "c", double)
 
 
-def test_a_stopped_derive_goes_on_unless_its_function_changed(tmp_path):
+def test_a_stopped_derive_goes_on_only_under_an_equal_version(tmp_path):
     class Scaled:
         def __init__(self, factor):
             self.factor = factor
@@ -275,14 +279,19 @@ def test_a_stopped_derive_goes_on_unless_its_function_changed(tmp_path):
             (tmp_path / f"called-{sample['__key__']}").touch()
             return {"y": self.factor * sample["label"]}
 
-    for second, computed in ((2, 3), (5, 9)):
+    for first, then, second, computed in (
+        (1, 1, 2, 3),
+        (1, 2, 5, 9),
+        (None, None, 6, 9),
+        ("", "", 7, 9),
+    ):
         split = write_numbered(tmp_path / str(second), 9, 3)
         (tmp_path / "fail").touch()
         with pytest.raises(TransformError):
-            derive(split, "y", Scaled(2))
+            derive(split, "y", Scaled(2), version=first)
         for path in (tmp_path / "fail", *tmp_path.glob("called-*")):
             path.unlink()
-        derive(split, "y", Scaled(second))
+        derive(split, "y", Scaled(second), version=then)
         assert len(list(tmp_path.glob("called-*"))) == computed
         assert [sample["y"] for sample in open_shards(split)] == [0, second, 2 * second] * 3
 

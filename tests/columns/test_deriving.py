@@ -1,5 +1,4 @@
-import argparse
-import functools
+import logging
 import shutil
 
 import numpy as np
@@ -7,20 +6,16 @@ import pytest
 import torch
 
 from ocl_data import derive, open_shards, update, write_shards
-from ocl_data import preprocessing as P
-from ocl_data import transforms as T
-from ocl_data.columns import refreshing
+from ocl_data.columns.chains import find_transform
 from ocl_data.errors import ConfigError, DataError
 from tests.release.cases import total
 from tests.support.data import ROOT, cli
-
-FACTOR = 1
 
 
 @pytest.fixture
 def split(tmp_path):
     samples = ({"__key__": str(n), "x": np.ones(3), "box": [n, 1, 2, 3]} for n in range(4))
-    write_shards(samples, tmp_path / "split")
+    write_shards(samples, tmp_path / "split", samples_per_shard=2)
     return tmp_path / "split"
 
 
@@ -28,171 +23,115 @@ def change(split):
     update(split, [{"__key__": "2", "x": np.full(7, 5.0)}], merge=True)
 
 
-def scale(sample, k):
-    return {"y": sample["x"] * k}
-
-
-def by_constant(sample):
-    return scale(sample, FACTOR)
-
-
 class Scale:
     def __init__(self, k):
-        self.k = k
+        self.k, self.calls = k, 0
 
     def __call__(self, sample):
-        return scale(sample, self.k)
-
-
-@pytest.mark.parametrize("kind", ["partial", "closure", "object", "chain", "constant"])
-def test_a_refresh_with_other_settings_is_refused(split, monkeypatch, kind):
-    def made(k):
-        monkeypatch.setitem(globals(), "FACTOR", k)
-        return {
-            "partial": functools.partial(scale, k=k),
-            "closure": lambda sample: scale(sample, k),
-            "object": Scale(k),
-            "chain": {"a": T.Map(P.AddFields({"y": [k]}), ["x"], False)},
-            "constant": by_constant,
-        }[kind]
-
-    derive(split, "c", made(1), fields=["x"])
-    change(split)
-    with pytest.raises(ConfigError, match="derive it whole"):
-        derive(split, "c", made(100), refresh=True)
-    derive(split, "c", made(1), refresh=True)
-    assert open_shards(split).by_key("2")["y"][0] == (1 if kind == "chain" else 5)
-
-
-class Lazy:
-    """Loads its model at the first call, and counts its calls."""
-
-    def __init__(self, k):
-        self._k, self._model, self._calls = k, None, 0
-
-    def __call__(self, sample):
-        if self._model is None:
-            self._model = torch.tensor(self._k)
-        self._calls += 1
-        return {"y": torch.tensor(sample["x"]) * self._model}
+        self.calls += 1
+        return sample | {"y": sample["x"] * self.k}
 
 
 def column(split):
     return [float(sample["y"][0]) for sample in open_shards(split)]
 
 
-def test_what_a_function_does_to_itself_is_no_other_setting(split):
-    derive(split, "c", used := Lazy(2), fields=["x"])
-    for value, function in enumerate((used, used, fresh := Lazy(2)), 3):
-        update(split, [{"__key__": "2", "x": np.full(3, value)}], merge=True)
-        derive(split, "c", function, refresh=True)
-        assert column(split) == [2, 2, 2 * value, 2]
-    assert (used._calls, fresh._calls) == (6, 1)
-    change(split)
-    used._model += 1
-    for other in (used, Lazy(3)):
-        with pytest.raises(ConfigError, match="derive it whole"):
-            derive(split, "c", other, refresh=True)
-
-
-def test_a_new_process_refreshes_what_a_used_function_derived(split, tmp_path):
-    used, first = Lazy(2), shutil.copytree(split, tmp_path / "first")
-    for url in (first, split):
-        derive(url, "c", used, fields=["x"])
-    for value in (3, 4):
-        refreshing._EARLIER.clear()  # All that a process remembers.
-        update(split, [{"__key__": "2", "x": np.full(3, value)}], merge=True)
-        with pytest.raises(ConfigError, match="derive it whole"):
-            derive(split, "c", Lazy(3), refresh=True)
-        derive(split, "c", fresh := Lazy(2), refresh=True)
-        assert column(split) == [2, 2, 2 * value, 2] and fresh._calls == 1
-
-
-def test_flags_that_a_function_does_not_read_may_change(split, caplog):
-    def function(sample):
-        return scale(sample, args.k)
-
-    args = argparse.Namespace(k=2, refresh=False)
-    derive(split, "c", function, fields=["x"])
-    change(split)
-    args.refresh = True
-    derive(split, "c", function, refresh=True)
-    assert column(split) == [2, 2, 10, 2] and not caplog.messages
-
-
-def with_generator(k):
-    factors = (k for _ in range(99))
-    return lambda sample: scale(sample, next(factors))
-
-
-def with_cached_model(k):
-    model = functools.cache(lambda: torch.nn.Linear(1, 1, bias=False))
-    model().load_state_dict({"weight": torch.full((1, 1), k)})
-    return lambda sample: scale(sample, model().weight.item())
-
-
-def with_lookup(k):
-    names = {"scale": scale, "K": k}
-    return eval("lambda sample: scale(sample, globals()['K'])", names)
-
-
-def with_numba(k):
-    factor = pytest.importorskip("numba").njit(lambda: k)
-    return lambda sample: scale(sample, factor())
+def shards_written(split, *args, **options):
+    old = set(split.glob("columns/*/*.tar"))
+    derive(split, *args, **options)
+    return len(set(split.glob("columns/*/*.tar")) - old)
 
 
 @pytest.mark.parametrize(
-    ("made", "reason"),
-    [
-        (with_generator, "holds a generator"),
-        (with_cached_model, "has cached"),
-        (with_lookup, "through `globals`"),
-        (with_numba, "Numba"),
-    ],
+    ("first", "then", "k", "calls"),
+    [("a", "a", 2, 1), ("a", "b", 3, 4), ("a", None, 3, 4), (None, "a", 3, 4), (None, None, 3, 4)],
 )
-def test_a_function_without_an_identity_refreshes_all_rows(split, caplog, made, reason):
-    before = derive(split, "c", made(1), fields=["x"])
-    assert derive(split, "c", made(1), refresh=True) == before and not caplog.messages
+def test_a_refresh_keeps_rows_only_under_an_equal_version(split, caplog, first, then, k, calls):
+    derive(split, "c", Scale(2), fields=["x"], version=first)
     change(split)
-    derive(split, "c", made(2), refresh=True)
-    assert column(split) == [2, 2, 10, 2] and reason in caplog.text
+    derive(split, "c", function := Scale(k), refresh=True, version=then)
+    assert column(split) == [k, k, 5 * k, k] and function.calls == calls
+    assert ("all rows" in caplog.text) == (calls == 4)
+    derive(split, "c", function, refresh=True, version=then)
+    assert function.calls == calls
 
 
-def test_a_chains_interpolations_count_and_its_comments_do_not(split, tmp_path, monkeypatch):
-    chain, text = (
-        tmp_path / "chain.yaml",
-        "a: {_target_: ocl_data.transforms.Map, fields: [x], batch_transform: false, transform: "
-        f"{{_target_: {__name__}.Scale, k: '${{oc.decode:${{oc.env:K}}}}'}}}}",
+def test_a_new_version_or_other_fields_renew_rows_that_are_not_stale(split):
+    derive(split, "c", Scale(2), fields=["x"], version="a")
+    derive(split, "c", Scale(3), refresh=True, version="b")
+    assert column(split) == [3] * 4
+    derive(split, "c", Scale(4), refresh=True, version="b", fields=["x", "box"])
+    assert column(split) == [4] * 4
+
+
+def test_the_log_says_how_to_make_a_run_resumable(split, caplog):
+    caplog.set_level(logging.INFO, "ocl_data")
+    derive(split, "c", Scale(2), version="a")
+    assert "--version" not in caplog.text
+    derive(split, "c", Scale(2))
+    assert "--version" in caplog.text
+
+
+def test_a_refresh_loses_no_field(split):
+    before = derive(split, "c", Scale(2), fields=["x"])
+    with pytest.raises(ConfigError, match=r"\['y'\], which this transform does not give"):
+        derive(split, "c", lambda sample: {"z": 1}, refresh=True, version="a")
+    assert open_shards(split).fingerprint == before
+
+
+SHIPPED = "{_target_: ocl_data.preprocessing.AddFields, values: {y: [%s]}}"
+OWN = f"{{_target_: {__name__}.Scale, k: %s}}"
+LAMBDA = "\"${lambda_fn:'lambda s: dict(s, y=[%s])'}\""
+
+
+def chain_file(folder, function):
+    (path := folder / "chain.yaml").write_text(
+        "a: {_target_: ocl_data.transforms.Map, fields: [x], batch_transform: false, "
+        f"transform: {function}}}"
     )
-    chain.write_text(text)
-    monkeypatch.setenv("K", "2")
-    derive(split, "c", chain)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("function", "version", "written"),
+    [(SHIPPED, None, 1), (OWN, None, 2), (OWN, "a", 1), (LAMBDA, None, 2)],
+)
+def test_only_a_chain_of_shipped_steps_brings_its_version(split, function, version, written):
+    derive(split, "c", chain := chain_file(split.parent, function % 2), version=version)
     change(split)
-    monkeypatch.setenv("K", "3")
-    with pytest.raises(ConfigError, match="derive it whole"):
-        derive(split, "c", chain, refresh=True)
-    monkeypatch.setenv("K", "2")
-    chain.write_text(f"# Twice x.\n{text}")
-    derive(split, "c", chain, refresh=True)
-    assert column(split) == [2, 2, 10, 2]
+    chain.write_text(f"# A comment.\n{chain.read_text()}")
+    assert shards_written(split, "c", chain, refresh=True, version=version) == written
+    change_again = [{"__key__": "2", "x": np.ones(3)}]
+    update(split, change_again, merge=True)
+    derive(split, "c", chain_file(split.parent, function % 3), refresh=True, version=version)
+    assert column(split) == [3] * 4
 
 
-def test_a_column_of_the_first_release_is_computed_whole_once(tmp_path, caplog):
-    split = shutil.copytree(ROOT / "tests/fixtures/release-c4cb781/split", tmp_path / "split")
-    for value, is_whole in ((7, True), (8, False)):
-        caplog.clear()
+def test_a_models_weights_are_part_of_a_chains_version(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    step = f"{{_target_: ocl_data.preprocessing.DinoFeatures, model: '{model}'}}"
+    found = []
+    for weights in (b"1", b"1", b"2"):
+        (model / "model.safetensors").write_bytes(weights)
+        found.append(find_transform(chain_file(tmp_path, step)))
+    assert found[0].is_shipped and found[0].digest == found[1].digest != found[2].digest
+    revisions = [one.transform["a"].transform.revision for one in found]
+    assert revisions[0] == revisions[1] != revisions[2]
+
+
+@pytest.mark.parametrize("release", ["c4cb781", "cf97def"])
+def test_a_released_column_is_computed_whole_once(tmp_path, release):
+    split = shutil.copytree(ROOT / f"tests/fixtures/release-{release}/split", tmp_path / "split")
+    for value, written in ((7, 4), (8, 1)):
         update(split, [{"__key__": "0", "x": np.float32([value])}], merge=True)
         with pytest.raises(ConfigError, match="derive it whole"):
-            derive(split, "sums", by_constant, refresh=True)
-        old = set(split.glob("columns/sums/*.tar"))
-        derive(split, "sums", total, refresh=True)
-        written = len(set(split.glob("columns/sums/*.tar")) - old)
-        assert written == (4 if is_whole else 1) and ("all rows" in caplog.text) == is_whole
+            derive(split, "sums", column, refresh=True)
+        assert shards_written(split, "sums", total, refresh=True, version="a") == written
         assert [sample["total"] for sample in open_shards(split)[:2]] == [value, 2]
 
 
 def test_a_stale_row_has_no_shape(split):
-    derive(split, "c", by_constant, fields=["x"])
+    derive(split, "c", Scale(1), fields=["x"])
     change(split)
     assert open_shards(split)[:2].metadata("y.shape")[1]["y.shape"] == (3,)
     with pytest.raises(DataError, match="stale"):
@@ -200,6 +139,7 @@ def test_a_stale_row_has_no_shape(split):
 
 
 def test_a_list_that_may_be_transposed_is_refused(split):
+    write_shards(list(open_shards(split)), split := split.with_name("one shard"))
     with pytest.raises(ConfigError, match="Stack it"):
         derive(split, "c", lambda batch: {"y": [2 * v for v in batch["box"]]}, batch_size=4)
     derive(split, "c", lambda batch: {"y": 2 * torch.stack(batch["box"], 1)}, batch_size=4)

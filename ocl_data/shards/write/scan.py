@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
+from msgspec.structs import replace
 
 from ocl_data.errors import ConfigError, ConflictError, DataError, StorageError
 from ocl_data.runtime.progress import progress_bar
@@ -18,6 +19,7 @@ from ocl_data.shards.index import Index, Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Manifest, Shard
 from ocl_data.shards.write import writer
+from ocl_data.shards.write.kinds import carried_kinds
 from ocl_data.shards.write.turn import Turn
 from ocl_data.storage import Store, local, urls
 
@@ -83,7 +85,7 @@ def index_in_cache(store: Store, files: Sequence[str], limits: Limits) -> tuple[
     name = xxhash.xxh3_128_hexdigest(json.dumps(stamps).encode())
     folder = store.cache_dir / "indexes" / name
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        local.private_folder(store.cache_dir, "indexes", name)
     except OSError as error:
         raise StorageError(
             f"Cannot keep an index in {folder} ({error}). Set OCL_DATA_CACHE or `cache_dir` to a "
@@ -132,7 +134,11 @@ def index_in_place(store: Store, folder: str, files: Sequence[str], limits: Limi
         if old := _replaceable(store, folder):  # Keep the tars that the old index covered.
             earlier = (urls.join(folder, name) for name in old.names if name in turn.files)
             files = list(dict.fromkeys([*earlier, *files]))
-        made = turn.commit(_index(store, files, limits, folder, turn))
+        made = _index(store, files, limits, folder, turn)
+        if old:
+            kinds = carried_kinds(old.base, made.base.fields)
+            made = replace(made, base=replace(made.base, kinds=kinds))
+        made = turn.commit(made)
         with contextlib.suppress(OSError, ConflictError):  # Else `compact` deletes it.
             turn.discard([old.base.index.path] if old else [])
     return made

@@ -1,4 +1,4 @@
-"""`ocl-data index`: adds packet tables to the index of a split, and writes no tar."""
+"""`ocl-data index`: adds tars, packet tables and kinds to a split's index, and writes no tar."""
 
 import contextlib
 import functools
@@ -21,8 +21,10 @@ from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.read.catalog import Table
 from ocl_data.shards.read.stored import read_stored
 from ocl_data.shards.write import scan, writer
+from ocl_data.shards.write.kinds import carried_kinds, check_rows, declare_kinds
 from ocl_data.shards.write.turn import Turn
 from ocl_data.storage import File, RangeReader, Store, urls
+from ocl_data.types import Kind
 from ocl_data.video.indexing import damaged
 
 log = logging.getLogger(__name__)
@@ -57,10 +59,10 @@ def _videos(table: Table, fields: Collection[str] | None) -> dict[str, VideoFile
     """The members of the base that may be videos and have no tables. A GIF must be named."""
     naming = table.naming([""])
     found = [codec for codec in map(video_codec, naming.names) if codec]
-    for field in sorted(set(fields or ()) - (known := _fields(table))):
+    if unknown := sorted(set(fields or ()) - (known := _fields(table))):
         raise ConfigError(
-            f"{urls.redact(table.folder)} has no video files in a field {field!r}, only in "
-            f"{sorted(known)}.{suggest(field, known)}"
+            f"{urls.redact(table.folder)} has no video files in a field {unknown[0]!r}, only in "
+            f"{sorted(known)}.{suggest(unknown[0], known)}"
         )
     if fields is None:
         found = [codec for codec in found if not codec.name.lower().endswith("gif")]
@@ -99,7 +101,8 @@ def _add_tables(
             pieces = ((Index.from_rows(rows), 0, len(rows)) for _, rows in shards())
             place = turn.claim, folder, scan.index_prefix(turn)
             made = writer.write_layer(*place, base.shards, pieces, unique_keys=False)
-            made = replace(base, index=made.index, fields=made.fields)
+            kinds = carried_kinds(base, made.fields)
+            made = replace(base, index=made.index, fields=made.fields, kinds=kinds)
             turn.commit(replace(found, base=made))
             with contextlib.suppress(OSError, ConflictError):  # Else `compact` deletes it.
                 turn.discard({base.index.path} - {made.index.path})
@@ -109,8 +112,48 @@ def _add_tables(
             change.commit("index videos")
             made = change.layers[""]
     if made.video_members:  # If no file is a video, as with sound in `.mp4`, nothing is damaged.
-        for problem in problems:
-            log.warning("%s. Reading it is an error, which on_error='skip' skips.", problem)
+        _report(problems)
+
+
+def _report(problems: Sequence[str]) -> None:
+    for problem in problems:
+        log.warning("%s. Reading it is an error, which on_error='skip' skips.", problem)
+
+
+def _append_tars(store: Store, table: Table, tars: Sequence[str]) -> None:
+    """Add tars to a split that has columns or updates. Their rows of the columns are stale."""
+    found, problems = table.manifest, list[str]()
+    late = Table(store, *scan.index_in_cache(store, tars, Limits()), tars)
+    videos = _videos(late, _fields(late).intersection(found.base.video_members.values()))
+    first = len(found.base.shards)
+
+    def make(number: int) -> Written:
+        at = number - first
+        rows, bad = _with_tables(store, late.files[""][at], late.rows("", at), videos)
+        problems.extend(bad)
+        check_rows(found.base.kinds, rows, urls.redact(tars[at]))
+        return late.manifest.base.shards[at], rows
+
+    with Change(store, table) as change:
+        change.replace("", range(first, first + len(tars)), make)
+        change.source = found.source | {"indexed": [*found.names, *map(urls.name, tars)]}
+        change.commit(f"index {len(tars)} more tar(s)")
+    _report(problems)
+
+
+def _scan(
+    store: Store,
+    folder: str,
+    files: Sequence[str],
+    executor: Executor,
+    fields: Collection[str] | None,
+    earlier: Table | None,
+) -> None:
+    scan.index_in_place(store, folder, files, Limits())
+    table = open_for_change(store, folder)
+    kept = earlier.manifest.base.video_members.values() if earlier else ()
+    if videos := _videos(table, fields) | _videos(table, _fields(table).intersection(kept)):
+        _add_tables(store, table, videos, executor, earlier)
 
 
 def index_split(
@@ -119,18 +162,36 @@ def index_split(
     files: Sequence[str],
     executor: Executor,
     fields: Collection[str] | None,
+    kinds: Mapping[str, Kind],
 ) -> Manifest:
-    """Scan the `files` unless the folder holds a split of ours. Then index the videos."""
+    """Index what is missing of the tars in `files` and of the videos in `fields`; record `kinds`.
+
+    Where only kinds are new, no tar is read. Otherwise another program's tars are scanned again,
+    as they may have changed, unless the split has columns or updates.
+    """
     earlier = None
     with contextlib.suppress(DataError, NotFoundError):  # A scan replaces a damaged index.
         earlier = open_for_change(store, folder)
-    if earlier and not earlier.manifest.is_scanned and (videos := _videos(earlier, fields)):
+    if earlier is None:
+        _scan(store, folder, files, executor, fields, None)
+        return declare_kinds(store, folder, kinds)
+    found = earlier.manifest
+    known = set(found.names)
+    late = [url for url in files if "indexed" in found.source and urls.name(url) not in known]
+    has_new_kinds = not kinds.items() <= found.kinds.items()
+    if kinds and fields is None and not late and (has_new_kinds or not found.is_scanned):
+        return declare_kinds(store, folder, kinds)
+    if found.is_scanned:
+        _scan(store, folder, files, executor, fields, earlier)
+        return declare_kinds(store, folder, manifest.require(store, folder).kinds | dict(kinds))
+    if late:
+        _append_tars(store, earlier, late)
+        earlier = open_for_change(store, folder)
+    if videos := _videos(earlier, fields):
         _add_tables(store, earlier, videos, executor, None)
-    else:
-        scan.index_in_place(store, folder, files, Limits())
-        table = open_for_change(store, folder)
-        kept = earlier.manifest.base.video_members.values() if earlier else ()
-        videos = _videos(table, fields) | _videos(table, _fields(table).intersection(kept))
-        if videos:
-            _add_tables(store, table, videos, executor, earlier)
-    return manifest.require(store, folder)
+    elif not (late or kinds):
+        raise ConfigError(
+            f"{urls.redact(folder)} already has an index that records more than a scan would "
+            "find. Check it with `ocl-data verify`."
+        )
+    return declare_kinds(store, folder, kinds)
