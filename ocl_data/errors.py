@@ -3,13 +3,45 @@
 import difflib
 import importlib
 import math
+import re
 from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
+_IN_URL = r'(?:(?!://)[^"\n])*'  # Any text up to the next URL, quote or line.
+# A user's name, or a name and a password, which may hold a space or a slash. A port is no password.
+_USER = re.compile(
+    rf'(?<=://)(?:[^/\s:"\[]*:(?!\d+(?:[/?:,.)\'"\s]|$))(?![\s:]){_IN_URL}@|[^/\s]+@)'
+)
+# Outside HTTP, a `?` without a `=` is a wildcard. A sentence's last marks are not part of a query.
+_QUERY = re.compile(
+    rf'(https?://[^\s?"]*(?=\?)|://[^\s?"]*(?=\?[^\s"]*=))\?(?:{_IN_URL}&(?=[\w.%-]+=))?[^\s"]*'
+    r"(?<![:,.')`])"
+)
+_TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{8,}")
+# Control codes but for tabs and line ends, marks that reverse text, and undecodable bytes.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
+)
+
+
+def redact(text: str) -> str:
+    """Remove passwords and query strings from every URL in a message, and bearer tokens."""
+    if "://" in text:
+        text = _QUERY.sub(r"\1", _USER.sub("", text))
+    return _TOKEN.sub("...", text) if "Bearer " in text else text
+
+
+def printable(text: str) -> str:
+    """With an escape such as `\\x1b` for each character that a terminal would act on."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
 
 class OclDataError(Exception):
-    """Base of all errors whose message is meant for the user."""
+    """Base of all errors whose message is meant for the user. It never shows a URL's secrets."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(redact(a)) if isinstance(a, str) else a for a in args))
 
 
 class ConfigError(OclDataError, ValueError):
@@ -85,8 +117,9 @@ def require_count(**values: int | None) -> None:
 
 
 def require_known(what: object, given: Iterable[str], known: Collection[str]) -> None:
-    for name in (name for name in given if name not in known):
-        raise ConfigError(f"{what} takes {list(known)}, not {name!r}.{suggest(name, known)}")
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{what} takes {list(known)}, not {name!r}.{suggest(name, known)}")
 
 
 def require_choice(name: str, value: object, choices: Collection[str | None]) -> None:

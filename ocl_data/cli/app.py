@@ -4,12 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 import click
 
-from ocl_data.errors import ConfigError, OclDataError, require_known, suggest
+from ocl_data.errors import ConfigError, OclDataError, printable, redact, require_known, suggest
+from ocl_data.runtime.terminal import PlainFormatter, PlainOutput
 from ocl_data.shards import limits
 from ocl_data.storage.store import parse_size
 
@@ -37,7 +38,7 @@ def plain_errors() -> Iterator[None]:
     except (OclDataError, OSError) as error:
         if os.environ.get("OCL_DATA_DEBUG"):
             raise
-        click.echo(f"Error: {_message(error)}", err=True)
+        click.echo(f"Error: {printable(redact(_message(error)))}", err=True)
         sys.exit(1)
 
 
@@ -90,8 +91,13 @@ class _Commands(click.Group):
         return self.commands[cmd_name]
 
     def invoke(self, ctx: click.Context) -> Any:
-        with plain_errors():
-            return super().invoke(ctx)
+        output: Any = PlainOutput(sys.stdout)
+        with plain_errors(), redirect_stdout(output):
+            try:
+                return super().invoke(ctx)
+            except click.ClickException as error:  # It may quote an argument.
+                error.message = printable(redact(error.message))
+                raise
 
 
 @click.group(
@@ -104,7 +110,8 @@ def main() -> None:
     """Convert vision datasets to WebDataset shards, and look at, check and change them."""
     log = logging.getLogger("ocl_data")
     if not log.handlers:
-        log.addHandler(logging.StreamHandler())
+        log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(PlainFormatter())
     log.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)
     if "" not in sys.path:
         sys.path.append("")  # So that functions and targets may live in the current folder.

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ocl_data.errors import printable
+
 
 @contextmanager
 def progress_bar(
@@ -23,5 +25,5 @@ def progress_bar(
         console=console.Console(stderr=True),
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(title, total=total)
+        task = bar.add_task(printable(title), total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -29,7 +29,7 @@ def for_signed_urls() -> Any:
 
     key = (os.getpid(), "signed")
     if key not in _clients:
-        _clients[key] = http.Client({}, renews=True)
+        _clients[key] = http.HttpClient({}, renews=True)
     return _clients[key]
 
 
@@ -53,8 +53,8 @@ def _web(url: str, options: Mapping[str, Any]) -> Any:
     from ocl_data.storage import http, hub
 
     if urls.is_http(url):
-        return http.Client(chains.options_for(urls.protocol(url), options))
-    return hub.Client(get(url, options, web=False))
+        return http.HttpClient(chains.options_for(urls.protocol(url), options))
+    return hub.HubClient(get(url, options, web=False))
 
 
 def _connect(url: str, given: Mapping[str, Any], anew: bool) -> Any:

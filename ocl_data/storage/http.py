@@ -38,7 +38,7 @@ def submit(work: Coroutine[Any, Any, T]) -> "Future[T]":
     return asyncio.run_coroutine_threadsafe(work, fsspec.asyn.get_loop())
 
 
-class Client:
+class HttpClient:
     """One connection pool. Takes the options of fsspec's HTTP filesystem."""
 
     def __init__(self, options: Mapping[str, Any], *, renews: bool = False) -> None:
@@ -84,6 +84,14 @@ class Client:
             url += ("&" if "?" in url else "?") + self._query
         return url, {}
 
+    async def _send(self, method: str, target: yarl.URL, **options: Any) -> aiohttp.ClientResponse:
+        """One request, after any pause that its host has asked for."""
+        await pauses.wait_async(str(target))
+        timeout = aiohttp.ClientTimeout(sock_connect=retry.timeout(), sock_read=retry.timeout())
+        return await self._open().request(
+            method, target, allow_redirects=False, timeout=timeout, **self._request | options
+        )
+
     async def _get(self, url: str, span: str | None) -> aiohttp.ClientResponse:
         """Follow redirects to an answer with a file's bytes, or 416. The caller releases it.
 
@@ -92,22 +100,15 @@ class Client:
         address, own = await self._locate(url)
         headers = self._headers | own | ({"Range": span} if span else {})
         first = target = addresses.exact(address)
-        secrets, timeout = self._secrets, retry.timeout()
+        secrets = self._secrets
         for _ in range(_MOST_REDIRECTS + 1):
-            await pauses.wait_async(str(target))
-            response = await self._open().get(
-                target,
-                headers=headers,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
-                **self._request | secrets,
-            )
+            response = await self._send("GET", target, headers=headers, **secrets)
             if response.status in (200, 206, 416):
                 return response
             async with response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     renewable = target is not first or self._renews
-                    raise await _failure(response, str(target), renewable)
+                    raise await failure(response, str(target), renewable)
                 target = addresses.redirected(target, response.headers["Location"])
             if not urls.is_http(str(target)):
                 raise StorageError(f"{urls.redact(url)} redirects to {target.scheme}:, not HTTP.")
@@ -196,7 +197,7 @@ def _is_gzipped(url: str, response: aiohttp.ClientResponse) -> bool:
     return encoding.is_gzipped(url, named) and encoding.is_gzipped(str(response.url), named)
 
 
-async def _failure(
+async def failure(
     response: aiohttp.ClientResponse, address: str, renewable: bool
 ) -> retry.StatusError:
     pause, expired = retry.hold_back(address, response.status, response.headers), False

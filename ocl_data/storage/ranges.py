@@ -29,6 +29,8 @@ _GATHERED_BYTES = 64 << 20
 # What gathered requests may fetch, as a multiple of their samples' share of the file. A cache is
 # there to save traffic, so it gets less.
 _GATHERING_COST, _GATHERING_COST_WITH_CACHE = 3.0, 1.25
+# The Hub limits requests, so its shards are cached unasked, but not for a look at a few samples.
+_HUB_RANGES_UNCACHED = 16
 _fadvise = getattr(os, "posix_fadvise", None)
 
 
@@ -68,7 +70,8 @@ class RangeReader:
             _close_all(self._open)  # Inherited from the parent.
         self._pid = os.getpid()
         self._open: OrderedDict[str, int] = OrderedDict()
-        self._cache = Cache(self.store) if self.store.caches_shards else None
+        self._cache = Cache(self.store)
+        self._asked = 0  # How many ranges.
         self._claims: list[Claim | None] = []
         self._claimed = 0  # How many of the expected files.
         self._caching: dict[str, Future[bool]] = {}
@@ -89,8 +92,7 @@ class RangeReader:
 
     def expect(self, files: Iterable[File]) -> None:
         """From the first read until `close`, no job evicts these files from the cache."""
-        if self.store.caches_shards:
-            self._expected.update(f.checksum for f in files if not urls.is_local(f.url))
+        self._expected.update(file.checksum for file in files if self.store.may_cache(file.url))
 
     def gather(self, wanted: Iterable[tuple[File, Array, Array, float]]) -> None:
         """Announce tiny ranges that `submit` will get, in place of those announced before.
@@ -99,7 +101,7 @@ class RangeReader:
         """
         if self._pid != os.getpid():
             self._set_up_process()
-        cost = _GATHERING_COST_WITH_CACHE if self._cache else _GATHERING_COST
+        cost = _GATHERING_COST_WITH_CACHE if self.store.caches_shards else _GATHERING_COST
         self._gathered, room = {}, _GATHERED_BYTES
         for file, offsets, sizes, share in wanted:
             if (size := int(sizes.sum())) <= room and (offsets + sizes).max() <= file.size:
@@ -115,6 +117,7 @@ class RangeReader:
         """
         if self._pid != os.getpid():
             self._set_up_process()
+        self._asked += len(ranges)
         remote = []
         cached: dict[str, bool] = {}
         requested: dict[int, tuple[Future[bytes], int]] = {}  # With the range's place in them.
@@ -147,7 +150,7 @@ class RangeReader:
         """Read from the source itself, after a cached or transferred copy proved damaged."""
         if urls.is_local(file.url):
             return self._read(file, offset, size)
-        if self._cache is not None and file.url in self._open:
+        if file.url in self._open:
             self._cache.drop(file)
             os.close(self._open.pop(file.url))
             self._caching.pop(file.url, None)
@@ -186,7 +189,9 @@ class RangeReader:
 
         Until `close`, a file gets one try. A later copy would fetch again what was read by range.
         """
-        if (cache := self._cache) is None:
+        cache, store = self._cache, self.store
+        is_a_look = not store.caches_shards and self._asked <= _HUB_RANGES_UNCACHED
+        if is_a_look or not store.may_cache(file.url):
             return False
         if self._claimed < len(self._expected):
             self._claims.append(cache.claim(self._expected))
@@ -217,7 +222,7 @@ class RangeReader:
             if size != file.size:
                 os.close(descriptor)
                 file.check_size(size)
-        elif self._cache and self._start_caching(file):
+        elif self._start_caching(file):
             self._caching[file.url].result()
             descriptor = self._cache.find(file)
         if descriptor is not None:
@@ -236,7 +241,12 @@ class RangeReader:
             if found := self._find_gathered(file, offset, size):
                 return memoryview(found[0].result())[found[1] : found[1] + size]
             return self._request(file, offset, offset + size).result()
-        data = os.pread(descriptor, size, offset)
+        try:
+            data = os.pread(descriptor, size, offset)
+        except OSError:
+            if urls.is_local(file.url):
+                raise
+            return self.read_again(file, offset, size)  # Another machine has evicted the copy.
         while len(data) < size:  # One call gives at most 2 GiB.
             if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
                 raise file.changed(f"ends before byte {offset + size}")

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import aiohttp
 
-from ocl_data.storage import clients, credentials, http, pauses, retry
+from ocl_data.storage import clients, credentials, http, pauses, retry, urls
 from ocl_data.storage.cache import File
 from ocl_data.storage.store import Store
 
@@ -32,6 +33,8 @@ class Remote:
         self._signing = True
         self._signed: dict[str, tuple[str, float]] = {}
         self._size_checked: set[str] = set()
+        self._redirects: dict[File, str | None] = {}  # Where the Hub has sent us for each file.
+        self._asking_hub = defaultdict[File, asyncio.Lock](asyncio.Lock)
 
     def submit(self, file: File, start: int, stop: int) -> "Future[bytes]":
         signed = self._sign(file.url)
@@ -70,7 +73,9 @@ class Remote:
 
     async def _request(self, file: File, start: int, stop: int, signed: str | None) -> bytes:
         chunk = None
-        if clients.is_web(file.url):
+        if urls.is_hub(file.url):
+            chunk = await self._read_past_hub(file, start, stop)
+        if chunk is None and clients.is_web(file.url):
             chunk = await self._store.client(file.url).read(file.url, start, stop)
         elif signed and self._signing:
             chunk = await self._read_signed(file.url, signed, start, stop)
@@ -78,6 +83,24 @@ class Remote:
             return await self._read_through_fsspec(file.url, start, stop)
         file.check_size(chunk.total)
         return bytes(chunk.data)
+
+    async def _read_past_hub(self, file: File, start: int, stop: int) -> http.Chunk | None:
+        """Ask the Hub once per file, since it limits requests. None if it has to be asked again."""
+        async with self._asking_hub[file]:
+            if file not in self._redirects:
+                self._redirects[file] = await self._store.client(file.url).signed_url(file.url)
+            signed = self._redirects[file]
+        if signed is None:
+            return None
+        try:
+            chunk: http.Chunk = await clients.for_signed_urls().read(signed, start, stop)
+        except retry.StatusError as error:
+            if error.status not in (400, 401, 403, 404, 410):
+                raise
+            if self._redirects.get(file) == signed:  # It has expired.
+                del self._redirects[file]
+            return None
+        return chunk
 
     async def _read_signed(self, url: str, signed: str, start: int, stop: int) -> http.Chunk | None:
         """None if the signature is refused."""

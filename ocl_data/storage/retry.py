@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()  # Never the global generator, which augmentation uses.
 # These come from a mistake in the program or its arguments, so another try would fail too.
 _FINAL = (AttributeError, FileExistsError, ImportError, NotImplementedError, TypeError, ValueError)
-_LONGEST_PAUSE = 300
+_LONGEST_PAUSE = 300  # The Hugging Face Hub's window.
 # Credentials that have never worked are more likely wrong than late, so they get less patience.
 _UNPROVEN_TRIES, _UNPROVEN_SECONDS = 5, 10
 
@@ -26,7 +26,8 @@ class StatusError(Exception):
     def __init__(
         self, status: int, reason: str | None, *, pause: float = 0, expired: bool = False
     ) -> None:
-        super().__init__(f"HTTP {status} {reason or ''}".strip() + ", expired" * expired)
+        text = f"HTTP {status} {reason or ''}".strip()
+        super().__init__(f"{text}, expired" if expired else text)
         self.status = status
         self.pause = pause  # The seconds that the server asks to wait.
         self.expired = expired  # Whether a token or signature ran out that another try may renew.
@@ -52,10 +53,14 @@ def timeout() -> float:
 def hold_back(url: str, status: object, headers: Mapping[str, str]) -> float:
     """Begin the pause that an answer asks for, unless it is too long. Returns its seconds."""
     seconds = pauses.asked_for(headers) if status in (429, 503) else 0
+    begin_pause(url, seconds, f"HTTP {status}")
+    return seconds
+
+
+def begin_pause(url: str, seconds: float, why: str) -> None:
     if 0 < seconds <= _longest_pause() and pauses.begin(url, seconds):
         level = logging.WARNING if seconds >= 5 else logging.DEBUG
-        log.log(level, "%s asks for a pause of %.0f s (HTTP %s).", urls.host(url), seconds, status)
-    return seconds
+        log.log(level, "%s asks for a pause of %.0f s (%s).", urls.host(url), seconds, why)
 
 
 def _longest_pause() -> float:

@@ -42,6 +42,12 @@ class Store:
             raise ConfigError(f"The cache size is {cache_size!r}. To keep no shards, set it to 0.")
         self.caches_shards = bool(chosen) and self.cache_size > 0
 
+    def may_cache(self, url: str) -> bool:
+        """Whether whole copies of the shard at `url` are kept. The Hub's are by default."""
+        if urls.is_hub(url):
+            return self.cache_size > 0
+        return self.caches_shards and not urls.is_local(url)
+
     def client(self, url: str) -> Any:
         """This process's HTTP client or fsspec filesystem to read `url` with."""
         return clients.get(url, self.options, web=clients.is_web(url))

@@ -3,10 +3,11 @@
 import os
 import re
 
+from ocl_data.errors import ConfigError
+from ocl_data.errors import redact as redact
 from ocl_data.types import Url
 
-_USER = re.compile(r"(?<=://)[^/\s]+@")
-_QUERY = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*")
+_CUT_PASSWORD = re.compile(r"\w+://[^/?#@:\[]*:(?!\d*[/?#])[^/?#@:]*[/?#].*@")
 
 
 def is_local(url: str) -> bool:
@@ -15,6 +16,10 @@ def is_local(url: str) -> bool:
 
 def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
+
+
+def is_hub(url: str) -> bool:
+    return url.startswith("hf://")
 
 
 def protocol(url: str) -> str:
@@ -32,6 +37,8 @@ def normalise(url: Url) -> str:
     text = os.fspath(url).removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.expanduser(text))
+    if _CUT_PASSWORD.match(text):  # Clients would take its start for a port, and print that.
+        raise ConfigError(f"The password for {text} holds /, ? or #. Write %2F, %3F or %23.")
     path, query = split_query(text)
     return path.rstrip("/") + query
 
@@ -53,8 +60,3 @@ def parent(url: str) -> str:
 
 def name(url: str) -> str:
     return split_query(url)[0].rpartition("/")[2]
-
-
-def redact(text: str) -> str:
-    """Remove passwords and query strings from every URL in a message."""
-    return _QUERY.sub(r"\1", _USER.sub("", text))

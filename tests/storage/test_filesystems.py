@@ -1,6 +1,11 @@
 """Buffered files, chained URLs, and the real `HfFileSystem` against a mock hub."""
 
+import itertools
 import json
+import math
+import threading
+import time
+from collections import Counter
 from urllib.parse import unquote, urlsplit
 
 import fsspec
@@ -126,7 +131,7 @@ def hub(root, serve, monkeypatch):
 def test_batches_from_the_hub_equal_local_ones(root, hub, workers):
     hub.limits.append((429, {"Retry-After": "0.1"}, b""))
     options = {"multiprocessing_context": "fork"} if workers else {}
-    remote = epoch(f"{REPO}/split", workers, storage_options=hub.options, **options)
+    remote = epoch(f"{REPO}/split", workers, storage_options=hub.options, cache_size=0, **options)
     assert_same(remote, epoch(root / "split"))
     assert 0 < hub.files.bytes_sent() <= size_of(root)
     assert sum(name.startswith("api/") for name in hub.requests) < 8
@@ -146,3 +151,65 @@ def test_a_wrong_token_for_the_hub_fails_at_once(hub):
     with pytest.raises((NotFoundError, StorageError), match="token"):
         Store(hub.options | {"token": "hf_wrong"}).read(f"{REPO}/split/ocl-manifest.json")
     assert len(hub.requests) == 1
+
+
+def resolved(hub):
+    return sum("/resolve/" in name and name.endswith(".tar") for name in hub.requests)
+
+
+@pytest.fixture
+def many(root):
+    write_shards(
+        ({"x.npy": np.full(3000, n)} for n in range(120)), root / "many", samples_per_shard=40
+    )
+    return f"{REPO}/many"
+
+
+def test_a_default_epoch_keeps_the_shards_of_the_hub(root, hub, many, monkeypatch):
+    monkeypatch.delenv("OCL_DATA_CACHE", raising=False)
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda name: root / "default")
+    open_shards(many, storage_options=hub.options)[0]
+    assert hub.files.bytes_sent() < 30_000  # One look fetches no whole shard.
+    hub.requests.clear()
+    assert_same(epoch(many, storage_options=hub.options), epoch(root / "many"))
+    assert resolved(hub) <= 6 and len(list(root.glob("default/shards/" + "?" * 32))) == 3
+
+
+def test_ranges_ask_the_hub_once_per_shard_and_again_when_that_expires(root, hub, many):
+    options = {"storage_options": hub.options, "cache_size": 0}
+    assert_same(epoch(many, **options), epoch(root / "many"))
+    assert resolved(hub) == 3 and len(hub.files.requests) > 60
+    check, count = hub.files.intercept, itertools.count()
+    hub.files.intercept = lambda request: (403, {}, b"") if next(count) == 30 else check(request)
+    assert_same(epoch(many, **options), epoch(root / "many"))
+    assert 6 < resolved(hub) <= 8
+
+
+@pytest.mark.timeout(120)
+def test_workers_together_stay_within_the_rate_limit(root, hub, many):
+    """This hub serves the files itself, so that every range counts."""
+    answer, lock, counts, quota = hub.intercept, threading.Lock(), Counter(), 100
+    began = time.monotonic()
+
+    def limited(request):
+        if "/resolve/" not in request.path or not request.path.endswith(".tar"):
+            return answer(request)
+        with lock:
+            window, passed = divmod(time.monotonic() - began, 3)
+            counts[window] += 1
+            left = max(quota - counts[window], 0)
+        headers = {
+            "RateLimit": f'"resolvers";r={left};t={math.ceil(3 - passed)}',
+            "RateLimit-Policy": f'"fixed window";"resolvers";q={quota * 3};w=3',
+        }
+        data = (root / request.path.partition("/main/")[2]).read_bytes()
+        if not request.headers["Range"]:
+            return 200, headers, data
+        start, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        headers["Content-Range"] = f"bytes {start}-{last}/{len(data)}"
+        return 206, headers, data[start : last + 1]
+
+    hub.intercept = limited
+    options = {"storage_options": hub.options, "cache_size": 0, "multiprocessing_context": "fork"}
+    assert_same(epoch(many, 2, **options), epoch(root / "many"))
+    assert sum(counts.values()) > quota >= max(counts.values())
