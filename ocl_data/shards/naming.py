@@ -31,6 +31,7 @@ class Naming(NamedTuple):
     crowded: frozenset[str] = frozenset()  # The groups of which some sample has two members.
     as_bytes: frozenset[str] = frozenset()  # Members that are not decoded unless a field asks.
     videos: frozenset[str] = frozenset()  # Video files that have packet tables.
+    ids: frozenset[str] = frozenset()  # Image and video files in fields of the kind `ids`.
 
     @classmethod
     def of_sample(cls, names: Iterable[str]) -> "Naming":
@@ -76,6 +77,11 @@ class Naming(NamedTuple):
         if len(asked) != 1 or asked & others or (ANY_PICTURE in asked and self.has(ANY_PICTURE)):
             return None
         return asked.pop()
+
+
+def decodes_to_colours(name: str) -> bool:
+    """Whether a member is an image or a video file."""
+    return isinstance(decoder_of(name), ImageFile) or video_codec(name) is not None
 
 
 def crowded_groups(layers: Sequence[Index]) -> frozenset[str]:

@@ -5,8 +5,10 @@ header. This walk requires the end-of-archive marker.
 """
 
 import bz2
+import itertools
 import logging
 import lzma
+import operator
 import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -91,18 +93,11 @@ class Walk:
         self._kinds: dict[frozenset[str], frozenset[str]] = {}  # One copy of each such set.
 
     def __iter__(self) -> Iterator[tuple[str, list[Entry]]]:
-        file, current, entries = self.file, ("", ""), dict[str, Entry]()
+        file = self.file
         try:
-            for folder, key, entry in self._members():
-                if entries and (folder, key) != current:
-                    yield self._sample(current, entries)
-                    entries = {}
-                current = folder, key
-                if entries.setdefault(entry.name, entry) is not entry:
-                    raise DataError(
-                        f"{self._where}: sample {key!r} has the member {entry.name!r} twice. "
-                        "Give each sample a key of its own."
-                    )
+            for place, members in itertools.groupby(self._members(), operator.itemgetter(0, 1)):
+                for entries in self._split(place[1], (entry for _, _, entry in members)):
+                    yield self._sample(place, entries)
         except LimitError as error:
             raise LimitError(
                 f"{self._where}, the member at byte {file.position}: {error}"
@@ -114,8 +109,23 @@ class Walk:
                 f"{self._where} is cut or damaged near byte {file.position}, or is not a tar: "
                 f"{error}. Copy or write it again."
             ) from None
-        if entries:
-            yield self._sample(current, entries)
+
+    def _split(self, key: str, run: Iterator[Entry]) -> Iterator[dict[str, Entry]]:
+        """Neighbours with one key are several samples if each has the same names in turn."""
+        earlier, entries = dict[str, Entry](), dict[str, Entry]()
+        for entry in itertools.chain(run, [None]):
+            if entry is None or entry.name in entries:
+                if earlier and list(earlier) != list(entries):
+                    raise DataError(
+                        f"{self._where}: sample {key!r} has the member {next(iter(entries))!r} "
+                        "twice. Give each sample a key of its own."
+                    )
+                if earlier:
+                    yield earlier
+                earlier, entries = entries, {}
+            if entry is not None:
+                entries[entry.name] = entry
+        yield earlier
 
     def _sample(self, place: tuple[str, str], entries: dict[str, Entry]) -> tuple[str, list[Entry]]:
         """A key may come again, as in joined tars, but not with the rest of an earlier sample."""

@@ -16,7 +16,7 @@ from ocl_data.shards.read.reader import Reader
 from ocl_data.shards.write.encoding import key_text
 from ocl_data.storage import RangeReader, urls
 from ocl_data.storage.store import Store
-from ocl_data.types import Array, Location, Sample, Url, names
+from ocl_data.types import Array, Kind, Location, Sample, Url, names
 
 _READ_AHEAD = 64
 
@@ -39,8 +39,8 @@ def checked_reader(
     """A reader of fields that must exist."""
     wanted = None if fields is None else names(fields)
     reader = Reader(catalog, wanted, ranges, limits, metadata=metadata)
-    for error in reader.missing(wanted or ()).values():
-        raise error
+    if missing := reader.missing(wanted or ()):
+        raise next(iter(missing.values()))
     return reader
 
 
@@ -48,6 +48,9 @@ class Shown(dict[str, Any]):
     """A sample that a notebook displays as pictures. In all else it is a dict."""
 
     labels: Mapping[str, Any] = {}  # Its split's class names, which are displayed with it.
+    source: Mapping[str, Any] = {}
+    kinds: Mapping[str, Kind] = {}
+    members: Sequence[str] = ()
 
     def _repr_html_(self) -> str:
         # Found by name, because `inspect` builds on this package and only a notebook needs it.
@@ -110,7 +113,9 @@ class Shards(Sequence[Sample]):
     def _read(self, row: int) -> Sample:
         sample = Shown(self._reader.fetch(rows := np.array([row])).sample(0))
         [(table, _, _)] = self._catalog.addresses(rows)
-        sample.labels = self._catalog.tables[table].manifest.source.get("labels", {})
+        sample.source = self._catalog.tables[table].manifest.source
+        sample.labels = sample.source.get("labels", {})
+        sample.kinds, sample.members = self._catalog.kinds, self._catalog.naming.names
         return sample
 
     def __iter__(self) -> Iterator[Sample]:

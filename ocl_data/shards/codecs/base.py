@@ -131,10 +131,10 @@ class Codec(_MemberName):
             self.check_file(data)
             return self.store(data, framed)
         except Exception as error:
+            named = f"gzipped {self.kind}" if self.zipped else self.kind
             raise DataError(
-                f"its name says {'gzipped ' * self.zipped}{self.kind}, which the bytes are not "
-                f"({error}). Correct them or, to keep them as they are, call the field "
-                f"'{self.name}.bin'"
+                f"its name says {named}, which the bytes are not ({error}). Correct them or, to "
+                f"keep them as they are, call the field '{self.name}.bin'"
             ) from error
 
     def store(self, data: bytes, framed: bool) -> Blob:

@@ -45,11 +45,11 @@ class ImageFile(base.Codec):
             with contextlib.suppress(ValueError):  # Pillow, below, reads more kinds of JPEG.
                 return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False)
         with open_image(data, limits) as image:
-            if _has_several_frames(image):
-                raise SeveralFramesError(
-                    "it holds several frames, and a picture has one; store them as a video"
-                    + f", or ask for {self.name!r} to get the file's bytes" * self.bytes_in_format_1
-                )
+            if has_several_frames(image):
+                problem = "it holds several frames, and a picture has one; store them as a video"
+                if self.bytes_in_format_1:
+                    problem += f", or ask for {self.name!r} to get the file's bytes"
+                raise SeveralFramesError(problem)
             dtype = _dtype(image)
             if _is_deep_png(data) or (dtype.itemsize > 1 and not _is_deep_grey(image)):
                 pixels = decode_png(data)
@@ -64,7 +64,7 @@ class ImageFile(base.Codec):
         dtype: np.dtype[Any] = np.dtype(np.uint16 if _is_deep_png(data) else np.uint8)
         if not data.startswith((_PNG, b"\xff\xd8")):
             with open_image(data) as image:
-                if _has_several_frames(image):
+                if has_several_frames(image):
                     return base.Blob(self.name, data)
                 dtype = _dtype(image)
         return base.Blob(self.name, data, base.format_layout(dtype, (*image_size(data), 3)))
@@ -111,7 +111,7 @@ class OtherImageFile(ImageFile):
     bytes_in_format_1 = True
 
 
-def _has_several_frames(image: Image.Image) -> bool:
+def has_several_frames(image: Image.Image) -> bool:
     """The further frames of a camera's JPEG (MPO) are previews and depth maps, and do not count."""
     return image.format != "MPO" and getattr(image, "is_animated", False)
 

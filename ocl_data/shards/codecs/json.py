@@ -43,6 +43,11 @@ class Json(Codec):
         if isinstance(value, enum.Enum):
             _check_nested_keys([value.value])
             return value.value
+        if isinstance(value, bytes | bytearray | memoryview):
+            raise DataError(
+                "bytes cannot be stored inside a dict or a list. Give them a field of their own, "
+                "named by their format, as in `'image.jpg': row['image']['bytes']`"
+            )
         is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M")
         if not hasattr(value, "tolist") or is_time:
             raise DataError(

@@ -20,7 +20,11 @@ class Shape(Codec):
         return tuple(decoder_of(self.name).decode(data, limits).shape)
 
     def decode_files(self, files: Sequence[Bytes], limits: Limits) -> tuple[int, ...]:
-        return (*[len(files)] * self.file_per_frame, *self.decode(files[0], limits))
+        shape = self.decode(files[0], limits)
+        return (len(files), *shape) if self.file_per_frame else shape
+
+    def of_layout(self, layout: str) -> tuple[int, ...]:
+        return parse_layout(layout)[1]
 
     def decode_blob(self, blob: Blob, limits: Limits) -> tuple[int, ...]:
         return parse_layout(blob.layout)[1] if blob.layout else super().decode_blob(blob, limits)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from typing import IO, NamedTuple
 
@@ -19,9 +19,10 @@ from ocl_data.errors import (
 )
 from ocl_data.shards import manifest
 from ocl_data.shards.codecs import Codec, codec_of, parse_layout
+from ocl_data.shards.codecs.ids import id_shape
 from ocl_data.shards.index import Index, Row
-from ocl_data.shards.manifest import Manifest, Stored
-from ocl_data.shards.naming import Naming, crowded_groups
+from ocl_data.shards.manifest import Layer, Manifest, Stored
+from ocl_data.shards.naming import Naming, crowded_groups, decodes_to_colours
 from ocl_data.shards.read.selection import Selection
 from ocl_data.shards.write.writer import file_checksum
 from ocl_data.storage import File, Store, urls
@@ -129,7 +130,15 @@ class Table:
         for layer in found:
             as_bytes |= {n for n, f in layer.video_members.items() if f not in layer.frame_fields}
         videos = frozenset(name for layer in found for name in layer.video_members)
-        return Naming(tuple(names), crowded_groups(indexes), frozenset(as_bytes), videos)
+        ids = frozenset(name for layer in found for name in id_files(layer))
+        return Naming(tuple(names), crowded_groups(indexes), frozenset(as_bytes), videos, ids)
+
+
+def id_files(layer: Layer) -> Iterator[str]:
+    """The names of the image and video files in a layer's fields of the kind `ids`."""
+    for field, kind in layer.kinds.items():
+        if Kind.parse(kind).name == "ids" and field in layer.fields:
+            yield from filter(decodes_to_colours, layer.fields[field]["members"])
 
 
 class Shapes(NamedTuple):
@@ -175,7 +184,8 @@ class Catalog:
         crowded = frozenset(group for part in parts for group in part.crowded)
         as_bytes = frozenset(name for part in parts for name in part.as_bytes)
         videos = frozenset(name for part in parts for name in part.videos)
-        return Naming(tuple(self.names), crowded, as_bytes, videos)
+        ids = frozenset(name for part in parts for name in part.ids)
+        return Naming(tuple(self.names), crowded, as_bytes, videos, ids)
 
     @property
     def fields(self) -> list[str]:
@@ -266,6 +276,8 @@ class Catalog:
             for at, (table, number) in zip(self._tables, self.shards, strict=True)
         ]
         of_row = np.concatenate([np.zeros(0, np.int32), *parts])
+        if stored & self.naming.ids:
+            distinct = list(map(id_shape, distinct))
         return Shapes(distinct, of_row, framed, largest, bool(stored & self.naming.videos))
 
 

@@ -33,6 +33,9 @@ class Unindexed(NamedTuple):
     urls: list[str]
     fingerprint: str  # Of names and local sizes: the content is unknown until it is read.
 
+    def __repr__(self) -> str:
+        return f"Unindexed({list(map(urls.redact, self.urls))}, {self.fingerprint!r})"
+
 
 class _Listed(NamedTuple):
     folder: str

@@ -41,7 +41,7 @@ def _in_index(index: Index, selection: Selection, rows: Array) -> tuple[Array, A
     for number, name in enumerate(index.names):
         for codec in (codecs[name] for codecs in selection.readings if name in codecs):
             at, of = positions[names == number], owners[names == number]
-            if type(codec) is Shape:
+            if isinstance(codec, Shape):
                 content = members["layout"][at]
                 held = np.not_equal(*index.bounds("layouts", content))
             else:

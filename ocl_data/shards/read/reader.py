@@ -5,7 +5,7 @@ import logging
 import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class _Layer:
     is_wanted: Array
 
 
-class _Read(NamedTuple):
+class _MemberRead(NamedTuple):
     """One member of one sample."""
 
     codec: Codec
@@ -67,12 +67,6 @@ class Reader:
         self.selection = Selection(catalog.naming, fields)
         self.layers = [self._layers_of(table) for table in catalog.tables]
         ranges.expect(f for layers in self.layers for layer in layers for f in layer.files)
-
-    def __setstate__(self, old: dict[str, Any]) -> None:
-        """Look the codecs up again, since a pickle of the first release holds only their names."""
-        arguments = (old[name] for name in ("catalog", "fields", "ranges", "limits"))
-        Reader.__init__(self, *arguments, metadata=old["metadata"])
-        self.as_runs = old.get("as_runs", ())
 
     def _layers_of(self, table: Table) -> list[_Layer]:
         layers = []
@@ -166,7 +160,7 @@ class Fetch:
         self._places = reader.catalog.addresses(np.asarray(rows, np.int64))
         self._ranges: list[Range] = []
         self._joined: set[int] = set()  # Packets, between which a file has only its sound.
-        self._reads: list[list[_Read]] = [[] for _ in self._places]
+        self._reads: list[list[_MemberRead]] = [[] for _ in self._places]
         self._stale: dict[int, str] = {}
         self.keys = [""] * len(self._places)
         places = np.array(self._places, np.int64).reshape(-1, 3)
@@ -203,10 +197,10 @@ class Fetch:
             codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]
             file = layer.files[self._places[number][1]]
             cut = frames[number] if codec.field in frame_fields else None
-            if type(codec) is Shape and index.layout(layout):
-                read = _Read(codec, first, (), index.layout(layout), None, b"")
+            if isinstance(codec, Shape) and index.layout(layout):
+                read = _MemberRead(codec, first, (), index.layout(layout), None, b"")
             elif runs and codec.field in as_runs:
-                read = _Read(StoredRuns(*codec), first, (), None, None, runs)
+                read = _MemberRead(StoredRuns(*codec), first, (), None, None, runs)
             elif count and (cut is not None or codec.file_per_frame or codec.has_packets):
                 table = index.between("frames", *span)
                 if codec.has_packets and cut is None:
@@ -217,12 +211,12 @@ class Fetch:
                 if codec.has_packets:
                     self._joined.update(range(first + 1, len(ranges)))
                 digests = [frame[2] for frame in chosen]
-                read = _Read(codec, first, digests, index.layout(layout), cut, copy)
+                read = _MemberRead(codec, first, digests, index.layout(layout), cut, copy)
             elif metadata and copy and not count:
-                read = _Read(codec, first, (), None, cut, copy)
+                read = _MemberRead(codec, first, (), None, cut, copy)
             else:
                 ranges.append((file, offset, size))
-                read = _Read(codec, first, (digest,), None, cut, b"")
+                read = _MemberRead(codec, first, (digest,), None, cut, b"")
             self._reads[number].append(read)
 
     def shard(self, number: int) -> str:
@@ -269,8 +263,8 @@ class Fetch:
             try:
                 if layout is not None and frames is not None:
                     value = codec.decode_frames(pieces, layout, frames, inline, limits)
-                elif layout is not None:
-                    value = parse_layout(layout)[1]
+                elif layout is not None and isinstance(codec, Shape):
+                    value = codec.of_layout(layout)
                 else:
                     value = codec.decode(inline or pieces[0], limits)
             except Exception as error:

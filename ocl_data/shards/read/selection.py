@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import Codec, codec_of, decoder_of, shape, undecoded, video_codec
+from ocl_data.shards.codecs.ids import as_ids
 from ocl_data.shards.naming import BARE, Naming
 from ocl_data.types import Sample
 
@@ -60,6 +61,8 @@ class Selection:
         self._holders_only = set(self._entries.values()) - chosen
         plain |= {codec.name: codec for codec in stored if codec.field in self._entries.values()}
         self.codecs: dict[str, Codec] = plain | decoded
+        for chosen_codecs in self.codecs, shapes:
+            chosen_codecs |= {n: as_ids(c) for n, c in chosen_codecs.items() if n in naming.ids}
         for field in as_files:
             self.codecs |= (
                 files := undecoded.of_field(self.codecs, field[: -len(undecoded.SUFFIX)])

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import xxhash
 
@@ -37,15 +37,12 @@ class StreamReader:
         self._store, self._limits = store, limits
         self._selection = StreamSelection(fields)
 
-    def __setstate__(self, old: dict[str, Any]) -> None:
-        """A pickle of the first release has no selection."""
-        StreamReader.__init__(self, old["_fields"], old["_store"], old["_limits"])
-
     def _open(self, url: str) -> BinaryIO:
         if self._store.caches_shards and not urls.is_local(url):
             size, stamp = self._store.stat(url)
             if size and stamp:  # Without a stamp, we could not tell if a cached copy is stale.
-                name = xxhash.xxh3_128_hexdigest(f"{urls.redact(url)} {size} {stamp}".encode())
+                # The query counts, since it may be all that tells two files apart.
+                name = xxhash.xxh3_128_hexdigest(f"{url} {size} {stamp}".encode())
                 descriptor = Cache(self._store).open(File(url, size, name), verify=False)
                 if descriptor is not None:
                     return os.fdopen(descriptor, "rb")

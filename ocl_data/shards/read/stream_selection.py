@@ -37,7 +37,8 @@ class StreamSelection:
         pictures, asked = naming.pictures, naming.picture_asked(fields)
         if len(pictures) > 1 or (ANY_PICTURE in fields and naming.has(ANY_PICTURE)):
             if self._stood_in or asked == ANY_PICTURE:
-                earlier = f", unlike an earlier one with {self._stood_in!r}" * bool(self._stood_in)
+                stood_in = self._stood_in
+                earlier = f", unlike an earlier one with {stood_in!r}" if stood_in else ""
                 raise ConfigError(
                     f"{where} has {list(naming.names)}{earlier}, so it is not clear which picture "
                     "is meant. Name each picture in `fields`, such as 'jpg' and 'png'."

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ocl_data.shards.codecs.ids import id_shape
 from ocl_data.shards.read.catalog import Catalog
 from ocl_data.shards.write.writer import common_shape
 from ocl_data.storage import urls
@@ -14,6 +15,8 @@ def summarise(catalog: Catalog) -> dict[str, Any]:
     for table in catalog.tables:
         for name, layer in table.manifest.layers.items():
             for field, entry in layer.fields.items():
+                if entry.get("shape") and catalog.naming.ids.intersection(entry["members"]):
+                    entry = entry | {"shape": list(id_shape(entry["shape"]))}
                 empty = {**entry, "samples": 0, "bytes": 0, "column": name or None}
                 known = fields.setdefault(field, empty)
                 known["samples"] += entry["samples"]

@@ -8,8 +8,8 @@ import xxhash
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards import tars
-from ocl_data.shards.codecs import decoder_of
-from ocl_data.shards.codecs.image import SeveralFramesError
+from ocl_data.shards.codecs import decoder_of, video_codec
+from ocl_data.shards.codecs.image import ImageFile, SeveralFramesError
 from ocl_data.shards.index import checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read.catalog import Table
@@ -21,7 +21,7 @@ from ocl_data.types import Location
 class Verdict(NamedTuple):
     url: str
     problems: list[str]
-    indexed: bool = True  # Without an index there are no checksums, so members are decoded.
+    indexed: bool = True  # Without an index there are no checksums, and members are only decoded.
 
 
 def _problems(store: Store, table: Table, layer: str, number: int, file: File) -> Iterator[str]:
@@ -34,6 +34,8 @@ def _problems(store: Store, table: Table, layer: str, number: int, file: File) -
         yield "is missing"
         return
     if digest.hexdigest() == file.checksum:
+        if not layer and "indexed" in table.manifest.source:  # It may have been damaged before.
+            yield from _foreign_problems(store, file.url)
         return
     yield f"has {size} bytes instead of {file.size}" if size != file.size else "fails its checksum"
     for row in table.rows(layer, number):
@@ -45,13 +47,25 @@ def _problems(store: Store, table: Table, layer: str, number: int, file: File) -
                 yield f"sample {row.key!r}: member {member.name!r} is damaged"
 
 
+def _decode(name: str, data: bytes) -> None:
+    codec, video = decoder_of(name), video_codec(name)
+    if video is None or isinstance(codec, ImageFile):
+        if not codec.runs_code:
+            codec.decode(data, Limits())
+    elif not name.lower().endswith("ts") or b"G" in (data[:1], data[4:5]):  # Else time stamps.
+        try:
+            video.describe(data)
+        except DataError as error:
+            if "holds no video" not in str(error):  # Sound alone, which is read as bytes.
+                raise
+
+
 def _foreign_problems(store: Store, url: str) -> Iterator[str]:
     try:
         for key, entries in tars.walk(store, url, Limits()):
             for name, _, data in entries:
                 try:
-                    if not decoder_of(name).runs_code:
-                        decoder_of(name).decode(data, Limits())
+                    _decode(name, data)
                 except SeveralFramesError:
                     pass  # It is whole, and can be read as bytes.
                 except Exception as error:

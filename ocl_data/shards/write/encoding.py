@@ -1,16 +1,20 @@
 """From a sample's values to the bytes of its members. What would not read back is refused."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import FRAME, Blob, codec_for, codec_of, field_of_blob, video_codec
 from ocl_data.shards.codecs.base import unwrapped
-from ocl_data.shards.codecs.image import FRAME_FILE
+from ocl_data.shards.codecs.ids import IdImage
+from ocl_data.shards.codecs.image import FRAME_FILE, ImageFile
+from ocl_data.shards.limits import Limits
+from ocl_data.shards.manifest import Layer
 from ocl_data.storage.on_disk import OnDisk
-from ocl_data.types import Bytes
+from ocl_data.types import Bytes, Kind
 
 
 class TextFile(bytes):
@@ -36,7 +40,11 @@ def key_text(key: Any) -> str:
         raise DataError(f"The key {key!r} is not UTF-8. Make it a text, as with `hex`.") from None
 
 
-def encode_sample(sample: Mapping[str, Any], frame_fields: Collection[str] = ()) -> Encoded:
+def encode_sample(
+    sample: Mapping[str, Any],
+    frame_fields: Collection[str] = (),
+    kinds: Mapping[str, Kind] | None = None,
+) -> Encoded:
     """A name with a format's extension picks that format; otherwise the value's type does."""
     key = key_text(sample["__key__"])
     if not key or key.startswith("__") or any(sign in key for sign in "./\0"):
@@ -49,7 +57,7 @@ def encode_sample(sample: Mapping[str, Any], frame_fields: Collection[str] = ())
         if isinstance(name, str) and name.startswith("__") and name.endswith("__"):
             continue
         try:
-            blob = _encode(name, value, frame_fields)
+            blob = _encode_as_declared(name, value, frame_fields, kinds or {})
         except Exception as error:
             origin = f" (from {sample['__origin__']})" if "__origin__" in sample else ""
             raise DataError(f"Sample {key!r}{origin}: cannot store {name!r}: {error}") from error
@@ -76,11 +84,70 @@ def _refuse_false_frames(key: str, members: Sequence[str]) -> None:
             )
 
 
-def _encode(name: str, value: Any, frame_fields: Collection[str]) -> Blob:
+def kinds_for_update(layer: Layer) -> dict[str, Kind]:
+    """The declared kinds. An undeclared field of image files is read as pictures, and stays so."""
+    pictures = {
+        field: Kind("image")
+        for field, entry in layer.fields.items()
+        if all(isinstance(codec_of(name), ImageFile) for name in entry["members"])
+    }
+    return pictures | {field: Kind.parse(kind) for field, kind in layer.kinds.items()}
+
+
+def refuse_mixed_palettes(
+    samples: Iterable[Mapping[str, Any]], kinds: Collection[str]
+) -> Iterator[Mapping[str, Any]]:
+    """Among other pictures, a palette image may be a picture too. Only a kind can tell."""
+    seen: dict[str, bool] = {}
+    for number, sample in enumerate(samples):
+        for name, value in sample.items() if isinstance(sample, Mapping) else ():
+            if isinstance(value, Image.Image) and codec_of(str(name)).field not in kinds:
+                has_palette = _has_palette(value)
+                if seen.setdefault(name, has_palette) != has_palette:
+                    raise DataError(
+                        f"Sample {number}: only some images of {name!r} have a palette; "
+                        f"{_declare(name)}."
+                    )
+        yield sample
+
+
+def _has_palette(value: Any) -> bool:
+    return isinstance(value, Image.Image) and value.mode == "P"
+
+
+def _declare(field: str) -> str:
+    return f"say what it holds with `kinds={{{field!r}: 'ids'}}` or `kinds={{{field!r}: 'image'}}`"
+
+
+def _encode_as_declared(
+    name: str, value: Any, frame_fields: Collection[str], kinds: Mapping[str, Kind]
+) -> Blob:
+    """A palette image keeps its indices, unless its field is of the kind `image`."""
     if not isinstance(name, str) or not name or any(sign in name for sign in "/*\0"):
         raise DataError("a field's name must be a text without '/' and '*'")
     if isinstance(value, Blob):  # A converter has encoded it.
         return value
+    codec = codec_of(name)
+    is_file = "." in name and isinstance(codec, ImageFile)
+    kind = kinds.get(codec.field if is_file else name)
+    is_frames = is_file and isinstance(value, list | tuple)
+    if any(map(_has_palette, value if is_frames else [value])) and kind != Kind("image"):
+        if is_file and (kind is None or kind.name != "ids"):
+            raise DataError(f"its palette would be read as colours; {_declare(codec.field)}")
+        if kind is None and value.has_transparency_data:
+            raise DataError(f"as indices it would lose its transparency; {_declare(name)}")
+        value = list(map(_indices, value)) if is_frames else _indices(value)
+    blob = _encode(name, value, frame_fields)
+    if kind and kind.name == "ids" and isinstance(stored := codec_of(blob.name), ImageFile):
+        IdImage(*stored).decode_blob(blob, Limits())  # Raises for colours and for lossy files.
+    return blob
+
+
+def _indices(value: Any) -> Any:
+    return np.asarray(value)[..., None] if _has_palette(value) else value
+
+
+def _encode(name: str, value: Any, frame_fields: Collection[str]) -> Blob:
     codec, value, video = codec_of(name), unwrapped(value), video_codec(name)
     if video and video.field in frame_fields and isinstance(value, Bytes | OnDisk):
         return video.describe(value)
