@@ -1,9 +1,7 @@
 """Atomic writes, locks and private files on a local disk."""
 
-import errno
 import fcntl
 import os
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -93,18 +91,6 @@ def atomic(path: str | Path, *, private: bool = False) -> Iterator[Path]:
     finally:
         with suppress(FileNotFoundError):
             temporary.unlink()
-
-
-def replace(source: str, target: str) -> None:
-    """As `os.replace`, but a target on another disk gets a copy, and `source` then stays."""
-    try:
-        os.replace(source, target)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        with atomic(target) as path:
-            shutil.copyfile(source, path)
-            os.stat(source)  # Fail, as a rename would, if it has been deleted meanwhile.
 
 
 def flock(descriptor: int, wait: bool | float) -> bool:

@@ -247,7 +247,7 @@ class Store:
         """Replace `target` in one step. Fails if `source` has been deleted."""
         if urls.is_local(target):
             retrying(
-                target, lambda: local.in_folder(Path(target), lambda: local.replace(source, target))
+                target, lambda: local.in_folder(Path(target), lambda: os.replace(source, target))
             )
         elif target.partition("://")[0] in OBJECT_STORES:
             self.copy(source, target)

@@ -13,10 +13,12 @@ from ocl_data.shards import manifest
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.ids import IdImage
 from ocl_data.shards.limits import Limits
+from ocl_data.shards.read.reader import Reader
+from ocl_data.shards.read.stream import StreamReader
 from ocl_data.shards.write.encoding import encode_sample, refuse_mixed_palettes
-from ocl_data.storage import Store
+from ocl_data.storage import RangeReader, Store
 from ocl_data.types import Kind
-from tests.support.data import assert_same
+from tests.support.data import assert_same, make_tar
 
 IDS = np.random.default_rng(0).integers(0, 4, (6, 5, 1), np.uint8)
 COLOURS = np.array([[0, 0, 0], [128, 0, 0], [0, 128, 0], [128, 128, 0]], np.uint8)
@@ -93,6 +95,17 @@ def test_the_kind_decides_how_a_stored_file_is_read(tmp_path):
     shapes = {"a.shape": (6, 5, 1), "b.shape": (6, 5, 3), "clip.shape": (2, 6, 5, 1)}
     for found in shards.metadata(*shapes)[0], open_shards(tmp_path, fields=list(shapes))[0]:
         assert {name: found[name] for name in shapes} == shapes
+
+
+def test_a_reader_may_be_told_the_kinds_of_other_tars(tmp_path):
+    make_tar(tar := tmp_path / "a.tar", {"0.seg.png": saved(palette())})
+    kinds, catalog = {"seg": Kind("ids")}, open_shards(tar)._catalog
+    reader = Reader(catalog, None, RangeReader(Store()), Limits(), kinds=kinds)
+    assert_same(reader.fetch(np.array([0])).sample(0)["seg"], IDS)
+    assert not catalog.naming.ids
+    stream = StreamReader(None, Store(), Limits(), kinds)
+    [found] = stream.selected(str(tar))
+    assert_same(stream.decode(str(tar), *found)["seg"], IDS)
 
 
 def test_a_palette_image_keeps_its_indices(tmp_path):

@@ -1,8 +1,9 @@
 """The indexed samples at a location, numbered through all its shards."""
 
+import copy
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import IO, NamedTuple
 
@@ -18,7 +19,7 @@ from ocl_data.errors import (
     suggest,
 )
 from ocl_data.shards import manifest
-from ocl_data.shards.codecs import Codec, codec_of, parse_layout
+from ocl_data.shards.codecs import Codec, codec_of, decoder_of, parse_layout
 from ocl_data.shards.codecs.ids import id_shape
 from ocl_data.shards.index import Index, Row
 from ocl_data.shards.manifest import Layer, Manifest, Stored
@@ -55,9 +56,9 @@ def _open_copy(store: Store, file: File, verified: bool = False) -> Index:
             raise _damaged_index(file.url) from None
         if descriptor is None:
             break
-        with os.fdopen(descriptor, "rb") as copy:
-            if verified or _checksum_of(copy) == file.checksum:
-                return Index.of_file(copy, name, reopen)
+        with os.fdopen(descriptor, "rb") as kept:
+            if verified or _checksum_of(kept) == file.checksum:
+                return Index.of_file(kept, name, reopen)
         cache.drop(file)
     try:
         with tempfile.TemporaryFile() as temporary:
@@ -206,6 +207,22 @@ class Catalog:
                         f"with `ocl-data index --kind {field}=KIND`."
                     )
         return {field: kind for field, (kind, _) in found.items()}
+
+    def with_kinds(self, kinds: Mapping[str, Kind]) -> "Catalog":
+        """The same samples, read as if these kinds were declared for fields that have none."""
+        added = {field: kind for field, kind in kinds.items() if field not in self.kinds}
+        if not added:
+            return self
+        ids = {field for field, kind in added.items() if kind.name == "ids"}
+        files = (
+            name
+            for name, codec in self.naming.unasked().items()
+            if ids & {codec.field, decoder_of(name).field} and decodes_to_colours(name)
+        )
+        other = copy.copy(self)
+        other.kinds = self.kinds | added
+        other.naming = self.naming._replace(ids=self.naming.ids.union(files))
+        return other
 
     def shard_of(self, rows: Array) -> Array:
         return self.starts.searchsorted(rows, "right") - 1

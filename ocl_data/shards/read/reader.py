@@ -3,7 +3,7 @@
 import itertools
 import logging
 import shlex
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from ocl_data.shards.read.catalog import Catalog, Table, missing_field
 from ocl_data.shards.read.selection import Selection, stored_twice
 from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.ranges import Range
-from ocl_data.types import Array, Bytes, Sample
+from ocl_data.types import Array, Bytes, Kind, Sample
 
 log = logging.getLogger(__name__)
 _TINY = 16 << 10  # The bytes that a sample takes in its tar, up to which requests cost the most.
@@ -50,6 +50,7 @@ class Reader:
     """With `metadata`, members that the index has a copy of are not read from the shards.
 
     A field in `as_runs` comes as `Runs` where the index has them, and else as its planes.
+    `kinds` are for fields that the split gives none.
     """
 
     def __init__(
@@ -60,7 +61,9 @@ class Reader:
         limits: Limits,
         *,
         metadata: bool = False,
+        kinds: Mapping[str, Kind] | None = None,
     ) -> None:
+        catalog = catalog.with_kinds(kinds or {})
         self.catalog, self.ranges, self.limits = catalog, ranges, limits
         self.fields, self.metadata = fields, metadata
         self.as_runs: Collection[str] = ()
@@ -278,10 +281,14 @@ class Fetch:
 
     def _stale_error(self, number: int) -> DataError:
         table, column = self._reader.catalog.tables[self._places[number][0]], self._stale[number]
-        transform = table.manifest.columns[column].derived.get("transform") or "MODULE:FUNCTION"
+        derived = table.manifest.columns[column].derived
+        transform = derived.get("transform") or "MODULE:FUNCTION"
         command = ["ocl-data", "derive", urls.redact(table.folder), column, transform]
-        return DataError(
+        message = (
             f"{self._where(number)}: its row of the column {column!r} is stale, since what it was "
-            f"derived from has changed. Recompute just the stale rows with "
-            f"`{shlex.join(command)} --refresh`, or `ocl_data.derive(..., refresh=True)`."
+            f"derived from has changed. Renew it with `{shlex.join(command)} --refresh`, or "
+            "`ocl_data.derive(..., refresh=True)`."
         )
+        if derived.get("version"):
+            message += " Add the `version` that it was derived with to keep the other rows."
+        return DataError(message)

@@ -10,14 +10,15 @@ import xxhash
 
 from ocl_data.errors import OclDataError
 from ocl_data.shards import tars
-from ocl_data.shards.codecs import Blob
+from ocl_data.shards.codecs import Blob, shape
+from ocl_data.shards.codecs.ids import as_ids
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read.catalog import missing_field
 from ocl_data.shards.read.selection import Selection, select, stored_twice
 from ocl_data.shards.read.stream_selection import StreamSelection
 from ocl_data.storage import File, Store, urls
 from ocl_data.storage.cache import Cache
-from ocl_data.types import Sample
+from ocl_data.types import Kind, Sample
 
 log = logging.getLogger(__name__)
 _SURVEY_SAMPLES, _SURVEY_BYTES = 1000, 256 << 20
@@ -32,7 +33,15 @@ class Survey(NamedTuple):
 
 
 class StreamReader:
-    def __init__(self, fields: Collection[str] | None, store: Store, limits: Limits) -> None:
+    def __init__(
+        self,
+        fields: Collection[str] | None,
+        store: Store,
+        limits: Limits,
+        kinds: Mapping[str, Kind] | None = None,
+    ) -> None:
+        ids = [field for field, kind in (kinds or {}).items() if kind.name == "ids"]
+        self._ids = {*ids, *(field + shape.SUFFIX for field in ids)}
         self._fields = None if fields is None else tuple(fields)
         self._store, self._limits = store, limits
         self._selection = StreamSelection(fields)
@@ -68,7 +77,7 @@ class StreamReader:
         """Without a `selection`, each member is read as format 1 reads it."""
         selection = selection or select(tuple(members), tuple(members), pictures_apart=True)
         where = f"{urls.redact(url)}, sample {key!r}"
-        return decode_members(where, key, members, selection, self._limits)
+        return decode_members(where, key, members, selection, self._limits, self._ids)
 
     def survey(self, shards: Sequence[str], wanted: Collection[str]) -> Survey:
         """Read from the start until all `wanted` fields have turned up, but not very far."""
@@ -111,7 +120,9 @@ def decode_members(
     members: Mapping[str, list[bytes] | Blob],
     selection: Selection,
     limits: Limits,
+    ids: Collection[str] = (),
 ) -> Sample:
+    """`ids` are fields of that kind which the `selection` does not know as such."""
     sample: Sample = {"__key__": key}
     for codecs in selection.readings:
         for name, files in members.items():
@@ -119,6 +130,8 @@ def decode_members(
                 continue
             if codec.field in sample:
                 raise stored_twice(where, codec.field)
+            if codec.field in ids:
+                codec = as_ids(codec)
             try:
                 if isinstance(files, Blob):
                     sample[codec.field] = codec.decode_blob(files, limits)
