@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import xxhash
 
-from ocl_data.loading.introspection import closure, nested
 from ocl_data.plan.seeds import derive_seed
 
 _KINDS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator
@@ -71,8 +70,8 @@ def set_seed(generator: Any, seed: int) -> None:
         generator.set_state(get_state(seeded))
 
 
-class Found(NamedTuple):
-    """Generators with the same `group` were seeded alike on purpose, and must go on drawing alike.
+class HeldGenerator(NamedTuple):
+    """Within one step, those of a `group` were seeded alike on purpose, and go on drawing alike.
 
     A user may do that to flip an image and its mask together. But Albumentations copies the seed
     of a `Compose` to each transform in it, and those must not all draw alike. So below an object
@@ -84,7 +83,7 @@ class Found(NamedTuple):
     group: tuple[int, str]
 
 
-def find(root: object) -> Iterator[Found]:
+def find(root: object) -> Iterator[HeldGenerator]:
     """The nearest come first, each under a path that is the same in every process."""
     shared = (*global_generators(), *torch.cuda.default_generators)
     seen = {id(value): value for value in shared}
@@ -102,7 +101,7 @@ def find(root: object) -> Iterator[Found]:
             if issubclass(type(value), _KINDS):
                 states.add(state := _digest(get_state(value)))
                 group = state, type(holder).__name__ if state in above else ""
-                yield Found(value, f"{path}.{name}", group)
+                yield HeldGenerator(value, f"{path}.{name}", group)
             else:
                 inner.append((f"{path}.{name}", value))
         below = above | states
@@ -170,11 +169,21 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     yield "class", kind
 
 
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that a function, or one inside it, names."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
 def _of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    yield from closure(function)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has not been assigned yet.
+            yield name, cell.cell_contents
     yield from _numbered(function.__defaults__ or ())
     yield from [*(function.__kwdefaults__ or {}).items(), *vars(function).items()]
-    names = dict.fromkeys(name for code in nested(function.__code__) for name in code.co_names)
+    names = dict.fromkeys(_names_in(function.__code__))
     scopes = [function.__globals__]
     for scope in scopes:  # It grows by the modules that are named, to find `utils.rng` too.
         if _package(scope.get("__name__")) in _LIBRARIES:

@@ -9,23 +9,33 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import cv2
 import numpy as np
 import torch
 
+from ocl_data.errors import ConfigError
 from ocl_data.loading import own_generators
 from ocl_data.plan.seeds import derive_seed
 from ocl_data.steps import context
 from ocl_data.steps.context import Context
 
 T = TypeVar("T")
+_OPENCV_SEEDS = 2**31 - 1
+
+
+def _opencv_seed() -> int:
+    """OpenCV's state cannot be read, so a seed that is drawn from it has to stand for it."""
+    return int(cv2.randu(np.empty((1, 1)), 0, _OPENCV_SEEDS).item())
 
 
 def _swap_global(state: tuple[Any, ...] | None) -> tuple[Any, ...]:
-    before = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+    by_torch = torch.default_generator.get_state()
+    before = random.getstate(), np.random.get_state(), by_torch, _opencv_seed()
     if state is not None:
         random.setstate(state[0])
         np.random.set_state(state[1])
         torch.default_generator.set_state(state[2])
+        cv2.setRNGSeed(state[3])
     return before
 
 
@@ -35,6 +45,7 @@ class _Own:
 
     generator: Any
     name: str
+    first_state: int  # A digest of the state in which it was found.
     parked: Any  # The user's state while steps run, and the steps' state in between.
     seeding: int = 0  # The number of the `reseed` that it last followed.
 
@@ -53,6 +64,7 @@ class Generators:
         self._own: dict[int, _Own] = {}
         self._holders: dict[int, tuple[object, list[_Own]]] = {}
         self._group_names: dict[object, str] = {}
+        self._first_holders: dict[int, str] = {}  # By the digest of a state.
 
     def swap(self) -> None:
         """Change from the consumer's states to the steps', or back."""
@@ -63,12 +75,17 @@ class Generators:
             own_generators.set_state(own.generator, state)
 
     def _adopt(self, name: str, holder: object) -> tuple[object, list[_Own]]:
+        found = list(own_generators.find(holder))
+        shared = {own.first_state for one in found if (own := self._own.get(id(one.generator)))}
         held = []
-        for generator, path, group in own_generators.find(holder):
+        for generator, path, group in found:
             if id(generator) not in self._own:
+                other = self._first_holders.setdefault(group[0], name)
+                if other != name and group[0] not in shared:
+                    raise _seeded_alike(other, name)
                 first = self._group_names.setdefault(group, name + path)
                 state = own_generators.get_state(generator)
-                self._own[id(generator)] = _Own(generator, first, state)
+                self._own[id(generator)] = _Own(generator, first, group[0], state)
             held.append(self._own[id(generator)])
         self._holders[id(holder)] = holder, held
         return holder, held
@@ -78,6 +95,15 @@ class Generators:
             if own.seeding != self.seedings:
                 own.seeding = self.seedings
                 own_generators.set_seed(own.generator, derive_seed(self.seed, own.name))
+
+
+def _seeded_alike(first: str, second: str) -> ConfigError:
+    return ConfigError(
+        f"The steps {first!r} and {second!r} each hold a random generator with the same seed, so "
+        "it is not clear whether they should draw alike. For independent draws, give them "
+        "different seeds, or one generator to share. To treat an image and its mask alike, do "
+        "both in one step."
+    )
 
 
 _active: ContextVar[Generators | None] = ContextVar("generators", default=None)
@@ -91,6 +117,7 @@ def reseed(seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed >> 32)  # Other bits than torch's, which runs the same algorithm.
         torch.default_generator.manual_seed(seed)
+        cv2.setRNGSeed(seed % _OPENCV_SEEDS)
     if (active := context.active()) is not None:
         active.seed, active.draws = seed, {}
 

@@ -8,6 +8,7 @@ import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ import ocl_data
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
+from ocl_data.errors import ConfigError
 from ocl_data.loading import own_generators
 from tests.support.data import write_numbered
 
@@ -201,10 +203,35 @@ def test_global_draws_do_not_depend_on_own_generators(data):
 def test_what_was_seeded_alike_stays_alike_but_not_the_transforms_of_one_compose(data):
     image, mask = Compose([Blur(), Flip()], seed=5), Compose([Flip()], seed=5)
     one, other = random.Random(1), random.Random(1)
-    later = T.Map(lambda s: s | {"drawn": np.r_[s["drawn"], other.random(), mask()]}, [], False)
-    found = drawn(module(data, [adding(lambda: [*image(), one.random()]), later]))
+    found = drawn(module(data, [adding(lambda: [*image(), one.random(), other.random(), *mask()])]))
     assert (found[:, [4, 2, 3]] == found[:, 5:]).all()
     assert len(np.unique(found[:, :5])) == found[:, :5].size
+
+
+def test_two_steps_may_share_a_generator_but_not_a_seed(data):
+    def steps(first, second):
+        later = T.Map(lambda s: s | {"drawn": np.r_[s["drawn"], second.random()]}, [], False)
+        return [adding(first.random), later]
+
+    with pytest.raises(ConfigError, match=r"'0' and '1' each hold .* the same seed"):
+        drawn(module(data, steps(np.random.default_rng(4), np.random.default_rng(4))))
+    found = drawn(module(data, steps(shared := np.random.default_rng(4), shared)))
+    assert len(np.unique(found)) == found.size
+
+
+@pytest.mark.parametrize("leading", [[], [PASS]], ids=["planned", "streamed"])
+def test_opencv_is_seeded_apart_from_the_consumers_draws(data, leading):
+    def draw():
+        return cv2.randn(np.zeros((1, 2)), 0, 1).ravel()
+
+    def own_draws(seed):
+        cv2.setRNGSeed(5)
+        return np.stack([draw() for _ in module(data, steps, seed=seed).train_dataloader()])
+
+    steps = [*leading, adding(draw)]
+    first = drawn(module(data, steps, 1))
+    assert len(np.unique(first)) == first.size and (drawn(module(data, steps)) == first).all()
+    assert (own_draws(0) == own_draws(1)).all() and len(np.unique(own_draws(0))) == 8
 
 
 def test_a_module_with_device_steps_can_be_pickled_after_use(data):
