@@ -94,7 +94,8 @@ def run(root: Path, scale: float) -> dict[str, Any]:
     apart(lambda: build(large, shards))
     size, ranks = shards * _PER_SHARD, {"rank": int(700 * scale), "world_size": int(1024 * scale)}
     name = f"{size:,} samples, rank {ranks['rank']} of {ranks['world_size']:,}"
-    filtered = {"shards": large, "weight": 0.9, "transforms": [Filter(_is_kept, ["label"])]}
+    kept = Filter(_is_kept, ["label"], cache_key="v1")
+    filtered = {"shards": large, "weight": 0.9, "transforms": [kept]}
     mix = Mix({"large": filtered, "small": {"shards": small, "weight": 0.1}}, size)
     results = {
         f"{10 * _PER_SHARD:,} samples, 1 rank": _row(small, cache),

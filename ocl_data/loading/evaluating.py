@@ -1,6 +1,6 @@
 """Evaluates a function on the stored fields of many items, a piece at a time."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from ocl_data.plan.items import Items
 from ocl_data.types import Array, Sample
 
 T = TypeVar("T")
+Pieces = Iterable[tuple[list[T | None], Array]]  # Results, and which of them each item has.
 _METADATA_ROWS = 256
 
 
@@ -51,8 +52,14 @@ class Evaluation(Generic[T]):
                     self.bad_rows.add(row)
         return values
 
-    def by_value(self, items: Items) -> Iterator[tuple[list[T | None], Array]]:
-        """For a pure function. For each piece of the items: results, and which one each item has.
+    def of_items(self, items: Items) -> list[T | None]:
+        """Each row is evaluated once, in stored order."""
+        rows, row_of_item = np.unique(items.rows(), return_inverse=True)
+        values = self.of_rows(rows)
+        return [values[number] for number in row_of_item.tolist()]
+
+    def by_value(self, items: Items) -> Pieces[T]:
+        """For a function of the stored values alone, a piece of the items at a time.
 
         Of the rows of a piece that store the same, only the first is evaluated. The results are in
         the order of their first items.
@@ -77,27 +84,29 @@ def _distinct(marks: Array) -> tuple[Array, Array]:
     return firsts[order], order.argsort()[which]
 
 
-def flags(evaluation: Evaluation[bool], items: Items) -> Arrays:
-    """A bit for each item."""
-    pieces = (np.array(values, bool)[which] for values, which in evaluation.by_value(items))
-    return [np.packbits(np.concatenate([np.zeros(0, bool), *pieces]))]
+def flags(pieces: Pieces[bool], size: int) -> Arrays:
+    """A bit for each of `size` items."""
+    found = (np.array(values, bool)[which] for values, which in pieces)
+    return [np.packbits(np.concatenate([np.zeros(0, bool), *found]))]
 
 
-def classes(evaluation: Evaluation[Sequence[Hashable]], items: Items) -> Arrays | None:
-    """The classes as UTF-8 text in the order of their first items, then each one's positions."""
-    members: dict[Hashable, list[Array]] = {}
-    start, dtype = 0, np.min_scalar_type(items.size)
-    for values, which in evaluation.by_value(items):
+def classes(pieces: Pieces[Sequence[Hashable]], size: int) -> Arrays:
+    """The classes as UTF-8 text in the order of their first items, then each one's positions.
+
+    Labels that are equal, as 1 and 1.0, or read alike, as 1 and "1" or two NaNs, are one class.
+    """
+    members: dict[str, list[Array]] = {}
+    texts: dict[Hashable, str] = {}
+    start, dtype = 0, np.min_scalar_type(size)
+    for values, which in pieces:
         ordered = (which.argsort(kind="stable") + start).astype(dtype)
         ends = np.bincount(which, minlength=len(values)).cumsum()
-        found: dict[Hashable, list[Array]] = {}
-        for labels, positions in zip(values, np.split(ordered, ends[:-1]), strict=True):
-            for label in labels or ():
-                if label != label:  # Each NaN is a class of its own, however it is stored.
-                    return None
-                found.setdefault(label, []).append(positions)
-        for label, parts in found.items():
-            members.setdefault(label, []).append(np.sort(np.concatenate(parts), kind="stable"))
+        found: dict[str, list[Array]] = {}
+        for labels, positions in zip(values, np.split(ordered, ends)[:-1], strict=True):
+            for text in dict.fromkeys(texts.setdefault(one, str(one)) for one in labels or ()):
+                found.setdefault(text, []).append(positions)
+        for text, parts in found.items():
+            members.setdefault(text, []).append(np.sort(np.concatenate(parts), kind="stable"))
         start += len(which)
-    texts = (str(label).encode(errors="surrogatepass") for label in members)
-    return [*(np.frombuffer(t, np.uint8) for t in texts), *map(np.concatenate, members.values())]
+    encoded = (np.frombuffer(text.encode(errors="surrogatepass"), np.uint8) for text in members)
+    return [*encoded, *map(np.concatenate, members.values())]

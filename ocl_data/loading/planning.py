@@ -9,10 +9,9 @@ import numpy as np
 from ocl_data.errors import ConfigError, OclDataError, require_count
 from ocl_data.loading import evaluating, selections
 from ocl_data.loading.chain import Chain, Step, effects, may_draw
-from ocl_data.loading.evaluating import Evaluation
+from ocl_data.loading.evaluating import Evaluation, Pieces
 from ocl_data.loading.fields import can_cut_first, stored_name
 from ocl_data.loading.monitor import Monitor
-from ocl_data.loading.purity import pure_identity
 from ocl_data.loading.randomness import Generators, isolated, seed_own
 from ocl_data.loading.sources.base import IndexedSource
 from ocl_data.plan.buckets import Buckets
@@ -27,7 +26,6 @@ from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")
 _SMALL_MEMBER = 1 << 16  # Read whole and then cut, beside a video whose frames have addresses.
-_WORTH_KEEPING = 1000  # Fewer items are evaluated at every set-up.
 
 
 @dataclass(frozen=True)
@@ -75,14 +73,20 @@ def _plan_of(step: Step, items: Items, stored: StoredFields) -> object:
 
 
 def plan_chain(
-    items: Items, steps: Sequence[Step], source: IndexedSource | None, monitor: Monitor
+    items: Items,
+    steps: Sequence[Step],
+    source: IndexedSource | None,
+    monitor: Monitor,
+    split: str = "",
 ) -> PlannedChain:
     """Without a `source`, as behind a mix, steps learn nothing of stored fields."""
     chain = PlannedChain(items)
     for number, step in enumerate(steps):
         # Stored fields can be looked up only for a list of rows that is the same in every epoch.
         listed = chain.items.fixed and not chain.items.endless
-        stored = _Stored(source, chain, step, monitor) if source is not None and listed else None
+        stored = None
+        if source is not None and listed:
+            stored = _SourceFields(source, chain, step, monitor, split)
         planned = _plan_of(step, chain.items, stored or StoredFields())
         if isinstance(planned, Items):
             chain = replace(chain, items=planned)
@@ -96,12 +100,14 @@ def plan_chain(
     return chain
 
 
-class _Stored(StoredFields):
+class _SourceFields(StoredFields):
     """The stored fields as one step sees them, after the chain before it."""
 
-    def __init__(self, source: IndexedSource, chain: PlannedChain, step: Step, monitor: Monitor):
+    def __init__(
+        self, source: IndexedSource, chain: PlannedChain, step: Step, monitor: Monitor, split: str
+    ) -> None:
         self._source, self._chain, self._step, self._monitor = source, chain, step, monitor
-        self._earlier = effects(chain.per_item)
+        self._split, self._earlier = split, effects(chain.per_item)
 
     def key(self, position: int) -> str:
         return self._source.keys(self._chain.items.rows()[[position]])[0]
@@ -119,50 +125,47 @@ class _Stored(StoredFields):
     def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
         if (stored := self._stored_names()) is None:
             return None
-        rows, row_of_item = np.unique(self._chain.items.rows(), return_inverse=True)
-        values = Evaluation(function, self._step, self._source, stored, self._monitor).of_rows(rows)
-        return [values[number] for number in row_of_item.tolist()]
+        evaluation = Evaluation(function, self._step, self._source, stored, self._monitor)
+        return evaluation.of_items(self._chain.items)
 
-    def _passing(self, test: Callable[[Sample], bool], rule: object) -> Items | None:
-        found = self._once(evaluating.flags, test, rule)
+    def passing(self, test: Callable[[Sample], bool], cache_key: str | None = None) -> Items | None:
+        found = self._collected(evaluating.flags, test, cache_key)
         return None if found is None else Flagged(self._chain.items, found[0])
 
-    def _classes(
-        self, labels: Callable[[Sample], Sequence[Hashable]], rule: object
-    ) -> list[tuple[str, Array]] | None:
-        if (found := self._once(evaluating.classes, labels, rule)) is None:
+    def classes(
+        self, labels: Callable[[Sample], Sequence[Hashable]], cache_key: str | None = None
+    ) -> dict[str, Array] | None:
+        if (found := self._collected(evaluating.classes, labels, cache_key)) is None:
             return None
         texts = (text.tobytes().decode(errors="surrogatepass") for text in found[: len(found) // 2])
-        return list(zip(texts, found[len(found) // 2 :], strict=True))
+        return dict(zip(texts, found[len(found) // 2 :], strict=True))
 
-    def _once(
+    def _collected(
         self,
-        collect: Callable[[Evaluation[T], Items], selections.Arrays | None],
+        collect: Callable[[Pieces[T], int], selections.Arrays],
         function: Callable[[Sample], T],
-        rule: object,
+        cache_key: str | None,
     ) -> selections.Arrays | None:
-        """What `collect` makes of a function's results. None unless `rule` is known to be pure."""
-        items, step, monitor = self._chain.items, self._step, self._monitor
-        if items.size < _WORTH_KEEPING or (stored := self._stored_names()) is None:
+        """What `collect` makes of a function's results. With a key, it is kept."""
+        items, step = self._chain.items, self._step
+        if (stored := self._stored_names()) is None:
             return None
-        if not (data := self._source.lasting_identity()) or not (code := pure_identity(rule)):
-            return None
+        if cache_key is None or not (data := self._source.lasting_identity()):
+            return collect([(self.evaluate(function) or [], np.arange(items.size))], items.size)
 
-        def compute() -> tuple[selections.Arrays | None, bool]:
-            evaluation = Evaluation(function, step, self._source, stored, monitor)
-            reported = len(monitor.bad.messages)
-            if (found := collect(evaluation, items)) is None:
-                del monitor.bad.messages[reported:]  # `evaluate` will find them again.
-            if pure_identity(rule) != code:
-                raise ConfigError(
-                    f"Something that the {step} depends on changed while it was evaluated. Give "
-                    "it a copy of what it reads, and have it write to none of that."
-                )
+        def of_values(sample: Sample) -> T:
+            """Samples with equal values share a call, so an undeclared key must not be read."""
+            return function({n: v for n, v in sample.items() if n != "__key__" or n in stored})
+
+        def compute() -> tuple[selections.Arrays, bool]:
+            evaluation = Evaluation(of_values, step, self._source, stored, self._monitor)
+            found = collect(evaluation.by_value(items), items.size)
             return found, not evaluation.bad_rows  # A bad sample may be sound the next time.
 
+        # With the split and the step in it, two filters that are both "v1" do not share a result.
         fields = [(field, stored[field]) for field in names(step.transform.fields)]
-        key = f"{collect.__name__} {data[1]} {items._identity()} {fields!a} {code}"
-        return selections.once(data[0] / "selections", key, compute)
+        key = collect.__name__, data[1], items.identity(), self._split, str(step), fields, cache_key
+        return selections.once(data[0] / "selections", ascii(key), compute)
 
     def _shapes(self, field: str, framewise: bool = False) -> Shapes | None:
         """The field's shapes by row, if the index has them for every item."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+import ocl_data
 from ocl_data.storage import local
 from ocl_data.types import Array
 
@@ -24,17 +25,12 @@ Arrays = list[Array]
 
 @functools.cache
 def _software() -> str:
-    """Stands for all code that decodes a field: our source, and the versions of the libraries."""
-    digest = xxhash.xxh3_128(sys.version.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+    """Stands for all code that decodes a field: the versions of Python and of every package."""
     installed = sorted(path.name for path in Path(np.__file__).parents[1].glob("*.dist-info"))
-    return f"{digest.hexdigest()} {np.__version__} {installed}"
+    return f"{sys.version} {ocl_data.__version__} {np.__version__} {installed}"
 
 
-def once(
-    folder: Path, key: str, compute: Callable[[], tuple[Arrays | None, bool]]
-) -> Arrays | None:
+def once(folder: Path, key: str, compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
     """The result that is kept for `key`, or else a new one. `compute` also says if it may be kept.
 
     A process that finds another one computing it waits. A folder that cannot be used keeps nothing.
@@ -44,13 +40,13 @@ def once(
         return found
     with ExitStack() as stack:
         with suppress(OSError):
-            (folder / "locks").mkdir(parents=True, exist_ok=True)
+            local.private_folder(folder.parent, folder.name, "locks")
             # Keys share 256 lock files, since none can be deleted safely.
             stack.enter_context(local.locked(folder / "locks" / path.name[:2]))
         if (found := _read(path)) is not None:
             return found
         found, lasting = compute()
-        if found is not None and lasting:
+        if lasting:
             try:
                 _write(path, found)
             except OSError as error:
@@ -92,5 +88,5 @@ def _write(path: Path, arrays: Arrays) -> None:
         for status, other in sorted(others, key=lambda pair: -pair[0].st_mtime_ns):
             if (room := room - status.st_size) < 0:
                 other.unlink(missing_ok=True)
-        with local.atomic(path) as temporary:
+        with local.atomic(path, private=True) as temporary:
             temporary.write_bytes(content.getbuffer())

@@ -38,17 +38,23 @@ class Items(ABC):
         return np.concatenate([np.zeros(0, np.int64), *self.row_pieces()])
 
     def row_pieces(self) -> Iterator[Array]:
-        for start in range(0, self.size, _PIECE):
-            positions = np.arange(start, min(start + _PIECE, self.size))
-            yield self.take(positions, EpochSeed())["row"].copy()
+        return (piece["row"].copy() for piece in self._pieces())
 
-    def _before(self, rows: Array) -> Array | None:
+    def _pieces(self) -> Iterator[Array]:
+        for start in range(0, self.size, _PIECE):
+            yield self.take(np.arange(start, min(start + _PIECE, self.size)), EpochSeed())
+
+    def count_before(self, rows: Array) -> Array | None:
         """How many items lie before each row. None if that takes a list, or they are unordered."""
         return None
 
-    def _identity(self) -> str:
-        """The same only for items with the same `rows`."""
-        return _digest(*self.row_pieces())
+    def identity(self) -> str:
+        """A text that is equal only for the same items in the same order.
+
+        Saved states hold its digest, so it must not change between releases. The items of this
+        module describe how they were made, which costs nothing for those that are not listed.
+        """
+        return ",".join(map(digest, self._pieces()))
 
     def select(self, positions: Array | Sequence[int]) -> "Items":
         """Those at these positions. One that is named again is augmented anew."""
@@ -80,8 +86,8 @@ class Items(ABC):
         return Weighted(selected, weights, size)
 
 
-def _digest(*arrays: Array) -> str:
-    return ",".join(f"{array.dtype}:{xxhash.xxh3_128_hexdigest(array.data)}" for array in arrays)
+def digest(array: Array) -> str:
+    return f"{array.dtype.str}:{xxhash.xxh3_128_hexdigest(array.tobytes())}"
 
 
 def mark_round(items: Array, rounds: Array | int) -> Array:
@@ -103,10 +109,10 @@ class Rows(Items):
         items["part"], items["row"] = self.part, positions
         return items
 
-    def _before(self, rows: Array) -> Array:
+    def count_before(self, rows: Array) -> Array:
         return rows
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         return f"rows({self.size})"
 
 
@@ -129,16 +135,18 @@ class Flagged(Items):
         bits = ones[(counts.cumsum() - counts)[nth] + positions - self.starts[words]] % 64
         return self.inner.take(words * 64 + bits, seed)
 
-    def _before(self, rows: Array) -> Array | None:
-        if (positions := self.inner._before(rows)) is None or not self.size:
+    def count_before(self, rows: Array) -> Array | None:
+        if (positions := self.inner.count_before(rows)) is None or not self.size:
             return None
         words = np.minimum(positions // 64, len(self.words) - 1)
         earlier = np.arange(64) < (positions - words * 64)[:, None]
         ones = np.unpackbits(self.words[words], axis=1).astype(bool) & earlier
         return np.asarray(self.starts[words] + ones.sum(axis=1))
 
-    def _identity(self) -> str:
-        return f"flagged({self.inner._identity()}, {_digest(self.words.ravel())})"
+    def identity(self) -> str:
+        if self.size == self.inner.size:
+            return self.inner.identity()
+        return f"flagged({self.inner.identity()}, {digest(self.words.ravel())})"
 
 
 class _Selected(Items):
@@ -155,8 +163,8 @@ class _Selected(Items):
         items = self.inner.take(self.positions[positions].astype(np.int64), seed)
         return items if self.repeats is None else mark_round(items, self.repeats[positions])
 
-    def _identity(self) -> str:
-        return f"selected({self.inner._identity()}, {_digest(self.positions)})"
+    def identity(self) -> str:
+        return f"selected({self.inner.identity()}, {digest(self.positions)})"
 
 
 class _Span(Items):
@@ -171,8 +179,10 @@ class _Span(Items):
     def take(self, positions: Array, seed: EpochSeed) -> Array:
         return self.inner.take(positions + self.start, seed)
 
-    def _identity(self) -> str:
-        return f"span({self.inner._identity()}, {self.start}, {self.size})"
+    def identity(self) -> str:
+        if self.size == self.inner.size and not self.inner.endless:
+            return self.inner.identity()
+        return f"span({self.inner.identity()}, {self.start}, {self.size}, {self.endless})"
 
 
 class _Repeated(Items):
@@ -184,6 +194,9 @@ class _Repeated(Items):
     def take(self, positions: Array, seed: EpochSeed) -> Array:
         rounds, within = np.divmod(positions, max(self.inner.size, 1))
         return mark_round(self.inner.take(within, seed), rounds)
+
+    def identity(self) -> str:
+        return f"repeated({self.inner.identity()}, {self.size}, {self.endless})"
 
 
 class Clips(Items):
@@ -198,6 +211,9 @@ class Clips(Items):
         items = self.inner.take(videos, seed)
         items["slot"] = positions - self.starts[videos]
         return items
+
+    def identity(self) -> str:
+        return f"clips({self.inner.identity()}, {digest(self.starts)})"
 
 
 class Weighted(Items):
@@ -229,3 +245,7 @@ class Weighted(Items):
             rounds = numbers[chosen] // group.size * len(self.groups) + number
             items[chosen] = mark_round(group.take(within % group.size, seed), rounds)
         return items
+
+    def identity(self) -> str:
+        groups = ", ".join(group.identity() for group in self.groups)
+        return f"weighted({groups}, {self.counts})"

@@ -27,15 +27,27 @@ class StoredFields:
         """The key of an item's stored sample, for an error message."""
         return str(position)
 
-    def _passing(self, test: Callable[[Sample], bool], rule: object) -> Items | None:
-        """The items that pass a test. None if that needs `evaluate`, as for a `rule` with state.
+    def passing(self, test: Callable[[Sample], bool], cache_key: str | None = None) -> Items | None:
+        """The items that pass a test of the step's `fields`.
 
-        `test` is our own code, which looks only at the step's `fields` and depends only on `rule`.
+        A `cache_key` promises that the result follows from those fields and the key alone. Samples
+        that store the same values then share a call, and the result is kept in the cache folder.
         """
         return None
 
-    def _classes(
-        self, labels: Callable[[Sample], Sequence[Hashable]], rule: object
-    ) -> list[tuple[str, Array]] | None:
-        """Like `_passing`: each class as text, with the positions of its items."""
+    def classes(
+        self, labels: Callable[[Sample], Sequence[Hashable]], cache_key: str | None = None
+    ) -> dict[str, Array] | None:
+        """Each label as text, with the positions of its items. `cache_key` is as in `passing`."""
         return None
+
+
+def cache_key_of(predicate: object) -> str | None:
+    """What a predicate's method `cache_key()` says, with the name of its class.
+
+    The method is not inherited, since a subclass may depend on more than its parent's key covers.
+    """
+    kind = type(predicate)
+    method = vars(kind).get("cache_key")
+    key = method(predicate) if callable(method) else None
+    return None if key is None else f"{kind.__qualname__} {key}"

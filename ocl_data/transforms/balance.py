@@ -11,7 +11,7 @@ from ocl_data.steps.base import Transform
 from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.steps.pipe import Pipe
 from ocl_data.steps.stored_fields import StoredFields
-from ocl_data.types import Array, Sample
+from ocl_data.types import Sample
 
 
 class Balance(Transform):
@@ -46,27 +46,13 @@ class Balance(Transform):
     def effect(self) -> Effect:
         return CHOOSES
 
-    def _members(self, stored: StoredFields) -> list[tuple[str, Array]] | None:
-        """Each class as text, with the positions of its items."""
-
-        def labels(sample: Sample) -> list[Hashable]:
-            return self.classes(sample.get(self.fields[0]))
-
-        if (known := stored._classes(labels, self.classes)) is not None:
-            return known
-        if (classes := stored.evaluate(labels)) is None:
-            return None
-        members = dict[Hashable, list[int]]()
-        for position, own in enumerate(classes):
-            for label in own or ():
-                members.setdefault(label, []).append(position)
-        return [(str(label), np.array(positions)) for label, positions in members.items()]
-
     def plan(self, items: Items, stored: StoredFields) -> Items | None:
-        if (members := self._members(stored)) is None:
+        [field] = self.fields
+        key = "values" if self.classes is Balance.classes else None  # A subclass's is unknown.
+        by_text = stored.classes(lambda sample: self.classes(sample.get(field)), key)
+        if by_text is None:
             return None
-        field, by_text = self.fields[0], dict(members)
-        weights = list((self.weights or {}).items()) or [(text, 1.0) for text, _ in members]
+        weights = list((self.weights or dict.fromkeys(by_text, 1.0)).items())
         for label, _ in weights:
             if str(label) not in by_text:  # YAML and the command line may give 3 as "3".
                 raise ConfigError(

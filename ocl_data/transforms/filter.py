@@ -4,26 +4,38 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from ocl_data.errors import ConfigError
 from ocl_data.plan.items import Items
 from ocl_data.steps.base import Transform, get_field
 from ocl_data.steps.effect import CHOOSES, Effect, effects_of
 from ocl_data.steps.pipe import Pipe
-from ocl_data.steps.stored_fields import StoredFields
+from ocl_data.steps.stored_fields import StoredFields, cache_key_of
 from ocl_data.types import Sample, names
 
 
 class Filter(Transform):
     """Keeps the samples for which `predicate`, given the values of `fields` in order, is true.
 
-    At the head of a chain it is evaluated once, at set-up, and reads only its own fields. The
-    result of a pure predicate is kept in the cache folder for other ranks and later runs.
+    At the head of a chain it is evaluated at each start, and reads only its own fields.
+
+    Args:
+        predicate: A function, or an object that may have a method `cache_key()` of its own.
+        fields: What the predicate is given.
+        cache_key: Keeps the result in the cache folder, for other ranks and later runs. Change it
+            whenever the predicate, or anything that it uses beside `fields`, changes.
     """
 
-    def __init__(self, predicate: Callable[..., Any], fields: Sequence[str]) -> None:
-        self.predicate = predicate
-        self.fields = names(fields)
+    cache_key: str | None = None
+
+    def __init__(
+        self, predicate: Callable[..., Any], fields: Sequence[str], cache_key: str | None = None
+    ) -> None:
+        if cache_key is not None and type(cache_key) not in (str, int):
+            raise ConfigError(
+                f"`cache_key` is a text that names this version of the predicate, such as 'v2', "
+                f"not {cache_key!r}."
+            )
+        self.predicate, self.fields, self.cache_key = predicate, names(fields), cache_key
 
     def keeps(self, sample: Sample) -> bool:
         return bool(self.predicate(*(get_field(sample, field) for field in self.fields)))
@@ -35,15 +47,14 @@ class Filter(Transform):
         return replace(CHOOSES, draws=effects_of(self.predicate)[0].draws)
 
     def plan(self, items: Items, stored: StoredFields) -> Items | None:
-        keeps, passing = getattr(self.keeps, "__func__", None), None
-        if keeps is Filter.keeps:  # A subclass's own may depend on anything.
-            passing = stored._passing(self.keeps, ("predicate", self.predicate))
-        elif keeps is FilterPresent.keeps:
-            passing = stored._passing(self.keeps, "present")
-        if passing is not None:
-            return passing
-        kept = stored.evaluate(self.keeps)
-        return None if kept is None else items.select(np.flatnonzero(np.array(kept, bool)))
+        return stored.passing(self.keeps, self._full_key())
+
+    def _full_key(self) -> str | None:
+        if self.cache_key is not None:
+            name = getattr(self.predicate, "__qualname__", type(self.predicate).__qualname__)
+            return f"{name} {self.cache_key}"
+        # A subclass's own `keeps` may depend on anything.
+        return cache_key_of(self.predicate) if type(self).keeps is Filter.keeps else None
 
 
 class FilterPresent(Filter):
@@ -60,3 +71,6 @@ class FilterPresent(Filter):
 
     def effect(self) -> Effect:
         return replace(CHOOSES, needs=dict.fromkeys(self.fields, self.advice))
+
+    def _full_key(self) -> str | None:
+        return "present" if type(self).keeps is FilterPresent.keeps else None

@@ -1,4 +1,4 @@
-"""A Filter or Balance is evaluated once, and never answered from a stale result."""
+"""A Filter or Balance with a key is evaluated once, and never answered from a stale result."""
 
 import errno
 import multiprocessing
@@ -14,9 +14,10 @@ from ocl_data import derive, open_shards, update, write_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
-from ocl_data.errors import DataError
-from ocl_data.loading import planning, selections
+from ocl_data.errors import ConfigError, DataError, TransformError
+from ocl_data.loading import selections
 from ocl_data.loading.evaluating import Evaluation
+from ocl_data.loading.sources.shards import ShardSource
 from ocl_data.plan import items
 from tests.support.data import keys
 
@@ -29,7 +30,18 @@ def sample(n):
 
 
 def below(limit, field="label"):
-    return T.Filter(lambda value: value < limit, [field])
+    return T.Filter(lambda value: value < limit, [field], cache_key=f"below {limit}")
+
+
+class Below:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def __call__(self, value):
+        return value < self.limit
+
+    def cache_key(self):
+        return str(self.limit)
 
 
 def where(test):
@@ -37,8 +49,7 @@ def where(test):
 
 
 @pytest.fixture(autouse=True)
-def small_counts_as_large(monkeypatch):
-    monkeypatch.setattr(planning, "_WORTH_KEEPING", 0)
+def small_pieces(monkeypatch):
     monkeypatch.setattr(items, "_PIECE", 32)
 
 
@@ -73,8 +84,8 @@ def results(cache):
 STEPS = [
     below(3),
     below(2, "other"),
-    T.Filter(lambda shape, label: shape[0] != label, ["x.shape", "label"]),
-    T.Filter(lambda key, label: int(key) % 4 != label, ["__key__", "label"]),
+    T.Filter(lambda shape, label: shape[0] != label, ["x.shape", "label"], "v1"),
+    T.Filter(lambda key, label: int(key) % 4 != label, ["__key__", "label"], "v2"),
     T.FilterPresent(["tags"]),
     T.Skip(3),
     T.Repeat(2),
@@ -94,13 +105,13 @@ def test_kept_results_equal_evaluating_each_sample(split, cache, monkeypatch, st
     shards = sorted(split.glob("*.tar"))
     data = [split, shards[::-1], open_shards(split)[5:]][kind]
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "_WORTH_KEEPING", 1 << 60)
+        patch.setattr(ShardSource, "lasting_identity", lambda _: None)
         wanted = chosen(data, *steps, last)
     assert chosen(data, *steps, last) == chosen(data, *steps, last) == wanted
     assert results(cache)
 
 
-@pytest.mark.parametrize("step", [below(2), T.Balance("label")])
+@pytest.mark.parametrize("step", [below(2), T.Filter(Below(2), ["label"]), T.Balance("label")])
 def test_each_value_of_a_piece_is_evaluated_once_and_never_again(split, cache, evaluated, step):
     first = chosen(split, step)
     assert len(evaluated) == 2 * 5
@@ -113,7 +124,7 @@ def test_a_window_behind_kept_filters_has_the_same_order(split, cache, monkeypat
         steps = [
             STEPS[3],
             below(2, "other"),
-            T.Filter(lambda k: not 20 <= int(k) < 40, ["__key__"]),
+            T.Filter(lambda k: not 20 <= int(k) < 40, ["__key__"], "v1"),
         ]
         options = {"batch_size": 1, "num_workers": 0, "shuffle": "window"}
         return keys(
@@ -121,7 +132,7 @@ def test_a_window_behind_kept_filters_has_the_same_order(split, cache, monkeypat
         )
 
     kept = order()
-    monkeypatch.setattr(planning, "_WORTH_KEEPING", 1 << 60)
+    monkeypatch.setattr(ShardSource, "lasting_identity", lambda _: None)
     assert len(results(cache)) == 3
     assert kept == order() != sorted(kept, key=int)
 
@@ -136,7 +147,7 @@ def test_another_rule_field_or_earlier_step_has_another_result(split, cache):
         assert chosen(split, T.Skip(start), T.Take(30), below(1)) == wanted
     for fields in (["label", "other"], ["other", "label"]):
         wanted = where(lambda n, f=fields: sample(n)[f[0]] < sample(n)[f[1]])
-        assert chosen(split, T.Filter(lambda a, b: a < b, fields)) == wanted
+        assert chosen(split, T.Filter(lambda a, b: a < b, fields, "v1")) == wanted
 
 
 def doubled(sample):
@@ -156,7 +167,7 @@ def test_updates_and_columns_are_seen(split, cache):
     assert chosen(split, below(1, "twice")) == wanted
 
 
-def test_a_predicate_that_reads_the_environment_is_never_kept(split, cache, monkeypatch):
+def test_a_filter_without_a_key_is_evaluated_at_each_start(split, cache, monkeypatch):
     step = T.Filter(lambda label: label < int(os.environ["LIMIT"]), ["label"])
     for limit in (1, 2):
         monkeypatch.setenv("LIMIT", str(limit))
@@ -172,15 +183,57 @@ def test_a_predicate_with_state_and_a_subclass_see_every_sample(split, cache):
     seen = set()
     first = T.Filter(lambda label: label not in seen and not seen.add(label), ["label"])
     assert chosen(split, first) == where(lambda n: n < 5)
-    assert chosen(split, ByKey(bool, ["label"])) == where(lambda n: n % 10 == 7)
+    assert chosen(split, ByKey(Below(1), ["label"])) == where(lambda n: n % 10 == 7)
     assert not results(cache)
+
+
+def test_a_predicate_brings_its_key_and_a_subclass_does_not_inherit_it(split, cache):
+    class Shifted(Below):
+        shift = 0
+
+        def __call__(self, value):
+            return super().__call__(value + self.shift)
+
+    for number in (1, 2):
+        Shifted.shift = 3 - number
+        wanted = where(lambda n, limit=number: n % 5 < limit)
+        assert chosen(split, T.Filter(Below(number), ["label"])) == wanted
+        assert chosen(split, T.Filter(Shifted(3), ["label"])) == wanted
+    assert len(results(cache)) == 2
+    with pytest.raises(ConfigError, match="such as 'v2', not True"):
+        T.Filter(bool, ["label"], cache_key=True)
+
+
+def test_a_step_of_ones_own_can_keep_its_result_but_not_read_an_undeclared_key(split, cache):
+    class Own(T.Transform):
+        fields = ("label",)
+
+        def __init__(self, test, key):
+            self.test, self.key = test, key
+
+        def __call__(self, samples):
+            return filter(self.test, samples)
+
+        def plan(self, items, stored):
+            return stored.passing(self.test, self.key)
+
+    wanted = where(lambda n: n % 5 == 1)
+    assert chosen(split, Own(lambda s: s["label"] == 1, "v1")) == wanted
+    assert chosen(split, Own(None, "v1")) == wanted
+    with pytest.raises(TransformError, match="__key__"):
+        chosen(split, Own(lambda s: s["__key__"] < "3", "v2"))
+
+
+def test_balance_takes_all_nans_for_one_class(tmp_path, cache):
+    write_shards(({"y": np.float32([np.nan if n % 2 else 1])} for n in range(12)), tmp_path / "y")
+    assert sorted(map(int, chosen(tmp_path / "y", T.Balance("y")))) == list(range(12))
 
 
 def test_a_result_without_its_bad_samples_is_not_kept(tmp_path, cache):
     samples = ({"__key__": str(n), "text": f"text {n % 5}"} for n in range(COUNT))
     write_shards(samples, tmp_path / "texts", metadata_fields=())
     [shard] = (tmp_path / "texts").glob("*.tar")
-    sound, step = shard.read_bytes(), T.Filter(lambda text: text.endswith("1"), ["text"])
+    sound, step = shard.read_bytes(), T.Filter(lambda text: text.endswith("1"), ["text"], "v1")
     shard.write_bytes(sound.replace(b"text 1", b"text ?", 1))
     assert chosen(shard.parent, step, on_error="skip") == where(lambda n: n % 5 == 1)[1:]
     shard.write_bytes(sound)

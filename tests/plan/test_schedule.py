@@ -46,6 +46,8 @@ def test_flagged_items_are_those_whose_bit_is_set(size, share, seed):
     items, wanted = Flagged(Rows(size), np.packbits(flags)), np.flatnonzero(flags)
     assert items.rows().tolist() == wanted.tolist()
     if items.size:
-        assert np.array_equal(items._before(rows := np.arange(size + 1)), wanted.searchsorted(rows))
+        assert np.array_equal(
+            items.count_before(rows := np.arange(size + 1)), wanted.searchsorted(rows)
+        )
     some = rng.integers(items.size, size=20) if items.size else np.zeros(0, int)
     assert items.take(some, EpochSeed())["row"].tolist() == wanted[some].tolist()

@@ -8,7 +8,6 @@ from ocl_data.errors import ConfigError
 from ocl_data.loading.sources.base import AnySource, ReadOptions
 
 _KINDS = ("shards", "sequence")  # The first of these modules that knows the data opens it.
-Reading = ReadOptions  # Its name in pickles of the first release.
 
 
 def open_source(

@@ -1,8 +1,8 @@
 """The two protocols of a source: samples by row, or samples as a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from ocl_data.loading.monitor import Monitor
 from ocl_data.plan.items import Items, Rows
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
+from ocl_data.shards.manifest import Layer
 from ocl_data.shards.read.catalog import Shapes
 from ocl_data.storage import Store
 from ocl_data.types import Array, Kind, Sample
@@ -23,12 +24,18 @@ class ReadOptions:
     limits: Limits
     skip_bad: bool = False
     scattered: bool = False  # Every batch touches shards from all over the split.
+    kinds: Mapping[str, Kind] = field(default_factory=dict)  # For fields whose split declares none.
 
 
-class Source:
+class SampleSource:
     fingerprint: str
     draws = False  # Reading may use the global random generators.
     shares_arrays = False  # Someone else may hold the arrays of its samples.
+
+    @property
+    def read_fingerprint(self) -> str:
+        """Identifies what its fields are read from. Saved states hold it."""
+        return self.fingerprint
 
     def missing(self, fields: Collection[str]) -> dict[str, Exception]:
         """Those of the fields that no sample has, each with its error. Empty if that is unknown."""
@@ -41,6 +48,10 @@ class Source:
     def kinds(self) -> dict[str, Kind]:
         """The kinds that it declares for its fields."""
         return {}
+
+    def layers(self) -> list[tuple[str, Layer]]:
+        """Each layer of its splits, with the name of its column or "". Empty without an index."""
+        return []
 
     def split_names(self) -> set[str]:
         """The names of the splits that it reads, by their folders and as they were converted."""
@@ -58,7 +69,7 @@ class Source:
         """Close open files. It can still be read afterwards."""
 
 
-class IndexedSource(Source, ABC):
+class IndexedSource(SampleSource, ABC):
     """Any row can be read, so epochs can be planned. Only `__len__` and `fetch` are needed."""
 
     indexed: Literal[True] = True
@@ -113,7 +124,7 @@ class IndexedSource(Source, ABC):
         return None
 
 
-class StreamSource(Source, ABC):
+class StreamSource(SampleSource, ABC):
     """It can only be read from front to back, so epochs are streamed."""
 
     indexed: Literal[False] = False

@@ -13,7 +13,8 @@ from ocl_data.loading.monitor import Monitor
 from ocl_data.loading.sources.base import IndexedSource, Load, ReadOptions
 from ocl_data.loading.sources.tars import TarSource
 from ocl_data.plan.items import Items
-from ocl_data.shards.manifest import Manifest
+from ocl_data.shards.manifest import Layer, Manifest
+from ocl_data.shards.manifest import fingerprint as combined
 from ocl_data.shards.read import locations, marks
 from ocl_data.shards.read.catalog import Catalog, Shapes, field_of
 from ocl_data.shards.read.reader import Fetch, Reader
@@ -30,11 +31,32 @@ class ShardSource(IndexedSource):
         self.name = urls.redact(urls.parent(catalog.files[0].url)) if catalog.files else "no shard"
         self.rows: Array | None = None  # If the split is only some of the catalog's.
         self._reader = Reader(catalog, fields, RangeReader(options.store), options.limits)
+        # The base, and the columns that hold the fields as they were asked for. A column that is
+        # later read in place of a field, only to save work, does not belong here.
+        self._layers_asked = {
+            table: sorted({"", *(layer.name for layer in layers)})
+            for table, layers in zip(catalog.tables, self._reader.layers, strict=True)
+        }
         if options.scattered:
             self._reader.expect_random_access()
 
     def __len__(self) -> int:
         return len(self._catalog)
+
+    @property
+    def read_fingerprint(self) -> str:
+        """The fingerprint that the split would have without the columns that are not read."""
+        digests = (
+            ",".join(
+                f"{name}={table.manifest.layers[name].shards[number].checksum}"
+                for name in self._layers_asked[table]
+            )
+            for table, number in self._catalog.shards
+        )
+        whole = combined(digests)
+        if self.rows is None:
+            return whole
+        return combined([whole, self.rows.astype("<i8").tobytes().hex()])
 
     def items(self, part: int) -> Items:
         return super().items(part) if self.rows is None else super().items(part).select(self.rows)
@@ -82,7 +104,7 @@ class ShardSource(IndexedSource):
         return self._catalog.keys(rows)
 
     def shard_starts(self, items: Items) -> Array:
-        if (starts := items._before(self._catalog.starts)) is not None:
+        if (starts := items.count_before(self._catalog.starts)) is not None:
             return np.unique(starts)
         return np.flatnonzero(np.diff(self._catalog.shard_of(items.rows()), prepend=-1, append=-1))
 
@@ -94,6 +116,9 @@ class ShardSource(IndexedSource):
 
     def kinds(self) -> dict[str, Kind]:
         return self._catalog.kinds
+
+    def layers(self) -> list[tuple[str, Layer]]:
+        return [pair for table in self._catalog.tables for pair in table.manifest.layers.items()]
 
     def split_names(self) -> set[str]:
         tables = self._catalog.tables

@@ -1,6 +1,7 @@
 """Tars without an index, which are read from front to back."""
 
 import itertools
+import logging
 import os
 from collections.abc import Collection, Iterator
 
@@ -17,6 +18,8 @@ from ocl_data.shards.read.stream import Members, StreamReader, Survey
 from ocl_data.steps.pipe import Pipe
 from ocl_data.storage import urls
 from ocl_data.types import Sample
+
+log = logging.getLogger(__name__)
 
 
 class TarSource(StreamSource):
@@ -58,6 +61,7 @@ class TarSource(StreamSource):
                     monitor.origins.note("reading", f"on from sample {key!r} of {name}")
             except OclDataError as error:
                 monitor.bad.skip_or_raise(error)
+                log.warning("All further samples of %s are skipped, and count as one.", name)
 
     def stream(
         self, seed: EpochSeed, reader: int, readers: int, buffer: int, round: int, monitor: Monitor
