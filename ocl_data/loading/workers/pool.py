@@ -4,12 +4,14 @@ import contextlib
 import gc
 import io
 import multiprocessing
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import pickle
 import queue
 import select
 import socket
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator
@@ -19,7 +21,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ocl_data.errors import OclDataError
+from ocl_data.errors import ConfigError, OclDataError
 from ocl_data.loading.collate import Allocate
 from ocl_data.loading.own_generators import global_generators
 from ocl_data.loading.workers import watch
@@ -31,6 +33,7 @@ from ocl_data.runtime.processes import become_worker, flush_prints, signals_held
 Batches = Generator[Any, None, None]
 Work = Callable[[Any, "Worker"], Batches]  # Its first argument is that of `Pool.run`.
 _SEND_FAILED = 74  # An exit code.
+_IMPORTING = "(importing your script and its modules)"
 
 
 class Worker(NamedTuple):
@@ -93,6 +96,7 @@ def _serve(
     gc.freeze()  # Collecting inherited objects would copy their pages and run their finalisers.
     channel.settimeout(None)
     activity = Activity(notes)
+    activity.note("starting", "")
     become_worker(outlive_sigterm=True)  # On SIGTERM, Lightning ends its step and saves.
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_post, args=(channel, outbox), daemon=True).start()
@@ -138,15 +142,62 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
+def default_start_method() -> str:
+    """Python's, except that Linux goes on forking in 3.14, whose default is `forkserver`.
+
+    Forked workers need no `__main__` guard, start at once, share the index with the main process,
+    and outlive a SIGTERM to the whole job. A `set_start_method("forkserver")` cannot be told from
+    that default, since any library that makes a lock settles it too.
+    """
+    method = multiprocessing.get_start_method(allow_none=True)
+    if sys.platform == "linux" and sys.version_info >= (3, 14) and method in (None, "forkserver"):
+        return "fork"
+    return method or multiprocessing.get_all_start_methods()[0]
+
+
+def _start_failed() -> ConfigError:
+    return ConfigError(
+        "A loader worker failed while it imported your script, and has printed why. Workers that "
+        "start by `spawn` or `forkserver`, as on macOS, run the script's top level again. "
+        "Set num_workers=0, or put the code that loads data under "
+        '`if __name__ == "__main__":`.'
+    )
+
+
+def _pickled(work: Work, method: str) -> bytes:
+    file = io.BytesIO()
+    try:
+        _WorkPickler(file).dump(work)
+    except Exception as error:
+        raise ConfigError(
+            f"Workers that start by `{method}` need a pickled copy of the steps, the dataset and "
+            f"`collate_fn`, which failed: {type(error).__name__}: {error}. Open files and locks "
+            "inside the step when it first runs, or set multiprocessing_context='fork' or "
+            "num_workers=0."
+        ) from error
+    return file.getvalue()
+
+
+def _preload_torch(context: Any) -> None:
+    """Else each worker of each epoch imports it. It has no effect once the fork server runs."""
+    server = getattr(multiprocessing.forkserver, "_forkserver", None)
+    listed = getattr(server, "_preload_modules", None)  # The program's own choice must stay.
+    if listed is not None and "torch" not in listed:
+        context.set_forkserver_preload([*listed, "torch"])
+
+
 class _Process:
     def __init__(self, context: Any, work: Work | None, number: int, options: WorkerOptions):
         (self.channel, theirs), (files, their_files) = socket.socketpair(), socket.socketpair()
         with theirs, their_files, activity_file() as notes:
             self.activity = Activity(notes)
-            self.activity.note("starting", "(importing your script and its modules)" * (not work))
+            self.activity.note("starting", "" if work else _IMPORTING)
             arguments = theirs, their_files, notes, work, (number, options.num_workers)
             self.process = context.Process(target=_serve, args=arguments, daemon=True)
-            self.process.start()
+            try:
+                self.process.start()
+            except (EOFError, ConnectionError) as error:  # The fork server has died.
+                raise _start_failed() from error
         self.channel.setblocking(False)
         self.name = f"Loader worker {number} (process {self.process.pid})"
         self.slabs, self.timeout = Receiver(files), options.timeout
@@ -197,6 +248,8 @@ class _Process:
                 f"{self.name} could not send a batch, and has printed why. If memory is short, "
                 "lower `prefetch_factor` or `batch_size`."
             )
+        if self.process.exitcode == 1 and self.activity.read().endswith(_IMPORTING):
+            return _start_failed()
         return OclDataError(
             f"{self.name} died with exit code {self.process.exitcode} while "
             f"{self.activity.read()}. Code -9 usually means that memory ran out: lower "
@@ -218,10 +271,11 @@ def _stop(workers: list[_Process]) -> None:
 
 class Pool:
     def __init__(self, work: Work, options: WorkerOptions) -> None:
-        context = multiprocessing.get_context(options.start_method)
-        method, pickled = context.get_start_method(), io.BytesIO()
-        if method != "fork":
-            _WorkPickler(pickled).dump(work)
+        context = multiprocessing.get_context(options.start_method or default_start_method())
+        method = context.get_start_method()
+        pickled = b"" if method == "fork" else _pickled(work, method)
+        if method == "forkserver":
+            _preload_torch(context)
         self._workers: list[_Process] = []
         self._ahead = options.prefetch_factor
         # At exit this runs before multiprocessing sends SIGTERM, which workers outlive, and waits.
@@ -232,7 +286,7 @@ class Pool:
                     inherited = work if method == "fork" else None
                     self._workers.append(_Process(context, inherited, number, options))
             for worker in self._workers if method != "fork" else ():
-                worker.tell(pickled.getvalue())  # As an argument, it would block `start` unwatched.
+                worker.tell(pickled)  # As an argument, it would block `start` unwatched.
         except BaseException:
             self.close()
             raise
