@@ -12,6 +12,7 @@ from ocl_data.loading.collate import CollateFn, Collation
 from ocl_data.loading.epochs.base import Epoch, Task
 from ocl_data.loading.epochs.planned import PlannedEpoch
 from ocl_data.loading.epochs.streamed import StreamedEpoch
+from ocl_data.loading.layout import layout_of
 from ocl_data.loading.monitor import Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.workers.pinning import pinned
@@ -20,7 +21,7 @@ from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import RankShare
 from ocl_data.plan.progress import Progress
 from ocl_data.plan.seeds import EpochSeed, derive_seed
-from ocl_data.plan.state import Layout, Order, Position
+from ocl_data.plan.state import Position, State
 
 
 @dataclass
@@ -76,6 +77,7 @@ class Loader:
         if hasattr(self, "_producer"):  # Its persistent workers would go on with the old share.
             self._producer.close()
         self._producer = BatchProducer(self._epoch, options.workers, self._split.name)
+        self._layout = layout_of(self._epoch, options.workers.num_workers)
         self._adapt()
 
     def _join_ranks(self) -> None:
@@ -85,28 +87,24 @@ class Loader:
 
     def _agree(self) -> None:
         """Once there are several ranks, all take rank 0's seed and compare their training data."""
-        progress, fingerprint = self._progress, self._options.pipeline.fingerprint
+        progress, data = self._progress, f"{self._layout.fingerprint}/{self._layout.selection}"
         if progress.ranks_agree or not (self._split.training and ranks.connected()):
             return
-        seeds, found = zip(*ranks.gather((progress.seed, fingerprint)), strict=True)
+        seeds, found = zip(*ranks.gather((progress.seed, data)), strict=True)
         progress.seed, progress.ranks_agree = seeds[0], True
         if len(set(found)) > 1 and self._options.place is None:
             raise ConfigError(
-                f"The ranks see different training data, with the fingerprints {list(found)}. "
-                "Give every machine the same shards."
+                f"The ranks see different training data: {list(found)}, each a fingerprint and a "
+                "selection. Give every rank the same shards or list of samples, and steps that "
+                "choose the same ones."
             )
 
     def _adapt(self) -> None:
         """Tell the position how epochs are laid out now. It may have been saved for another way."""
-        pipeline, epoch = self._options.pipeline, self._epoch
-        plan, share, window = epoch.plan, epoch.share, pipeline.window
-        shuffle = "window" if window else "global" if self._split.shuffle else "stored"
-        shards = window.shards if window else None
-        order = Order(plan.items.size, plan.bucketed_batches, shuffle, shards, self.planned)
-        workers = None if self.planned else max(self._options.workers.num_workers, 1)
+        plan, share = self._epoch.plan, self._epoch.share
         self._progress.adapt(
-            Layout(pipeline.fingerprint, order, share.world, share.batch, workers, epoch.length),
-            lambda earlier: plan.steps(share._replace(earlier=earlier)),
+            self._layout,
+            lambda earlier: plan.steps_without_repeats(share._replace(earlier=earlier)),
         )
 
     @property
@@ -115,7 +113,7 @@ class Loader:
         return self._epoch.skipped
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches taken so far: small, plain, and alike on all ranks."""
+        """The position after the batches so far: small and plain. Any rank's serves all ranks."""
         return self._progress.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -153,6 +151,7 @@ class Loader:
     def _pass(self) -> Batches:
         self._join_ranks()
         self._agree()
+        self._adapt()  # A state that was refused stays refused.
         if self._progress.empty_pass:
             self._progress.empty_pass = False
             return
@@ -186,5 +185,13 @@ class Loader:
         base = derive_seed(base, "cycle", position.cycle) if position.cycle else base
         seed = EpochSeed(base, epoch, training, self._split.shuffle)
         share = self._epoch.share._replace(earlier=position.earlier)
-        task = Task(seed, share, position.step - position.first_step, position.first_step)
-        return self._epoch.batches(task, self._producer)
+        if self.planned:
+            task = Task(seed, share, position.step - position.first_step, position.first_step)
+            return self._epoch.batches(task, self._producer)
+        return self._replayed(Task(seed, share), position)
+
+    def _replayed(self, task: Task, position: Position) -> Batches:
+        """A streamed epoch is run from its start, whatever the position."""
+        start = State(self._progress.seed, position, self._layout)
+        with contextlib.closing(self._epoch.batches(task, self._producer)) as batches:
+            yield from self._progress.replays.after(start, task.share.rank, batches)

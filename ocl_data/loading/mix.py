@@ -18,9 +18,6 @@ class MixPart:
     fingerprint: str | None = None
 
 
-Ingredient = MixPart  # Its name in pickles of the first release.
-
-
 class Mix:
     """Several datasets as one split. Give it in place of a split's shards.
 

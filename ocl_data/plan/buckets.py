@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ocl_data.plan.dealing import Plan, RankShare
-from ocl_data.plan.items import Items
+from ocl_data.plan.items import Items, digest
 from ocl_data.plan.order import epoch_order
 from ocl_data.plan.seeds import EpochSeed, permute
 from ocl_data.types import Array
@@ -49,6 +49,10 @@ class BucketPlan(Plan):
             cuts.insert(full.argmax() + 1, cuts[full.argmax()] + int(full.max()) // 2)
         self._cuts = cuts
         super().__init__(items, training, bucketed_batches=len(cuts) - 1)
+
+    def identity(self) -> str:
+        sizes, cuts = np.asarray(self._sizes, np.float64), np.array(self._cuts, np.int64)
+        return f"buckets({super().identity()}, {digest(sizes)}, {digest(cuts)})"
 
     def batches(self, seed: EpochSeed, share: RankShare) -> Callable[[int], Array]:
         kept = epoch_order(self.items.size, None, seed, share.world)(np.arange(self._used))

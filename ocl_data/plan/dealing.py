@@ -44,6 +44,10 @@ class Plan:
         bucketed = self.bucketed_batches
         return (self.items.size, batch) if bucketed is None else (bucketed, 1)
 
+    def identity(self) -> str:
+        """Equal only for plans of the same units."""
+        return self.items.identity()
+
     def check(self, share: RankShare, name: str) -> None:
         size, batch = self._units(share.batch)
         if self.items.endless or size >= share.world * (batch if self.training else 1):
@@ -59,7 +63,10 @@ class Plan:
         )
 
     def _consumed(self, share: RankShare) -> list[int]:
-        """The units that each earlier segment took. The next one is left enough for a step."""
+        """The units that each earlier segment took.
+
+        The next one is left enough for a step, which only a state before version 3 asks for.
+        """
         taken: list[int] = []
         later: list[EpochSegment | RankShare] = [*share.earlier[1:], share]
         for segment, after in zip(share.earlier, later, strict=False):
@@ -78,6 +85,13 @@ class Plan:
             return len(self._evaluation_cuts(share)) - 1
         size, batch = self._units(share.batch)
         return (size - sum(self._consumed(share))) // (share.world * batch)
+
+    def steps_without_repeats(self, share: RankShare) -> int | None:
+        """As `steps`, but 0 if the earlier segments have left less than one global batch."""
+        size, batch = self._units(share.batch)
+        taken = sum(one.world * self._units(one.batch)[1] * one.steps for one in share.earlier)
+        too_few = self.training and not self.items.endless and size - taken < share.world * batch
+        return 0 if too_few else self.steps(share)
 
     def _evaluation_cuts(self, share: RankShare) -> list[int]:
         """Where a rank's batches begin. One that would be a step short halves its last batch."""

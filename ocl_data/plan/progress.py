@@ -6,6 +6,7 @@ from typing import Any
 
 from ocl_data.errors import ConfigError
 from ocl_data.plan.dealing import EpochSegment
+from ocl_data.plan.replay import Replays
 from ocl_data.plan.state import Layout, Position, State
 
 # The steps that an epoch has left after the given parts of it. None if it has no end.
@@ -28,6 +29,7 @@ class Progress:
         self.layout: Layout | None = None
         self.resumed = False  # A state has been loaded, now or earlier.
         self.running = 0  # The epoch of the latest pass, also once its last batch is taken.
+        self.replays = Replays(allow_data_change)
         self._allow_data_change = allow_data_change
 
     def now(self) -> Position:
@@ -35,8 +37,9 @@ class Progress:
 
     def start(self) -> Position:
         """Where a new pass begins."""
-        used_up = self.layout is not None and self.position.step == self.layout.length
-        if self.position.begun and (used_up or not self.saved):
+        saved = self.saved
+        goes_on = saved and not (saved.layout and saved.position.step == saved.layout.length)
+        if self.position.begun and not goes_on:
             self.position = self.position.next_epoch()
         return self.position
 
@@ -58,61 +61,49 @@ class Progress:
             self.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        state = State(self.seed, self.now(), self.layout).to_dict()
+        here = State(self.seed, self.now(), self.layout)
+        state = here._replace(keys=self.replays.keys_at(here)).to_dict()
         return state | {"in_last_step": True} if self._in_last_step else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved = State.from_dict(state)
-        self.seed, self.position, self.layout = self.saved
+        self.seed, self.position, self.layout, _ = self.saved
+        self.replays.expect(self.saved)
         self.resumed, self._in_last_step = True, state.get("in_last_step", False)
 
     def adapt(self, layout: Layout, steps_left: StepsLeft) -> None:
         """Carry a loaded position over to the data, ranks and workers of this run."""
-        if self.saved and self.saved.layout and layout != self.layout:
-            _, position, old = self.saved
-            if position.begun and old and old != layout:
-                position = self._carried(position, old, layout, steps_left)
+        if (saved := self.saved) and saved.layout and layout != self.layout:
+            position = saved.position
+            if position.begun and saved.layout.completed_by(layout) != layout:
+                position = self._carried(position, saved.layout, layout, steps_left)
             self.position = position
+            self.replays.expect(saved._replace(layout=layout))
         self.layout = layout
 
     def _carried(
-        self, position: Position, old: Layout, new: Layout, steps_left: StepsLeft
+        self, position: Position, saved: Layout, new: Layout, steps_left: StepsLeft
     ) -> Position:
         epoch, step, first_step, earlier, cycle = position
-        at = f"The checkpoint is from step {step} of epoch {epoch}"
-        same_samples = old.order._replace(bucketed_batches=new.order.bucketed_batches) == new.order
-        if old.fingerprint == new.fingerprint and same_samples and old.order != new.order:
-            warnings.warn(
-                f"{at} ({old.order}), and this run has other buckets ({new.order}), so that epoch "
-                "begins again. Give `Bucket` a `batch_size` of its own to resume on other ranks.",
-                stacklevel=2,
-            )
-            return Position(epoch)
-        if (old.fingerprint, old.order) != (new.fingerprint, new.order):
-            change = (
-                f"{at} on the data {old.fingerprint} ({old.order}), and this run has "
-                f"{new.fingerprint} ({new.order})."
-            )
+        at, old = f"The checkpoint is from step {step} of epoch {epoch}", saved.completed_by(new)
+        if obstacle := _obstacle(old, new, step):
+            change, remedy = obstacle
             if not self._allow_data_change:
                 raise ConfigError(
-                    f"{change} Use the same data, or pass allow_data_change=True to begin that "
-                    "epoch again."
+                    f"{at}{change}. {remedy}, or pass allow_data_change=True to begin that epoch "
+                    "again."
                 )
-            warnings.warn(f"{change} The epoch begins again.", stacklevel=2)
-            return Position(epoch)
-        if new.workers is not None:
-            warnings.warn(
-                f"{at}, with {old.world} rank(s), {old.workers} worker(s) and batches of "
-                f"{old.batch}; this run has {new.world}, {new.workers} and {new.batch}. A streamed "
-                "epoch can only be replayed as it was, so it begins again.",
-                stacklevel=2,
-            )
+            warnings.warn(f"{at}{change}. The epoch begins again.", stacklevel=2)
             return Position(epoch)
         if new.length is not None and step == old.length:  # It ended before a longer loader.
             return Position(epoch, new.length, cycle=cycle)
+        if not new.order.planned:  # Only `train_size` differs, which ends the same stream.
+            return position
         if step > first_step:
             earlier = (*earlier, EpochSegment(old.world, old.batch, step - first_step))
         left = steps_left(earlier)
+        if left == 0 and saved.selection is None:
+            left = 1  # A state before version 3 has its last samples filled up to a batch.
         new_step = step if left is None or new.length is None else new.length - left
         if old.world * old.batch != new.world * new.batch:
             warnings.warn(
@@ -122,4 +113,39 @@ class Progress:
                 "schedules that use them, no longer match the samples seen.",
                 stacklevel=2,
             )
+        if left == 0:  # As in any epoch, less than one global batch is left out.
+            return Position(epoch, new_step, cycle=cycle)
         return Position(epoch, new_step, new_step, earlier, cycle)
+
+
+def _obstacle(old: Layout, new: Layout, step: int) -> tuple[str, str] | None:
+    """Why an epoch cannot go on at `step` in another layout, and what would let it."""
+    unbucketed = (layout.order._replace(bucketed_batches=None) for layout in (old, new))
+    if old.fingerprint != new.fingerprint or len(set(unbucketed)) > 1:
+        return (
+            f" on the data {old.fingerprint} ({old.order}), and this run has {new.fingerprint} "
+            f"({new.order})",
+            "Use the same data, columns and steps",
+        )
+    if old.order != new.order:
+        return (
+            f" ({old.order}), and this run has other buckets ({new.order})",
+            "Keep the batch size of each rank, or give `Bucket` a `batch_size` of its own",
+        )
+    ended = step == old.length and new.length is not None
+    streamed = not (new.order.planned or ended)
+    if streamed and (old.world, old.workers, old.batch) != (new.world, new.workers, new.batch):
+        return (
+            f", with {old.world} rank(s), {old.workers} worker(s) and batches of {old.batch}; this "
+            f"run has {new.world}, {new.workers} and {new.batch}. A streamed epoch can only be "
+            "replayed as it was",
+            "Resume with the earlier ranks, `num_workers` and `batch_size`",
+        )
+    if streamed and new.length is not None and step > new.length:
+        return f", and this run's epochs have only {new.length} steps", "Raise `train_size`"
+    if old.selection != new.selection:
+        return (
+            ", and this run's steps choose or arrange other samples of the same data",
+            "Use the same filters, counts, weights and buckets",
+        )
+    return None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ocl_data.errors import ConfigError
 from ocl_data.plan.dealing import EpochSegment
 
-VERSION = 2
+VERSION = 3
 _ORDER_IN_VERSION_1 = re.compile(
     r"(\d+) samples(?: in (\d+) bucketed batches)?, (\w+)(?: (\d+))? order, (planned|streamed)"
 )
@@ -40,14 +40,30 @@ class Order(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The data and the loader that a position belongs to."""
+    """The data and the loader that a position belongs to.
+
+    Attributes:
+        fingerprint: Of the layers that are read. Before version 3, of all layers.
+        workers: None for a planned epoch, which does not depend on them.
+        selection: A digest of the items that the steps planned. None before version 3.
+        whole_fingerprint: Of all layers. It is not saved, and only serves to read older states.
+    """
 
     fingerprint: str
     order: Order
     world: int
     batch: int
-    workers: int | None  # None for a planned epoch, which does not depend on them.
+    workers: int | None
     length: int | None
+    selection: str | None = None
+    whole_fingerprint: str | None = None
+
+    def completed_by(self, run: "Layout") -> "Layout":
+        """A saved layout, with what it does not record taken from this run's."""
+        saved = self._replace(whole_fingerprint=run.whole_fingerprint)
+        if self.selection is None and self.fingerprint in (run.fingerprint, run.whole_fingerprint):
+            return saved._replace(fingerprint=run.fingerprint, selection=run.selection)
+        return saved
 
 
 class Position(NamedTuple):
@@ -65,10 +81,18 @@ class Position(NamedTuple):
         return Position(self.epoch + 1)
 
 
+class KeysTaken(NamedTuple):
+    """A digest of the keys that one rank has taken in a streamed epoch, to check its replay by."""
+
+    rank: int
+    digest: str
+
+
 class State(NamedTuple):
     seed: int
     position: Position
     layout: Layout | None  # None until there has been a loader.
+    keys: KeysTaken | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain Python values only, which `torch.load` accepts by default."""
@@ -76,6 +100,9 @@ class State(NamedTuple):
         saved["earlier"] = [list(segment) for segment in self.position.earlier]
         if self.layout:
             saved |= self.layout._asdict() | {"order": self.layout.order._asdict()}
+            del saved["whole_fingerprint"]
+        if self.keys:
+            saved["keys_taken"] = list(self.keys)
         return saved
 
     @classmethod
@@ -89,11 +116,13 @@ class State(NamedTuple):
         try:
             earlier = tuple(EpochSegment(*segment) for segment in saved["earlier"])
             steps = saved["epoch"], saved["step"], saved["first_step"]
-            layout = None
+            layout, keys = None, KeysTaken(*saved["keys_taken"]) if "keys_taken" in saved else None
             if "fingerprint" in saved:
-                layout = Layout(*(saved[name] for name in Layout._fields))
-                layout = layout._replace(order=Order.of(saved["order"]))
-            return cls(saved["seed"], Position(*steps, earlier, saved.get("cycle", 0)), layout)
+                loader = saved["world"], saved["batch"], saved["workers"], saved["length"]
+                order = Order.of(saved["order"])
+                layout = Layout(saved["fingerprint"], order, *loader, saved.get("selection"))
+            position = Position(*steps, earlier, saved.get("cycle", 0))
+            return cls(saved["seed"], position, layout, keys)
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"This is not the state of an ocl_data loader ({type(error).__name__}: {error}). "

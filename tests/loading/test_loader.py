@@ -220,13 +220,6 @@ def test_a_mid_epoch_resume_on_other_data_is_refused_unless_allowed(data, tmp_pa
     module(other).train_dataloader().load_state_dict(state_after(module(data), 10)[1])
 
 
-def test_a_streamed_epoch_restarts_with_other_workers(data):
-    loader = module(data, STREAMED, num_workers=2).train_dataloader()
-    with pytest.warns(UserWarning, match="streamed epoch"):
-        loader.load_state_dict(state_after(module(data, STREAMED), 3)[1])
-    assert len(keys(loader)) == 60
-
-
 def test_what_streamed_workers_leave_over_is_batched(data):
     made = module(data, {"a": T.Stream(iter)}, 16, 3)
     assert [batch["batch_size"] for batch in made.train_dataloader()] == [16, 16]

@@ -174,11 +174,15 @@ def test_a_step_does_not_change_a_list_of_samples():
     assert (batch["x"].item(), samples[0]["x"].item()) == (1, 0)
 
 
-def test_other_buckets_begin_the_epoch_again(ragged):
+@pytest.mark.parametrize(
+    ("bucket", "batch", "cause"),
+    [(T.Bucket("x"), 8, "other buckets"), (T.Bucket("x", n_buckets=2), 4, "arrange other samples")],
+)
+def test_a_resume_with_other_buckets_is_refused(ragged, bucket, batch, cause):
     loader = module(ragged, [T.Bucket("x")], 4).train_dataloader()
     next(iter(loader))
-    with pytest.warns(UserWarning, match="other buckets"):
-        module(ragged, [T.Bucket("x")], 8).train_dataloader().load_state_dict(loader.state_dict())
+    with pytest.raises(ConfigError, match=cause):
+        module(ragged, [bucket], batch).train_dataloader().load_state_dict(loader.state_dict())
 
 
 def test_a_map_style_dataset_stands_in_for_shards(data):

@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
     seed: EpochSeed
     share: RankShare
-    start: int = 0  # Steps to leave out, after the share's earlier segments.
+    start: int = 0  # Planned steps to leave out, after the share's earlier segments.
     first_step: int = 0  # The epoch's step count at which this segment began.
     round: int = 0  # In a streamed epoch: how often this rank has run out and begun again.
 

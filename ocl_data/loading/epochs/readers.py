@@ -23,10 +23,10 @@ from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Array, Sample
 
 _Portion = tuple[int, int, int]  # From a to b of c.
-_Read = Callable[["Reader", bool], Iterable[Sample]]  # The flag asks for the stored order.
+_Samples = Callable[["WorkerPlace", bool], Iterable[Sample]]  # The flag asks for the stored order.
 
 
-class Reader(NamedTuple):
+class WorkerPlace(NamedTuple):
     """One of the `world * workers` processes that divide a stream."""
 
     rank: int = 0
@@ -46,6 +46,9 @@ class Reader(NamedTuple):
         return self.world * self.workers
 
 
+Reader = WorkerPlace  # Until datasets/dataset.py uses the new name.
+
+
 @dataclass
 class Streams:
     """The streams of samples in one epoch."""
@@ -54,7 +57,7 @@ class Streams:
     seed: EpochSeed
     monitor: Monitor
 
-    def samples(self, reader: Reader) -> Pipe:
+    def samples(self, reader: WorkerPlace) -> Pipe:
         """A reader's samples before they are batched."""
         pipeline, mix = self.pipeline, self.pipeline.streamed_mix
         read = self._of_mix(mix) if mix else self._of_input(pipeline.inputs[0], pipeline.items)
@@ -64,7 +67,7 @@ class Streams:
         last = f"The {pipeline.stream_steps[-1]}" if pipeline.stream_steps else "A step"
         return samples.map(lambda sample: require_sample(sample, last))
 
-    def _blocks(self, items: Items, reader: Reader, seed: EpochSeed) -> Iterator[Array]:
+    def _blocks(self, items: Items, reader: WorkerPlace, seed: EpochSeed) -> Iterator[Array]:
         """A rank gets a range of the epoch's order, and its workers take blocks of it in turn."""
         start, stop = rank_bounds(items.size, reader.world)[reader.rank : reader.rank + 2].tolist()
         passed = 0
@@ -84,10 +87,10 @@ class Streams:
             if items.endless:
                 endless.round_ended()
 
-    def _of_input(self, one: Input, items: Items) -> _Read:
+    def _of_input(self, one: Input, items: Items) -> _Samples:
         pipeline, monitor = self.pipeline, self.monitor
 
-        def read(reader: Reader, in_order: bool) -> Iterator[Sample]:
+        def read(reader: WorkerPlace, in_order: bool) -> Iterator[Sample]:
             seed = self.seed._replace(shuffle=self.seed.shuffle and not in_order)
             if not one.source.indexed:
                 share = reader.number, reader.total, pipeline.options.buffer_size, reader.round
@@ -101,7 +104,7 @@ class Streams:
 
         return read
 
-    def _of_part(self, part: int, reader: Reader, portion: _Portion) -> Iterator[Sample]:
+    def _of_part(self, part: int, reader: WorkerPlace, portion: _Portion) -> Iterator[Sample]:
         """A mix's part without end: when its portion runs out, a reader reads others' shares."""
         one, empty = self.pipeline.inputs[part], 0
         read = self._of_input(one, one.chain.items)
@@ -116,8 +119,8 @@ class Streams:
             if empty == reader.total:
                 raise ConfigError(f"Part {part} of the mix yields no samples.")
 
-    def _of_mix(self, mix: Weighted) -> _Read:
-        def read(reader: Reader, in_order: bool) -> Iterator[Sample]:
+    def _of_mix(self, mix: Weighted) -> _Samples:
+        def read(reader: WorkerPlace, in_order: bool) -> Iterator[Sample]:
             start, stop = rank_bounds(mix.size, reader.total)[reader.number : reader.number + 2]
             before, after = mix.schedule.before(start), mix.schedule.before(stop)
             parts, _ = mix.schedule.at(np.arange(start, stop))
@@ -129,7 +132,7 @@ class Streams:
         return read
 
     def _through(
-        self, read: _Read, steps: Sequence[Step], reader: Reader, alike: bool = False
+        self, read: _Samples, steps: Sequence[Step], reader: WorkerPlace, alike: bool = False
     ) -> Pipe:
         """A reader's samples after `steps`.
 
@@ -148,7 +151,7 @@ class Streams:
             if not (shared or alike):
                 yield from read(reader._replace(round=round), False)
                 return
-            whole = Pipe(lambda: read(Reader(round=reader.round + next_round()), True))
+            whole = Pipe(lambda: read(WorkerPlace(round=reader.round + next_round()), True))
             counted = stream_steps(steps[:shared], whole, self.monitor)
             context = Context.of(self.seed._replace(shuffle=False), "shared", round)
             numbered = Pipe(isolated(context, lambda: counted)).enumerate()

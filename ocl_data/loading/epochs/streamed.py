@@ -11,7 +11,7 @@ from ocl_data.loading import ranks
 from ocl_data.loading.chain import may_draw, run_on_stream, stream_steps
 from ocl_data.loading.collate import Allocate, Collator, private
 from ocl_data.loading.epochs.base import Epoch, Result, Task
-from ocl_data.loading.epochs.readers import Reader, Streams
+from ocl_data.loading.epochs.readers import Streams, WorkerPlace
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
 from ocl_data.loading.workers.pool import Batches, Worker
@@ -47,8 +47,8 @@ class StreamedEpoch(Epoch):
     def _work(self, task: Task, worker: Worker, monitor: Monitor) -> Iterator[Result]:
         pipeline, (seed, share, *_), rest = self.pipeline, task, list[Sample]()
         rank = (share.rank + task.round) % share.world  # One that has run out reads another's.
-        reader = Reader(rank, share.world, worker.number, worker.total, share.batch, task.round)
-        samples = Streams(pipeline, seed, monitor).samples(reader)
+        place = WorkerPlace(rank, share.world, worker.number, worker.total, share.batch, task.round)
+        samples = Streams(pipeline, seed, monitor).samples(place)
         collators = self._filled(samples, share.batch, worker.allocate, rest, monitor)
         if batcher := pipeline.batcher:
             form = batcher.transform.batches  # type: ignore[attr-defined]
@@ -125,11 +125,10 @@ class StreamedEpoch(Epoch):
         self._report(task, checking.bad.take())
 
     def batches(self, task: Task, producer: BatchProducer) -> Batches:
-        """A resumed epoch is replayed up to its position."""
+        """All batches of the epoch. To resume, the loader drops the first ones."""
         self.skipped = self._seen = 0
         run = self._in_step if task.seed.training else self._at_least_one
-        with contextlib.closing(run(task, producer)) as batches:
-            yield from itertools.islice(batches, task.start, None)
+        return run(task, producer)
 
     def _at_least_one(self, task: Task, producer: BatchProducer) -> Batches:
         """In evaluation, ranks may differ in their steps, but each needs one."""
