@@ -27,6 +27,7 @@ from ocl_data.types import Array, Kind, Sample
 
 class ShardSource(IndexedSource):
     def __init__(self, catalog: Catalog, fields: Collection[str] | None, options: ReadOptions):
+        catalog = catalog.with_kinds(options.kinds)
         self._catalog, self.fingerprint = catalog, catalog.fingerprint
         self.name = urls.redact(urls.parent(catalog.files[0].url)) if catalog.files else "no shard"
         self.rows: Array | None = None  # If the split is only some of the catalog's.
@@ -95,7 +96,8 @@ class ShardSource(IndexedSource):
             for table in catalog.tables
             for name, layer in table.manifest.layers.items()
         ]
-        return self._reader.ranges.store.cache_dir, f"{catalog.fingerprint} {layers!a} {limits}"
+        identity = catalog.fingerprint, layers, sorted(catalog.kinds.items()), limits
+        return self._reader.ranges.store.cache_dir, ascii(identity)
 
     def shapes(self, field: str) -> Shapes:
         return self._catalog.shapes(field)

@@ -29,7 +29,7 @@ class TarSource(StreamSource):
 
     def __init__(self, tars: Unindexed, fields: Collection[str] | None, options: ReadOptions):
         self._urls, self.fingerprint = tars
-        self._reader = StreamReader(fields, options.store, options.limits)
+        self._reader = StreamReader(fields, options.store, options.limits, options.kinds)
 
     def missing(self, fields: Collection[str]) -> dict[str, Exception]:
         if not self._surveyed.issuperset(fields):
