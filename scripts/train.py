@@ -71,8 +71,7 @@ class SlotModel(pl.LightningModule):
         images = self._inputs(batch)
         reconstruction, masks = self.autoencoder(images)
         loss = functional.mse_loss(reconstruction, images)
-        size: Any = float(len(images))  # Lightning rounds an integer count down across ranks.
-        self.log("val/loss", loss, prog_bar=True, batch_size=size, sync_dist=True)
+        self.log("val/loss", loss, prog_bar=True, batch_size=len(images), sync_dist=True)
         if truth := batch if self.metric.protocol.recipe else as_ids(batch):
             slots = masks  # The model sees every image as a square.
             if (shape := truth["instance_mask"].shape[-2:])[0] != shape[1]:

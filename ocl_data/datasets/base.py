@@ -1,4 +1,4 @@
-"""A DataModule base that the trainers of both Lightning packages accept."""
+"""Base classes that the trainers of both Lightning packages accept."""
 
 import importlib
 import importlib.util
@@ -17,10 +17,13 @@ def _has_lightning_package() -> bool:
 
 if TYPE_CHECKING or not _has_lightning_package():
     DataModule = pytorch_lightning.LightningDataModule
+    Callback = pytorch_lightning.Callback
 else:
     # `lightning.pytorch` is a copy with unrelated classes, and checks with isinstance.
-    class DataModule(
-        pytorch_lightning.LightningDataModule,
-        importlib.import_module("lightning.pytorch").LightningDataModule,
-    ):
+    _other = importlib.import_module("lightning.pytorch")
+
+    class DataModule(pytorch_lightning.LightningDataModule, _other.LightningDataModule):
+        pass
+
+    class Callback(pytorch_lightning.Callback, _other.Callback):
         pass

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch.utils.data import Dataset
 
+from ocl_data.datasets.device import DeviceSteps
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import stream_steps
 from ocl_data.loading.epochs.readers import Reader, Streams
@@ -38,6 +39,7 @@ class SplitDataset(Dataset[Sample]):
     """The samples of all ranks. It is no `IterableDataset`, of whose length Lightning warns."""
 
     place: tuple[int, int] | None = None  # The rank and world size that a trainer gave.
+    device_steps: DeviceSteps | None = None  # Those that must run on the loader's batches.
 
     def __init__(self, options: LoaderOptions) -> None:
         self.options = options

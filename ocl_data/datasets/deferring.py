@@ -54,10 +54,12 @@ def _rewritten(steps: Sequence[Step], option: str, split: str) -> _Rewritten:
     found = [deferring(s.transform, decode, s.transform.is_batch_transform) for s in steps]
     stored = {_stored(f, steps[:n]) for n, one in enumerate(found) if one for f in one[1]}
     if not stored:
-        wanted = "`PrepareImage`" if decode else "`PrepareImage` or `NormalizeImage`"
+        wanted = "`PrepareImage` or `NormalizeImage` that normalises"
+        if decode:
+            wanted = "`PrepareImage` that normalises JPEG images"
         raise ConfigError(
-            f"`{option}` needs a `SimpleTransform` with a {wanted} that normalises"
-            f"{' JPEG images' * decode}, and the {split} split has none. Add one, or turn it off."
+            f"`{option}` needs a `SimpleTransform` with a {wanted}, and the {split} split has "
+            "none. Add one, or turn it off."
         )
     files, deferred, rewritten = set(stored if decode else ()), set[str](), []
     for step, one in zip(steps, found, strict=True):

@@ -1,6 +1,7 @@
-"""The batch chain that runs after the transfer to the accelerator."""
+"""The batch chain that runs after the transfer to the accelerator, and the check that it does."""
 
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,19 +13,69 @@ from ocl_data.loading.randomness import Generators, isolated
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.steps.context import Context
 
+READ_AHEAD = 8  # Batches that a loop may take before it runs the steps on the first.
+
+
+class BatchPlace(NamedTuple):
+    """Where a batch stands in a run. No two batches of an epoch have the same place."""
+
+    epoch: int = 0
+    split: str = ""
+    rank: int = 0
+    cycle: int = 0
+    step: int = 0
+    extra: int = 0  # Counts the runs beyond the batches that the loader has handed out.
+    keys_recur: bool = False  # Another batch of the epoch may have the same keys.
+
 
 class DeviceSteps(list[Step]):
-    """Searching steps for their own generators is slow, so it is done once in each epoch."""
+    """The steps, with what they need to remember between batches.
 
-    _kept: tuple[EpochSeed, Generators] | None = None
+    Attributes:
+        runs: The number of batches that they have finished.
+        latest: For training and for evaluation, the pass that last handed out a batch.
+    """
+
+    def __init__(self, steps: list[Step]) -> None:
+        super().__init__(steps)
+        self.runs = 0
+        self.latest = {training: PendingBatches(self) for training in (True, False)}
+        self._generators: tuple[EpochSeed, Generators] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceSteps, (list(self),)
 
-    def generators(self, seed: EpochSeed) -> Generators:
-        if self._kept is None or self._kept[0] != seed:
-            self._kept = seed, Generators(may_draw(self))
-        return self._kept[1]
+    def finish(
+        self, batch: Any, seed: int, training: bool, pending: "PendingBatches | None" = None
+    ) -> Any:
+        """Run on the next batch of a pass, by default of the latest one."""
+        self.runs += 1
+        return self.run(batch, seed, training, (pending or self.latest[training]).take())
+
+    def run(self, batch: Any, base_seed: int, training: bool, place: BatchPlace) -> Any:
+        """Draws follow from the batch's keys if those identify it, and else from its place."""
+        if not self:
+            return batch
+        seed = EpochSeed(base_seed, place.epoch if training else 0, training)
+        keyed = isinstance(batch, dict) and "__key__" in batch and not place.keys_recur
+        coordinates = batch["__key__"] if keyed else place[1:]
+        context, gpus = Context.of(seed, "device", *coordinates), set[int]()
+
+        def note_gpu(leaf: Any) -> None:
+            if getattr(leaf, "is_cuda", False):
+                gpus.add(leaf.device.index)
+
+        # Searching the steps for their own generators is slow, so it is done once in each epoch.
+        if self._generators is None or self._generators[0] != seed:
+            self._generators = seed, Generators(may_draw(self))
+        generators = self._generators[1]
+        if generators.use_global:
+            map_leaves(batch, note_gpu)
+        with torch.random.fork_rng(list(gpus), enabled=bool(gpus)):
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(context.seed)
+            [batch] = isolated(context, lambda: [apply_steps(self, batch, Monitor())], generators)
+        return batch
 
 
 def device_steps(steps: Steps) -> DeviceSteps:
@@ -38,20 +89,43 @@ def device_steps(steps: Steps) -> DeviceSteps:
     return named
 
 
-def run_on_device(steps: DeviceSteps, batch: Any, seed: EpochSeed, step: int) -> Any:
-    """Randomness follows from the seed and the batch's keys, on the CPU and on a GPU."""
-    keys = batch.get("__key__", [step]) if isinstance(batch, dict) else [step]
-    context, gpus = Context.of(seed, "device", *keys), set[int]()
+class PendingBatches:
+    """The places of the batches that a pass has handed out, until the steps run on them.
 
-    def note_gpu(leaf: Any) -> None:
-        if getattr(leaf, "is_cuda", False):
-            gpus.add(leaf.device.index)
+    Attributes:
+        checked_by_trainer: The trainer calls `check` after each step, so the loader need not.
+    """
 
-    generators = steps.generators(seed)
-    if generators.use_global:
-        map_leaves(batch, note_gpu)
-    with torch.random.fork_rng(list(gpus), enabled=bool(gpus)):
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu].manual_seed(context.seed)
-        [batch] = isolated(context, lambda: [apply_steps(steps, batch, Monitor())], generators)
-    return batch
+    def __init__(self, steps: DeviceSteps | None) -> None:
+        self._steps, self._runs_before = steps, 0 if steps is None else steps.runs
+        self._places, self._last = deque[BatchPlace](), BatchPlace()
+        self.ended = self.checked_by_trainer = False
+
+    def follow(self, earlier: "PendingBatches") -> None:
+        """A trainer that cycles a loader may begin a pass before it uses the last one's end."""
+        if earlier.ended:
+            self._places = earlier._places
+
+    def add(self, place: BatchPlace, training: bool) -> None:
+        if self._steps:
+            self._places.append(place)
+            self._steps.latest[training] = self
+
+    def take(self) -> BatchPlace:
+        if self._places:
+            self._last = self._places.popleft()
+        else:
+            self._last = self._last._replace(extra=self._last.extra + 1)
+        return self._last
+
+    def check(self, allowed: int = 0) -> None:
+        """Fail if more than `allowed` batches are out, and the steps have run on none."""
+        if self._steps and len(self._places) > allowed and self._steps.runs == self._runs_before:
+            names = [step.name for step in self._steps]
+            raise ConfigError(
+                f"The `device_transforms` {names} have not run on the {self._places[0].split} "
+                "batches. They run by themselves only if Lightning has the DataModule, as in "
+                "`datamodule=data`, and moves the batches. Elsewhere, call `batch = "
+                "data.apply_device_transforms(batch, training=...)`. To take batches without them, "
+                "or to apply them later, set `loader.check_device_transforms = False`."
+            )

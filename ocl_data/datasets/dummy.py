@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ocl_data.datasets.base import DataModule
+from ocl_data.datasets.splits import FixedSteps
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Steps, by_kind, named_steps, stream_steps
 from ocl_data.loading.collate import collate_with_autopadding, to_tensors
@@ -83,8 +84,8 @@ class DummyDataModule(DataModule):
         self.test_size = 2 * self.batch_size if test_size is None else test_size
         self.image_size, self.mask_size = image_size, mask_size
         self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
-        self.train_transforms = [step.transform for step in self._steps[True]]
-        self.eval_transforms = [step.transform for step in self._steps[False]]
+        self.train_transforms = FixedSteps(self._steps[True])
+        self.eval_transforms = FixedSteps(self._steps[False])
 
     def _loader(self, size: int, training: bool) -> _Batches:
         kinds = [(name, self.data_types[name], shape) for name, shape in self.data_shapes.items()]

@@ -26,11 +26,12 @@ class DataSet:
             return [*shared, *(Step(f"own.{n}", s) for n, s in named_steps(self.transforms))]
         own = {str(name): step for name, step in self.transforms.items()}
         known = [step.name for step in shared]
-        for name in (name for name, step in own.items() if step is None and name not in known):
+        removed = {name for name, step in own.items() if step is None}
+        if unknown := sorted(removed - set(known)):
+            name = unknown[0]
             raise ConfigError(
                 f"There is no step {name!r} to remove, only {known}.{suggest(name, known)}"
             )
-        removed = {name for name, step in own.items() if step is None}
         if own.keys() == removed:
             return [step for step in shared if step.name not in removed]
         return named_steps({**dict(shared), **own})

@@ -3,55 +3,38 @@
 import dataclasses
 import functools
 import itertools
-import logging
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from multiprocessing import get_all_start_methods
 from typing import Any, Literal
 
 import torch
 
-from ocl_data.convert import registry
 from ocl_data.datasets import deferring, finishing
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
-from ocl_data.datasets.device import DeviceSteps, device_steps, run_on_device
-from ocl_data.datasets.evaluation_sets import DataSet, named_sets
-from ocl_data.datasets.trainers import callers, fit_loop, lightning, transfer
-from ocl_data.datasets.trainers.dataloader import make_loader
-from ocl_data.datasets.trainers.fit_progress import TrainerProgress
-from ocl_data.errors import (
-    ConfigError,
-    NotFoundError,
-    require_choice,
-    require_count,
-    require_positive,
-)
+from ocl_data.datasets.device import BatchPlace, device_steps
+from ocl_data.datasets.splits import SPLITS, SplitOpener
+from ocl_data.datasets.trainers import callers
+from ocl_data.datasets.trainers.lightning import callback, fit_loop, transfer
+from ocl_data.datasets.trainers.lightning.fit_progress import TrainerProgress
+from ocl_data.datasets.trainers.loader import make_loader
+from ocl_data.errors import ConfigError, require_choice, require_count, require_positive
 from ocl_data.loading import ranks, spec
 from ocl_data.loading.chain import Step, Steps, named_steps
-from ocl_data.loading.collate import (
-    Collation,
-    collate_with_autopadding,
-    collate_with_batch_size,
-    map_leaves,
-)
+from ocl_data.loading.collate import collate_with_autopadding, collate_with_batch_size, map_leaves
 from ocl_data.loading.loader import Loader, LoaderOptions
-from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.loading.sources.base import ReadOptions
 from ocl_data.loading.workers.pool import WorkerOptions
-from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
-from ocl_data.shards.read.locations import NoShardsError
 from ocl_data.steps.pipe import Pipe
-from ocl_data.storage import Store, urls
+from ocl_data.storage import Store
 from ocl_data.types import Url, names
 
-log = logging.getLogger(__name__)
-SPLITS = ("train", "val", "test")
+__all__ = ["SPLITS", "WebdatasetDataModule"]
 
 
-class WebdatasetDataModule(DataModule):
+class WebdatasetDataModule(SplitOpener, DataModule):
     """Streams shards into Lightning, or into a plain loop. Positional arguments are OCLF's.
 
     Args:
@@ -90,7 +73,7 @@ class WebdatasetDataModule(DataModule):
         train_fingerprint: Read this very version of the split, or refuse.
         val_fingerprint: Likewise.
         test_fingerprint: Likewise.
-        allow_data_change: Begin the epoch again if a mid-epoch checkpoint is of other data.
+        allow_data_change: Begin the epoch again if a checkpoint's position in it cannot be kept.
         train_spec: Field to `{dtype, shape}`, checked on the first batch. None marks a free axis.
         eval_spec: Likewise.
         prefetch_factor: Batches that each worker makes ahead.
@@ -109,8 +92,6 @@ class WebdatasetDataModule(DataModule):
     Attributes:
         collate_fn: Makes a batch of a list of samples. Set it before asking for a loader.
     """
-
-    _deferring: str | None = None  # The option that is on. Earlier pickles have none.
 
     def __init__(
         self,
@@ -187,6 +168,7 @@ class WebdatasetDataModule(DataModule):
         self._device_steps = device_steps(device_transforms)
         if not {normalize_on_device, decode_on_device} <= {False, True}:
             raise ConfigError("`normalize_on_device` and `decode_on_device` are true or false.")
+        self._deferring = None
         if normalize_on_device or decode_on_device:
             self._deferring = deferring.DECODE if decode_on_device else deferring.NORMALIZE
             self._device_steps.insert(0, Step(self._deferring, finishing.Finish()))
@@ -204,21 +186,11 @@ class WebdatasetDataModule(DataModule):
         self._given_seed = seed
         self._seed_fixed = self._agreed = False
         self._progress = TrainerProgress(0, allow_data_change)
-        self._splits: dict[str, tuple[object, Pipeline, DataSet]] = {}
+        self._splits = {}
         self._loaders: dict[str, Loader] = {}
         transfer.add_hooks(self)
         for split in SPLITS:
             self._sets(split)
-
-    @property
-    def train_transforms(self) -> list[Any]:
-        """The training steps, in order."""
-        return [step.transform for step in self._steps[True]]
-
-    @property
-    def eval_transforms(self) -> list[Any]:
-        """The evaluation steps, in order."""
-        return [step.transform for step in self._steps[False]]
 
     @property
     def seed(self) -> int:
@@ -233,95 +205,9 @@ class WebdatasetDataModule(DataModule):
         return state | {"_splits": {}, "_loaders": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _device_steps=DeviceSteps(state["_device_steps"]))
+        """The hooks are bound to their instance, so a copy needs its own."""
+        vars(self).update(state)
         transfer.add_hooks(self)
-
-    def __str__(self) -> str:
-        """Unlike Lightning's, this opens nothing and waits for no other rank."""
-        lines = [f"{type(self).__name__} with {self.num_workers} worker(s)"]
-        for name, given in (entry for split in SPLITS for entry in self._sets(split).items()):
-            located = isinstance(given.shards, str | os.PathLike)
-            shards = urls.redact(str(given.shards)) if located else type(given.shards).__name__
-            steps = [type(step.transform).__name__ for step in self._steps_of(name)]
-            lines.append(f"{name}: {shards} in batches of {self._batch_size(name)}, steps {steps}")
-        return "\n  ".join(lines)
-
-    def _sets(self, split: str) -> dict[str, DataSet]:
-        """A split's data by name: the split's own, or those of its sets, such as `val/coco`."""
-        data, pin = getattr(self, f"{split}_shards"), self._pins[split]
-        if not isinstance(data, Mapping):
-            return {} if data is None else {split: DataSet(data, fingerprint=pin)}
-        if split == "train":
-            raise ConfigError("`train_shards` is one split. To train on several, give a `Mix`.")
-        if pin is not None:
-            raise ConfigError(f"Give each set its own `fingerprint`, not `{split}_fingerprint`.")
-        if getattr(self, f"{split}_size") is not None:
-            raise ConfigError(f"`{split}_size` cannot count several sets. Set it to null.")
-        return named_sets(split, data)
-
-    def _set(self, name: str) -> DataSet:
-        require_choice("split", split := name.partition("/")[0], SPLITS)
-        if not (sets := self._sets(split)):
-            raise ConfigError(f"There is no {split} split. Set `{split}_shards`.")
-        require_choice("split", name, list(sets))
-        return sets[name]
-
-    def _steps_of(self, name: str) -> list[Step]:
-        steps = self._steps[name == "train"]
-        if own := named_steps(self._own_steps.get(name.partition("/")[0])):
-            steps = named_steps(dict([*steps, *own]))
-        return self._set(name).steps(steps)
-
-    def _batch_size(self, name: str) -> int:
-        usual = self.batch_size if name == "train" else self.eval_batch_size
-        return self._set(name).batch_size or usual
-
-    def _open(self, name: str, finished: bool = False) -> Pipeline:
-        """The split as the attributes describe it now. It is opened again only if they change.
-
-        With `finished`, its steps leave nothing to the device.
-        """
-        option = None if finished else self._deferring
-        entry = name if option == self._deferring else f"finished {name}"
-        given, training = self._set(name), name == "train"
-        shuffle = training and self.shuffle_train
-        shards = given.shards if isinstance(given.shards, str | os.PathLike) else id(given.shards)
-        settings = shards, shuffle, self.shuffle_buffer_size
-        if option and Collation.of(self.collate_fn).function:
-            raise ConfigError(
-                f"Your `collate_fn` would get unfinished images. Turn off `{option}`, or do its "
-                "work in `device_transforms`."
-            )
-        if entry in self._splits and self._splits[entry][0] == settings:
-            return self._splits[entry][1]
-        options = PipelineOptions(
-            name=name,
-            reading=dataclasses.replace(self._reading, scattered=shuffle and not self._window),
-            training=training,
-            shuffle=shuffle,
-            window=self._window,
-            buffer_size=self.shuffle_buffer_size,
-            fields=(*self._fields, *names(given.fields or ())),
-            device_steps=self._device_steps,
-            fingerprint=None if given.fingerprint is None else str(given.fingerprint),
-            max_error_share=self._max_error_share,
-        )
-        try:
-            parts = given.shards, self._steps_of(name), options
-            pipeline = (
-                deferring.build_deferring(*parts, option) if option else build_pipeline(*parts)
-            )
-        except NoShardsError as error:
-            command = registry.command_for(error.folder)
-            remedy = f"Make it with `{command}`" if command else "Write it with `ocl-data convert`"
-            problem = f"{error} {remedy}, or check DATASET_PREFIX."
-            raise NotFoundError(urls.redact(problem)) from None
-        self._splits[entry] = settings, pipeline, given  # While `given` lives, none has its id.
-        how = "planned" if pipeline.planned else f"streamed, because {pipeline.streamed_because}"
-        log.info("The %s split is %s.", name, how)
-        if (size := getattr(self, f"{name}_size", None)) is not None:
-            pipeline.warn_if_unused(size)
-        return pipeline
 
     def _agree(self) -> None:
         """All ranks take rank 0's seed."""
@@ -331,12 +217,13 @@ class WebdatasetDataModule(DataModule):
 
     def setup(self, stage: str | None = None) -> None:
         self._agree()
-        if self._device_steps:  # Lightning would say that the model's hook is not run; it is.
-            hooks = "on_after_batch_transfer" + "|transfer_batch_to_device" * bool(self._deferring)
-            warnings.filterwarnings("ignore", f"You have overridden `({hooks})` in both")
-        if stage == "fit" and self.trainer is not None:
+        transfer.hide_warnings(self)
+        if self.trainer is None:
+            return
+        if stage == "fit":
             fit_loop.check_supported(self.trainer)
             self._progress.fit_begins(self.trainer)
+        callback.attach(self.trainer)
 
     def teardown(self, stage: str | None = None) -> None:
         while self._loaders:
@@ -361,11 +248,9 @@ class WebdatasetDataModule(DataModule):
             self._place,
             functools.partial(self._check_spec, name) if self._specs[training] else None,
         )
-        loader = self._loaders[name] = make_loader(options, trainer)
+        loader = self._loaders[name] = make_loader(options, trainer, self._device_steps)
         for logger in trainer.loggers if first and trainer else ():
             logger.log_hyperparams({f"{name}_fingerprint": pipeline.fingerprint})
-        if first and trainer and not training and loader._epoch.share.rank == 0:
-            lightning.warn_of_rounding(name, pipeline.size, loader._epoch.share.world)
         return loader
 
     def _evaluation_loaders(self, split: str) -> Any:
@@ -373,16 +258,22 @@ class WebdatasetDataModule(DataModule):
             return self._loader(split)
         return {name.partition("/")[2]: self._loader(name) for name in self._sets(split)}
 
+    def _as_the_model_gets(self, batch: Any, name: str) -> Any:
+        """A batch after the device steps, which does not count as a run of them."""
+        return self._device_steps.run(batch, self.seed, name == "train", BatchPlace())
+
     def _check_spec(self, name: str, batch: Any) -> None:
         """On a copy, since device steps may work in place."""
         device = self.trainer.strategy.root_device if self.trainer else None
         copy = map_leaves(batch, lambda v: v.to(device, copy=True) if torch.is_tensor(v) else v)
-        spec.check(self._on_device(copy, name == "train"), self._specs[name == "train"], name)
+        spec.check(self._as_the_model_gets(copy, name), self._specs[name == "train"], name)
 
     def train_dataloader(self) -> Loader:
         """This rank's training batches. All training loaders of a DataModule share one position."""
         self._agree()
         pipeline = self._open("train")
+        if fit_loop.is_fitting(self.trainer):  # A subclass's `setup` may not have called ours.
+            self._progress.attached = self.trainer
         if callers.in_batch_size_search():  # It doubles the size until that is past the split's.
             known = pipeline.items.size if pipeline.planned else self.train_size
             self.batch_size = min(self.batch_size, known or self.batch_size)
@@ -420,10 +311,6 @@ class WebdatasetDataModule(DataModule):
         """All test samples, or those of a named set, after the sample steps."""
         return self._samples("test" if name is None else f"test/{name}")
 
-    def fingerprint(self, split: str = "train") -> str:
-        """Identifies a split's shards and columns by their content. A named set is `val/NAME`."""
-        return self._open(split).fingerprint
-
     def _side_loader(
         self, name: str, batch_size: int | None = None, workers: int = 0, **more: Any
     ) -> Loader:
@@ -442,42 +329,37 @@ class WebdatasetDataModule(DataModule):
 
         def observed(batch_size: int | None, count: int) -> list[dict[str, spec.Spec]]:
             batches = itertools.islice(self._side_loader(split, batch_size), count)
-            return [spec.spec_of(self._on_device(batch, split == "train")) for batch in batches]
+            return [spec.spec_of(self._as_the_model_gets(batch, split)) for batch in batches]
 
         found, uneven = observed(None, 4), split != "train" or bool(self._open(split).batcher)
         free = spec.merge(observed(1, 64)) if self.collate_fn is collate_with_autopadding else {}
         return spec.with_free_axes(spec.merge(found), free, uneven)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._progress.state_dict() | {"seed": self.seed}
-        return state | lightning.wrapping(self.trainer, self._loaders.get("train"))
+        return self._progress.state_dict() | {"seed": self.seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         trainer = self.trainer
         fitting = fit_loop.is_fitting(trainer)
-        if trainer is not None and trainer.state.status == "running" and not fitting:
+        if fit_loop.is_running(trainer) and not fitting:
             return  # Evaluating a checkpoint says nothing of where a later `fit` begins.
         self._progress.load_state_dict(state_dict)
         if "train" in self._loaders:
             self._loaders["train"].load_state_dict(state_dict)
         if fitting:
+            self._progress.attached = trainer
             self._progress.reopen_epoch(trainer)
-            lightning.warn_if_wrapped(state_dict)
-
-    def _on_device(self, batch: Any, training: bool) -> Any:
-        if not self._device_steps:
-            return batch
-        epoch, step = (self._progress.running, self._progress.now().step) if training else (0, 0)
-        return run_on_device(self._device_steps, batch, EpochSeed(self.seed, epoch, training), step)
+            if state_dict.get("wrapped") and "trainer" not in state_dict:
+                self._progress.resume_wrapped(trainer, may_rewind=True)
 
     def apply_device_transforms(
         self, batch: Any, *, training: bool = True, device: torch.device | str | None = None
     ) -> Any:
         """Finish a batch and run `device_transforms` in a plain loop, as Lightning does by itself.
 
-        With a `device`, the batch is first moved there, without blocking if that is a GPU.
+        Call it once for each batch, in their order, with `training=False` for evaluation. With a
+        `device`, the batch is first moved there, without blocking if that is a GPU.
         """
         if device is not None:
             batch = finishing.send(batch, torch.device(device))
-        self._progress.on_device |= training
-        return self._on_device(batch, training)
+        return self._device_steps.finish(batch, self.seed, training)

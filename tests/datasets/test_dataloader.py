@@ -17,7 +17,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from ocl_data import transforms as T
-from ocl_data.datasets import WebdatasetDataModule
+from ocl_data.datasets import Mix, WebdatasetDataModule
 from ocl_data.errors import ConfigError
 from ocl_data.loading import ranks
 from ocl_data.loading.loader import Loader
@@ -228,17 +228,6 @@ def test_ranks_agree_on_a_device_that_their_backend_can_send_from(backend, devic
     assert ranks.device_for(backend) == device
 
 
-@pytest.mark.parametrize("applied", [False, True])
-def test_a_bare_loader_warns_if_its_device_steps_are_not_run(data, recwarn, applied):
-    class Applies(Model):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return made.apply_device_transforms(batch) if applied else batch
-
-    made = module(data, device_transforms=[T.Map(dict, [], True)])
-    trainer(max_epochs=1).fit(Applies(), made.train_dataloader())
-    assert any("have not run" in str(warning.message) for warning in recwarn) != applied
-
-
 @KINDS
 @pytest.mark.parametrize("through_sampler", [False, True])
 @pytest.mark.parametrize("taken", [3, 6, 12])
@@ -269,3 +258,21 @@ def test_a_new_loader_follows_the_datamodules_attributes(data, tmp_path):
     made.train_dataloader()
     made.train_shards, made.shuffle_train = write_numbered(tmp_path, 8), False
     assert keys(made.train_dataloader()) == list("01234567")
+
+
+def test_an_edit_in_place_reaches_the_next_loader_or_is_refused(data, tmp_path):
+    more = write_numbered(tmp_path, 8)
+    mix, samples = Mix({"a": {"shards": [more]}}, 4), [{"x": 0}]
+    sets = {"mix": {"shards": mix}, "list": {"shards": samples}, "few": {"shards": data}}
+    made = WebdatasetDataModule([data], sets, batch_size=1, num_workers=0)
+
+    def lengths():
+        return list(map(len, (made.train_dataloader(), *made.val_dataloader().values())))
+
+    assert lengths() == [25, 4, 1, 25] and made._open("train") is made._open("train")
+    made.train_shards += [more]
+    mix.size, sets["few"]["transforms"] = 6, {"take": T.Take(3)}
+    samples.append({"x": 1})
+    assert lengths() == [33, 6, 2, 3]
+    with pytest.raises(TypeError, match="Make a new one"):
+        made.train_transforms.append(T.Take(3))

@@ -236,38 +236,68 @@ def test_two_loaders_of_one_datamodule_resume_apart(data, tmp_path):
         assert resumed.steps == whole[2 * step :]
 
 
-def test_a_checkpoint_of_another_loader_begins_its_epoch_again_and_says_so(data, tmp_path):
+def test_a_checkpoint_of_another_loader_is_refused_or_begins_its_epoch_again(data, tmp_path):
     batches = torch.utils.data.DataLoader(list(module(data).val_dataloader()), None)
     saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
     pl.Trainer(callbacks=saving, max_epochs=2, **QUIET).fit(Model(), batches)
-    with pytest.warns(UserWarning, match="holds no position.*begins again"):
-        resumed = fit(module(data), tmp_path / "step=7.ckpt", **EPOCHS)
+    with pytest.raises(ConfigError, match="holds no position"):
+        fit(module(data), tmp_path / "step=7.ckpt", **EPOCHS)
+    resumed = fit(module(data, allow_data_change=True), tmp_path / "step=7.ckpt", **EPOCHS)
     assert resumed.steps == plain(module(data), 3)[4:]
 
 
-def test_a_wrapped_loader_moves_on_in_each_epoch_and_warns_at_a_resume(data, tmp_path):
-    class Wrapper:
-        def __init__(self, loader):
-            self.loader = loader
+class Prefetcher:
+    def __init__(self, loader):
+        self.loader = loader
 
-        def __len__(self):
-            return len(self.loader)
+    def __len__(self):
+        return len(self.loader)
 
-        def __iter__(self):
-            yield from self.loader
+    def __iter__(self):
+        batches = iter(self.loader)
+        ahead = next(batches)
+        for batch in batches:
+            yield ahead
+            ahead = batch
+        yield ahead
 
+
+class Proxy(Prefetcher):
+    def __getattr__(self, name):
+        return getattr(self.loader, name)
+
+
+@pytest.mark.parametrize("limit", [4, 2])
+@pytest.mark.parametrize(
+    ("wrapper", "bare"), [(Prefetcher, False), (Prefetcher, True), (Proxy, False)]
+)
+def test_a_wrapped_loader_resumes_at_an_epochs_end_and_is_refused_within_one(
+    data, tmp_path, wrapper, bare, limit
+):
     class Wrapping(WebdatasetDataModule):
         def train_dataloader(self):
-            return Wrapper(super().train_dataloader())
+            return wrapper(super().train_dataloader())
 
-    def made(kind=Wrapping):
-        return kind(data, None, None, 2, None, [T.Map(jitter, ["x"], False)], num_workers=0)
+    def run(step=None, saving=None, **options):
+        steps, model = [T.Map(jitter, ["x"], False)], Model()
+        made = Wrapping(data, None, None, 2, None, steps, num_workers=0, **options)
+        settings = {"enable_checkpointing": bool(saving), "limit_train_batches": limit}
+        pl.Trainer(callbacks=saving, **QUIET, **EPOCHS, **settings).fit(
+            model,
+            made.train_dataloader() if bare else made,
+            ckpt_path=step and tmp_path / f"step={step}.ckpt",
+        )
+        return model.steps
 
-    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
-    whole = fit(made(), saving=saving, **EPOCHS).steps
-    assert whole == plain(made(WebdatasetDataModule), 3)
-    with pytest.warns(UserWarning, match="only inside another iterable"):
-        assert fit(made(), tmp_path / "step=6.ckpt", **EPOCHS).steps == whole[6:]
+    whole = run(saving=ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1))
+    steps = [T.Map(jitter, ["x"], False)]
+    unwrapped = plain(WebdatasetDataModule(data, None, None, 2, None, steps, num_workers=0), 3)
+    assert whole == [step for n, step in enumerate(unwrapped) if n % 4 < limit]
+    assert run(2 * limit) == whole[2 * limit :]
+    with pytest.raises(ConfigError, match="another iterable"):
+        run(2 * limit - 1)  # The wrapper has read on to the next batch, or the next epoch.
+    if not bare:
+        assert run(2 * limit - 1, allow_data_change=True) == whole[limit:]
 
 
 @pytest.mark.parametrize("per_step", [1, 2])
@@ -292,7 +322,7 @@ def test_steps_that_fetch_for_themselves_resume_or_are_refused(data, tmp_path, p
 
 
 @pytest.mark.parametrize(
-    ("state", "message"), [({"version": 3}, "Upgrade ocl_data"), ({"epoch": 1}, "not the state")]
+    ("state", "message"), [({"version": 99}, "Upgrade ocl_data"), ({"epoch": 1}, "not the state")]
 )
 def test_a_state_that_cannot_be_read_is_refused(data, state, message):
     with pytest.raises(ConfigError, match=message):
@@ -300,13 +330,17 @@ def test_a_state_that_cannot_be_read_is_refused(data, state, message):
 
 
 @pytest.mark.parametrize("kind", ["planned", "unsized"])
-@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_train_epoch_start"])
-def test_a_look_at_the_data_does_not_move_a_resume(data, tmp_path, kind, hook):
+@pytest.mark.parametrize(
+    "hook", ["on_fit_start", "on_train_start", "on_train_epoch_start", "on_validation_start"]
+)
+def test_a_pass_from_a_hook_is_whole_and_does_not_move_a_resume(data, tmp_path, kind, hook):
     saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
     whole, model = fit(module(data, kind), saving=saving, **EPOCHS).steps, Model()
-    made = module(data, kind)
-    setattr(model, hook, lambda: next(iter(made.train_dataloader())))
-    assert fit(made, tmp_path / "step=6.ckpt", model=model, **EPOCHS).steps == whole[6:]
+    made, passes = module(data, kind), []
+    setattr(model, hook, lambda: passes.append(plain(made, 1)))
+    resumed = fit(made, tmp_path / "step=6.ckpt", model=model, val_check_interval=3, **EPOCHS)
+    assert resumed.steps == whole[6:]
+    assert passes and all(one in (whole[4:8], whole[8:]) for one in passes)
 
 
 @pytest.mark.parametrize("kind", ["planned", "unsized"])

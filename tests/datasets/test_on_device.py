@@ -100,7 +100,9 @@ def test_any_crop_resize_and_flip_gives_the_usual_batch(photos, option):
 def test_uint8_or_files_leave_the_workers(photos, option, device):
     steps = [prepare(size=32, crop="random", flip=True)]
     made = pickle.loads(pickle.dumps(module(photos, steps, option, num_workers=1, timeout=60)))
-    raw = list(made.train_dataloader())
+    loader = made.train_dataloader()
+    loader.check_device_transforms = False
+    raw = list(loader)
     for batch in raw:
         assert batch["image"].dtype == torch.uint8 and "__unfinished__" in batch
         assert batch["image"].ndim == (1 if option == DECODE else 4)
@@ -305,6 +307,7 @@ def test_every_recipe_gives_its_usual_batches(root, monkeypatch, recipe):
         made = from_config(f"dataset={dataset}", f"recipe={recipe}", *shards, *small, *more)
         found = []
         for training, loader in [(True, made.train_dataloader()), (False, made.val_dataloader())]:
+            loader.check_device_transforms = False
             raw = list(itertools.islice(loader, 2))
             assert raw
             for batch in raw if more else ():

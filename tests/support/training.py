@@ -47,7 +47,7 @@ class Recording:
         return ((self.weight - batch["x"][:, :3] / 100 - noise[:, None]) ** 2).mean()
 
     def validation_step(self, batch, batch_idx):
-        size = float(batch["batch_size"])  # Lightning rounds an integer count down across ranks.
+        size = batch["batch_size"]
         self.log("mean", batch["x"][:, 0].double().mean(), sync_dist=True, batch_size=size)
         self.note(val=batch["__key__"])
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import importlib
-from collections.abc import Generator
 from typing import Any
 
+from ocl_data.datasets.trainers import callers
+from ocl_data.datasets.trainers.torch_loader import Numbered, TorchLoader
 from ocl_data.errors import ConfigError
-
-Numbered = Generator[tuple[int, bool, Any], None, None]
+from ocl_data.plan.state import Position
 
 
 class Prepared:
@@ -43,3 +43,35 @@ class Prepared:
                     yield step, coming is None, batch
         finally:
             accelerator.gradient_state._remove_dataloader(self)
+
+
+class AccelerateLoader(TorchLoader):
+    _prepared: Prepared | None = None
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`prepare` asks this, and would otherwise build a loader that divides the data again."""
+        if call := callers.accelerator_call():
+            self._prepared = Prepared(*call)
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """`prepare` marks all that it returns."""
+
+    @property
+    def use_stateful_dataloader(self) -> bool:
+        """Makes `save_state` and `load_state` include the position."""
+        return self._split.training
+
+    @property
+    def total_batch_size(self) -> int:
+        return self._options.batch_size * self._place()[1]
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    def _loaded(self, position: Position) -> Numbered:
+        numbered = super()._loaded(position)
+        return self._prepared.run(numbered) if self._prepared else numbered

@@ -1,4 +1,8 @@
-"""Finds out which trainer is calling. Trainers hand a loader no reference to themselves."""
+"""Finds out which trainer is calling. Trainers hand a loader no reference to themselves.
+
+A Lightning callback cannot replace this. No hook says whether the fit loop or a user's hook is
+iterating, none runs when a resumed epoch begins, and the `Tuner` takes callbacks away.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Reads and sets the counters of Lightning's fit loop, which are not public.
+"""Reads and sets the loaders and counters of Lightning's loops, which are not public.
 
 No other module touches them, and `check_supported` fails if Lightning has moved one.
 """
@@ -14,10 +14,13 @@ from ocl_data.errors import OclDataError
 
 SUPPORTED = "2.5.0 to 2.6"  # As in pyproject.toml.
 _USED = """
+    _active_loop
     _checkpoint_connector._loaded_checkpoint
+    _results
     fit_loop._combined_loader
     fit_loop._combined_loader_states_to_load
     fit_loop._data_fetcher
+    fit_loop._data_source
     fit_loop._loaded_from_state_dict
     fit_loop._restart_stage
     fit_loop.restarted_mid_epoch
@@ -62,14 +65,35 @@ def check_supported(trainer: Any, paths: list[str] = _USED) -> None:
             ) from None
 
 
+def is_running(trainer: Any) -> bool:
+    return trainer is not None and trainer.state.status == "running"
+
+
 def is_fitting(trainer: Any) -> bool:
-    return trainer is not None and (trainer.state.fn, trainer.state.status) == ("fit", "running")
+    return is_running(trainer) and trainer.state.fn == "fit"
 
 
 def combined_loader(trainer: Any) -> Any:
     """The `CombinedLoader` in which Lightning keeps its training loaders, even a single one."""
     check_supported(trainer)
     return trainer.fit_loop._combined_loader
+
+
+def active_loaders(trainer: Any) -> Any:
+    """The `CombinedLoader` of the loop that is running, if there is one."""
+    if not is_running(trainer):
+        return None
+    return getattr(trainer._active_loop, "_combined_loader", None)
+
+
+def is_sequential(loaders: Any) -> bool:
+    """Whether a `CombinedLoader` goes through its loaders one after another."""
+    return bool(loaders._mode == "sequential")
+
+
+def is_making_loaders(trainer: Any) -> bool:
+    """Whether this call comes from the trainer's own call of `train_dataloader`."""
+    return callers.lightning_call().through(trainer.fit_loop._data_source)
 
 
 def is_in_epoch(trainer: Any) -> bool:
@@ -112,6 +136,36 @@ def reopen(trainer: Any, epoch: int) -> None:
             counts.update(processed=epoch, completed=epoch)
 
 
+def _counters(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of epochs and of batches: the checkpoint's while it is being loaded."""
+    loop = trainer.fit_loop
+    if loading := trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
+        saved = loading["fit_loop"]
+        return saved["epoch_progress"], saved["epoch_loop.batch_progress"]
+    return loop.epoch_progress.state_dict(), loop.epoch_loop.batch_progress.state_dict()
+
+
+def resume_point(trainer: Any) -> tuple[int, int]:
+    """By a restored trainer's counters alone: the epoch to go on with, and its batches so far."""
+    epochs, batches = _counters(trainer)
+    begun, ended = epochs["total"]["started"], epochs["total"]["processed"]
+    taken = batches["current"]["ready"]
+    if not taken:
+        return ended, 0
+    if batches["is_last_batch"] and batches["current"]["processed"] == taken:
+        return begun, 0
+    return begun - 1, taken
+
+
+def rewind(trainer: Any, epoch: int) -> None:
+    """Make the checkpoint that is being loaded go on with the first batch of its epoch."""
+    reopen(trainer, epoch)
+    batches = _counters(trainer)[1]
+    batches["current"] = dict.fromkeys(batches["current"], 0)
+    batches["total"] = dict.fromkeys(batches["total"], batches["total"]["processed"])
+    batches["is_last_batch"] = False
+
+
 def _set(counts: Any, begun: int, processed: int, completed: int) -> None:
     counts.ready = counts.started = begun
     counts.processed, counts.completed = processed, completed
@@ -126,14 +180,14 @@ class FitEpoch:
         self._epochs = self._loop.epoch_progress
         self._batches = self._loop.epoch_loop.batch_progress
         self.start = Count(current_epoch(trainer), 0, self._batches.total.processed)
-        self._only_its_end = False  # Its batches were all trained on before a resume.
+        self._batches_done = False  # Its batches were all trained on before a resume.
         self._fetched_at = -1, 0  # The batch and optimiser step counts at the latest fetch.
-        self.uneven = False  # Some step has not fetched exactly one batch from `dataloader_iter`.
+        self.uneven = False  # Some step did not fetch exactly one batch from `dataloader_iter`.
 
     @property
     def is_current(self) -> bool:
         """False once the counters have been set back, as the `Tuner` does."""
-        first_epoch = self.start.epoch - self._only_its_end
+        first_epoch = self.start.epoch - self._batches_done
         return bool(
             self._batches.total.processed >= self.start.total
             and current_epoch(self.trainer) >= first_epoch
@@ -160,7 +214,7 @@ class FitEpoch:
         fetched_for_it = ready == self._batches.current.ready - (not self._steps_fetch)
         stepped = self._in_step and fetched_for_it and self.trainer.global_step > steps_before
         taken = self._batches.total.processed - total + stepped
-        if self._only_its_end:
+        if self._batches_done:
             return self.start
         if self._has_ended(first + taken, bool(taken), stepped):
             return Count(epoch + 1, 0, total + taken)
@@ -182,6 +236,10 @@ class FitEpoch:
         return bool(self._loop.restarted_on_epoch_end or self._loop.resumed_on_epoch_end)
 
     @property
+    def has_batches(self) -> bool:
+        return bool(self._batches.current.processed)
+
+    @property
     def was_past_last_batch(self) -> bool:
         return bool(self._batches.is_last_batch and not self._in_step)
 
@@ -194,26 +252,25 @@ class FitEpoch:
     def go_on_from(self, count: Count) -> None:
         """Set the counters so that the next batch is the one after `count`."""
         epoch_loop, length = self._loop.epoch_loop, self.trainer.num_training_batches
-        epoch, batches, total = count = count._replace(batches=min(count.batches, length - 1))
-        self.start = count
-        self._only_its_end = not batches and current_epoch(self.trainer) == epoch - 1
-        if self._only_its_end:  # Validation and the hooks at its end are still to come.
+        epoch, batches, total = self.start = count
+        self._batches_done = not batches and current_epoch(self.trainer) == epoch - 1
+        if self._batches_done:  # Validation and the hooks at its end are still to come.
             epoch -= 1
             batches = length if math.isfinite(length) else self._batches.current.ready
-        begun = bool(batches or self._only_its_end or self._epochs.total.started > epoch)
+        begun = bool(batches or self._batches_done or self._epochs.total.started > epoch)
         for counts in (self._epochs.total, self._epochs.current):
             _set(counts, epoch + begun, epoch, epoch)
         self._loop._restart_stage = "restarted_mid_epoch" if begun else "none"
         # After a checkpoint from `on_train_batch_end`, Lightning completes that batch by itself.
         owed = int(epoch_loop.restarted_on_train_batch_end)
-        epoch_loop._restarting = bool(batches or self._only_its_end)
+        epoch_loop._restarting = bool(batches or self._batches_done)
         if not epoch_loop._restarting:
             epoch_loop._batches_that_stepped += owed
             epoch_loop.reset_restart_stage()
             owed = 0
         _set(self._batches.total, total, total, total - owed)
         _set(self._batches.current, batches, batches, batches - owed)
-        self._batches.is_last_batch = self._only_its_end
+        self._batches.is_last_batch = self._batches_done
         epoch_loop.val_loop.batch_progress.current.reset()  # An interrupted validation runs whole.
 
     def prepare_fetcher(self, again: bool, cycled: list[bool]) -> None:
@@ -222,7 +279,7 @@ class FitEpoch:
         `cycled` tells, for each loader, whether it had run out before the checkpoint.
         """
         fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
-        if self._only_its_end:
+        if self._batches_done:
             fetcher.batches, fetcher.done = [], True
             return
         if again:

@@ -5,16 +5,15 @@ A checkpoint holds it together with the trainer's count at that point, and a res
 trainer's counters to that count.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ocl_data.datasets.trainers import fit_loop
-from ocl_data.datasets.trainers.fit_loop import Count, FitEpoch
+from ocl_data.datasets.trainers.lightning import fit_loop
+from ocl_data.datasets.trainers.lightning.fit_loop import Count, FitEpoch
 from ocl_data.errors import ConfigError
 from ocl_data.plan.progress import Progress, StepsLeft
-from ocl_data.plan.state import Layout, Order, Position, State
+from ocl_data.plan.state import Layout, Position
 
 
 @dataclass
@@ -30,22 +29,22 @@ class TrainerProgress(Progress):
     """Follows a trainer from the first epoch that it announces, and else counts as a plain loop."""
 
     epoch: FitEpoch | None = None  # The trainer's epoch that began at `position`.
-    trainer: Any = None  # The one that last asked for batches.
+    trainer: Any = None  # The one whose fit loop last iterated the loader.
+    attached: Any = None  # The one that last trained with the DataModule or a wrapped loader.
+    wrapped = False  # It has the loader only inside another iterable, which may read ahead.
+    _wrapped_in: Any = None  # The trainer for which a wrapped loader has found its epoch.
     _passes: Sequence[FitPass] = ()
     _passes_are_early = False  # They began before Lightning announced their epoch.
     _saved_extras: Mapping[str, Any] = {}  # What a loaded state says of the trainer.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"position": self.now(), "epoch": None, "trainer": None, "_passes": ()}
+        trainers = dict.fromkeys(("epoch", "trainer", "attached", "_wrapped_in"))
+        return vars(self) | trainers | {"position": self.now(), "_passes": ()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "loaded" in state:  # Pickled together with a state of version 1.
-            if self.layout:
-                self.layout = self.layout._replace(order=Order.of(state["layout"].order))
-            if vars(self).pop("loaded"):
-                self.saved = State(self.seed, self.position, self.layout)
-                self._saved_extras = {"closed": state.get("_closed", False)}
+    @property
+    def saved_by_trainer(self) -> bool:
+        """Whether the loaded state has a trainer's count, and nothing has gone on from it."""
+        return bool(self.saved and "trainer" in self._saved_extras)
 
     @property
     def is_following(self) -> bool:
@@ -72,15 +71,15 @@ class TrainerProgress(Progress):
         self.position, self.epoch, self._passes = self.now(), None, ()
 
     def start(self) -> Position:
-        if fit_loop.is_fitting(self.trainer):  # A hook looks at the data, which moves nothing.
-            position, length = self.now(), self.layout and self.layout.length
-            return position if position.step != length else Position(position.epoch)
         self._stop_following()
         return super().start()
 
-    def delivered(self, position: Position, last: bool = False) -> None:
-        if not fit_loop.is_fitting(self.trainer):
-            super().delivered(position, last)
+    def side_start(self) -> Position:
+        """Where a pass beside the training begins: at the start of the epoch under way."""
+        epoch = self.now().epoch
+        if not (self.epoch or self.saved) and fit_loop.is_fitting(self.attached):
+            epoch = fit_loop.current_epoch(self.attached)
+        return Position(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         if not self.is_following:
@@ -96,11 +95,11 @@ class TrainerProgress(Progress):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         if self.epoch and (count := self._count()):
-            exact = not (self.epoch.uneven and count.batches)
+            exact = not ((self.epoch.uneven or self.wrapped) and count.batches)
             return state | {"trainer": count._asdict() | {"exact": exact}}
         if self.saved and self._saved_extras:  # Nothing has been trained on since.
             return self.saved.to_dict() | dict(self._saved_extras)
-        return state
+        return state | {"wrapped": True} if self.wrapped else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -109,11 +108,36 @@ class TrainerProgress(Progress):
 
     def reopen_epoch(self, trainer: Any) -> None:
         """Call it after loading a checkpoint, before Lightning decides whether `fit` is done."""
-        if self.saved and "trainer" in self._saved_extras:
+        if self.saved_by_trainer:
             fit_loop.reopen(trainer, self._saved_extras["trainer"]["epoch"])
+
+    def resume_wrapped(self, trainer: Any, may_rewind: bool) -> None:
+        """A wrapper may have read ahead or regrouped batches, so only a new epoch is certain."""
+        epoch, batches = fit_loop.resume_point(trainer)
+        if batches and not (may_rewind and self._allow_data_change):
+            raise ConfigError(
+                f"The checkpoint is from the middle of epoch {epoch}, and Lightning had the loader "
+                "only inside another iterable, which may read ahead or regroup batches. So it is "
+                "not known which samples were trained on. Resume from the end of an epoch, or give "
+                "the trainer the DataModule with allow_data_change=True to begin that epoch again. "
+                "To resume at any step, return the loader itself from `train_dataloader`."
+            )
+        if batches:
+            fit_loop.rewind(trainer, epoch)
+        elif self.saved:  # The wrapper may have made several passes in an epoch.
+            epoch = max(epoch, self.position.epoch)
+        self.delivered(Position(epoch))
+        self._wrapped_in = trainer
+
+    def begin_wrapped_pass(self, trainer: Any) -> None:
+        """The fit loop takes a first batch through another iterable."""
+        if (self.saved or self._wrapped_in is not trainer) and fit_loop.is_restored(trainer):
+            self.resume_wrapped(trainer, may_rewind=False)
+        self.attached = self._wrapped_in = trainer
 
     def fit_begins(self, trainer: Any) -> None:
         """Another trainer begins at its own epoch, whatever was taken from this loader before."""
+        self.attached = trainer
         if not (self.saved or (self.epoch and self.epoch.trainer is trainer)):
             self.position, self.epoch = Position(fit_loop.current_epoch(trainer)), None
 
@@ -147,11 +171,12 @@ class TrainerProgress(Progress):
         """The position to go on from, and the trainer's count there."""
         position, own, restored = self.position, epoch.start, fit_loop.is_restored(epoch.trainer)
         if not self.saved:
-            if epoch.was_mid_epoch and not epoch.was_past_last_batch and own.total:
-                warnings.warn(
+            mid_epoch = epoch.was_mid_epoch and not epoch.was_past_last_batch and epoch.has_batches
+            if mid_epoch and not self._allow_data_change:
+                raise ConfigError(
                     f"The checkpoint is from the middle of epoch {own.epoch} and holds no position "
-                    "of an ocl_data loader, so that epoch begins again.",
-                    stacklevel=2,
+                    "of this loader. Resume from the end of an epoch, or pass "
+                    "allow_data_change=True to begin that epoch again."
                 )
             ended = epoch.was_mid_epoch and epoch.was_past_last_batch
             return Position(own.epoch + ended), own._replace(epoch=own.epoch + ended)
@@ -159,10 +184,10 @@ class TrainerProgress(Progress):
             return self._resume_point_without_count(epoch)
         if not (recorded["exact"] or self._allow_data_change):
             raise ConfigError(
-                f"The checkpoint is from the middle of epoch {recorded['epoch']}, and its "
-                "`training_step` did not take one batch per step from `dataloader_iter`, so "
-                "Lightning cannot go on there. Resume from the end of an epoch, or pass "
-                "allow_data_change=True to begin that epoch again."
+                f"The checkpoint is from the middle of epoch {recorded['epoch']}, and its steps "
+                "need not have taken one batch each: `training_step` fetched from "
+                "`dataloader_iter`, or the loader was wrapped in another iterable. Resume from the "
+                "end of an epoch, or pass allow_data_change=True to begin that epoch again."
             )
         count = Count(recorded["epoch"], recorded["batches"], recorded["total"])
         if not restored or abs(count.epoch - own.epoch) > 1:  # The trainer counts anew.
@@ -201,6 +226,9 @@ def begin_epoch(trainer: Any, progresses: Sequence[TrainerProgress | None]) -> N
         if not all(position.begun for position in positions):  # Then all begin the epoch again.
             positions = tuple(Position(position.epoch) for position in positions)
             count = count._replace(batches=0)
+        elif count.batches >= trainer.num_training_batches:  # Less than a batch is left.
+            positions = tuple(Position(position.epoch + 1) for position in positions)
+            count = Count(count.epoch + 1, 0, count.total)
         epoch.go_on_from(count)
     else:
         positions = tuple(progress._next_position(epoch) for progress in ours)

@@ -1,0 +1,1 @@
+"""Lightning's `Trainer`, as `pytorch_lightning` and as `lightning.pytorch`."""
