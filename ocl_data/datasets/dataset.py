@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from ocl_data.datasets.device import DeviceSteps
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import stream_steps
-from ocl_data.loading.epochs.readers import Reader, Streams
+from ocl_data.loading.epochs.readers import Streams, WorkerPlace
 from ocl_data.loading.fetching import Fetched
 from ocl_data.loading.loader import LoaderOptions
 from ocl_data.loading.monitor import BadSamples, Monitor
@@ -29,7 +29,7 @@ def all_samples(pipeline: Pipeline, base_seed: int, epoch: int) -> Pipe:
 
     def samples() -> Pipe:
         monitor = Monitor(BadSamples(options.reading.skip_bad, log=True))
-        before = Streams(pipeline, seed, monitor).samples(Reader())
+        before = Streams(pipeline, seed, monitor).samples(WorkerPlace())
         return stream_steps(pipeline.steps_in_batch, before, monitor)
 
     return Pipe(lambda: isolated(Context.of(seed, "samples"), samples))

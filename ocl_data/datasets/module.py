@@ -14,6 +14,7 @@ from ocl_data.datasets import deferring, finishing
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import BatchPlace, device_steps
+from ocl_data.datasets.split_paths import splits_at
 from ocl_data.datasets.splits import SPLITS, SplitOpener
 from ocl_data.datasets.trainers import callers
 from ocl_data.datasets.trainers.lightning import callback, fit_loop, transfer
@@ -29,7 +30,7 @@ from ocl_data.loading.workers.pool import WorkerOptions
 from ocl_data.shards.limits import Limits
 from ocl_data.steps.pipe import Pipe
 from ocl_data.storage import Store
-from ocl_data.types import Url, names
+from ocl_data.types import Kind, Url, names
 
 __all__ = ["SPLITS", "WebdatasetDataModule"]
 
@@ -56,6 +57,9 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         shuffle_train: False turns off every shuffle, those inside steps too.
         shuffle_buffer_size: For shards without an index. By default 4 times `batch_size`.
         use_autopadding: Pad arrays of unequal shapes with zeros.
+        path: A folder with the splits `train`, `val` and `test`, or some of them, for those whose
+            shards are not given. If it is one split itself, that is the training split.
+        kinds: Field to kind, such as "image" or "ids:void=255", where a split declares none.
         seed: By default that of `seed_everything`, else 0. Rank 0's, or a checkpoint's, wins.
         fields: Fields to read beside those that steps declare. If there are neither, all are.
         shuffle: "global", or "window" to read only a few shards at a time.
@@ -78,7 +82,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         eval_spec: Likewise.
         prefetch_factor: Batches that each worker makes ahead.
         persistent_workers: Keep workers between epochs.
-        multiprocessing_context: "fork", "spawn" or "forkserver". By default Python's.
+        multiprocessing_context: "fork", "spawn" or "forkserver". By default "fork" on Linux.
         pin_memory: By default, on if the model runs on a CUDA device.
         rank: This process's place among `world_size`. By default the trainer's or torch's.
         world_size: The processes that divide the data.
@@ -110,6 +114,8 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         shuffle_buffer_size: int | None = None,
         use_autopadding: bool = False,
         *,
+        path: Url | None = None,
+        kinds: Mapping[str, str] | None = None,
         seed: int | None = None,
         fields: Sequence[str] | None = None,
         shuffle: Literal["global", "window"] = "global",
@@ -143,8 +149,16 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         decode_on_device: bool = False,
     ) -> None:
         super().__init__()
+        store = Store(storage_options, cache_dir, cache_size)
+        if path is not None:
+            found = splits_at(store, path)
+            train_shards = found.get("train") if train_shards is None else train_shards
+            val_shards = found.get("val") if val_shards is None else val_shards
+            test_shards = found.get("test") if test_shards is None else test_shards
         if train_shards is None and val_shards is None and test_shards is None:
-            raise ConfigError("Give at least one of train_shards, val_shards and test_shards.")
+            raise ConfigError(
+                "Give a `path`, or at least one of train_shards, val_shards and test_shards."
+            )
         require_positive(batch_size=batch_size, eval_batch_size=eval_batch_size)
         require_positive(shuffle_window=shuffle_window, prefetch_factor=prefetch_factor)
         require_positive(timeout=timeout or None)
@@ -177,8 +191,9 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self._fields = names(fields or ())
         self._window = shuffle_window if shuffle == "window" else None
         self._max_error_share = max_error_share
-        store = Store(storage_options, cache_dir, cache_size)
-        self._reading = ReadOptions(store, Limits.of(limits, allow_pickle), on_error == "skip")
+        parsed = {str(name): Kind.parse(kind) for name, kind in (kinds or {}).items() if kind}
+        bounds = Limits.of(limits, allow_pickle)
+        self._reading = ReadOptions(store, bounds, on_error == "skip", kinds=parsed)
         workers = WorkerOptions(0, prefetch_factor, persistent_workers, multiprocessing_context)
         self._running = dataclasses.replace(workers, timeout=timeout or None)
         self._pin_memory = pin_memory

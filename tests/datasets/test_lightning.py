@@ -116,9 +116,9 @@ def test_another_batch_size_warns_finishes_the_epoch_and_validates(
         model = fit(
             module(data, batch_size=batch_size), tmp_path / f"step={step}.ckpt", max_epochs=2
         )
-    rest = max((9 - 2 * step) // batch_size, 1) if step < 4 else 0
-    assert model.validated == [rest] * bool(rest) + [rest + 9 // batch_size]
-    assert any("global batch size of 2" in str(w.message) for w in caught) == bool(rest)
+    rest = (9 - 2 * step) // batch_size if step < 4 else 0
+    assert model.validated == ([rest] if step < 4 else []) + [rest + 9 // batch_size]
+    assert any("global batch size of 2" in str(w.message) for w in caught) == (step < 4)
 
 
 def test_validating_a_checkpoint_does_not_move_a_later_fit(data, tmp_path):
