@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 import typing
 from typing import Any
 
@@ -12,6 +13,7 @@ from ocl_data.cli.app import LIMIT, example, main
 from ocl_data.convert import registry
 from ocl_data.convert.conversion import Conversion, prepare
 from ocl_data.convert.executors import Executor, available_cores
+from ocl_data.convert.loading_line import overrides
 from ocl_data.errors import StorageError
 from ocl_data.storage.urls import redact
 from ocl_data.types import KINDS, Kind
@@ -104,12 +106,17 @@ def _run(
 
 
 def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) -> None:
+    splits = {}
     for folder, made in conversion.run(executor, **how):
+        splits[made.source["split"]] = made
         size = size_text(sum(shard.size for shard in made.base.shards))
         shards = len(made.base.shards)
         click.echo(redact(f"{folder}: {made.samples} samples, {shards} shard(s), {size}"))
     for line in conversion.conclusion():
         click.echo(redact(click.format_filename(line)))
+    if not conversion.source.folder and (words := overrides(conversion.prefix, splits)):
+        click.echo(f"Look at it: ocl-data preview {shlex.join(words)}")
+        click.echo(f"Load it: ocl_data.from_config({', '.join(map(repr, words))})")
 
 
 def _print_plan(conversion: Conversion) -> None:

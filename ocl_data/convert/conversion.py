@@ -23,6 +23,7 @@ from ocl_data.shards import manifest
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.read.catalog import open_index
 from ocl_data.shards.read.locations import Finder
+from ocl_data.shards.write.kinds import check_kinds, declare_kinds
 from ocl_data.storage import Store, urls
 
 log = logging.getLogger(__name__)
@@ -99,10 +100,18 @@ class Conversion:
             self._refuse_old_splits(together, samples_per_shard)
         for group in groups:
             made = run_jobs(group, executor, self._check)
-            for output in (output for writing in group for output in writing.outputs.values()):
-                index = open_index(output.store, output.folder, made[output].base.index)
-                notes.report(index, urls.redact(output.folder))
-                yield output.folder, made[output]
+            for job, outputs, _ in group:
+                for output in outputs.values():
+                    yield output.folder, self._finish(job, output, made[output])
+
+    def _finish(self, job: Job, output: Output, made: Manifest) -> Manifest:
+        """Report the notes, and give kinds to a split that was up to date without them."""
+        store, folder, declared = output.store, output.folder, self.source.kinds
+        notes.report(open_index(store, folder, made.base.index), urls.redact(folder))
+        given = {name: kind for name, kind in declared.items() if name in made.base.fields}
+        known = {name: kind for name, kind in job.kinds.items() if name in made.base.fields}
+        new = {name: kind for name, kind in known.items() if name not in made.kinds} | given
+        return declare_kinds(store, folder, new) if new else made
 
     def _adjusted(self, job: Job, samples_per_shard: int | None) -> Job:
         """The job with the user's flags. Its `records` may still add to its own kinds."""
@@ -118,6 +127,11 @@ class Conversion:
         fields = {field for split in made.values() for field in split.base.fields}
         if fields and not self.source.folder:  # A published dataset's test split may lack some.
             require_known("--kind", self.source.kinds, fields)
+            require_known(
+                "--frame-fields", {f for m in made.values() for f in m.base.frame_fields}, fields
+            )
+        for out, split in made.items():
+            check_kinds(split.base.kinds, split.base.fields, urls.redact(out.folder))
         old = {
             out.folder: open_index(out.store, out.folder, out.old.base.index)
             for out in made

@@ -10,22 +10,23 @@ from ocl_data.convert.replacing import OVERWRITE
 from ocl_data.convert.runner import Job, Writing, run_jobs
 from ocl_data.errors import ConfigError, DataError, require_known
 from ocl_data.shards.manifest import Manifest
-from ocl_data.shards.write.encoding import Encoded, encode_sample
+from ocl_data.shards.write.encoding import Encoded, encode_sample, refuse_mixed_palettes
+from ocl_data.shards.write.kinds import check_kinds
 from ocl_data.shards.write.writer import warn_of_unknown_fields
 from ocl_data.storage import Store, urls
 from ocl_data.types import Kind, Url, names
 
 
 def _encode_samples(
-    samples: Iterable[Mapping[str, Any]], frame_fields: Collection[str]
+    samples: Iterable[Mapping[str, Any]], frame_fields: Collection[str], kinds: Mapping[str, Kind]
 ) -> Iterator[Encoded]:
-    for number, sample in enumerate(samples):
+    for number, sample in enumerate(refuse_mixed_palettes(samples, kinds)):
         if not isinstance(sample, Mapping):
             raise DataError(
                 f"Sample {number} is a {type(sample).__name__}, but a sample is a dict of fields. "
                 "Wrap it in one, with `Pipe.named('text')` for instance."
             )
-        yield encode_sample({"__key__": f"{number:07d}", **sample}, frame_fields)
+        yield encode_sample({"__key__": f"{number:07d}", **sample}, frame_fields, kinds)
 
 
 def write_shards(
@@ -57,13 +58,14 @@ def write_shards(
         overwrite: Replace whatever split or shards are there.
     """
     frames = names(frame_fields)
+    declared = {name: Kind.parse(kind) for name, kind in (kinds or {}).items()}
     job = Job.of(
         "",
-        lambda: _encode_samples(samples, frames),
+        lambda: _encode_samples(samples, frames, declared),
         samples_per_shard=samples_per_shard,
         frame_fields=frames,
         metadata_fields=None if metadata_fields is None else names(metadata_fields),
-        kinds={name: Kind.parse(kind) for name, kind in (kinds or {}).items()},
+        kinds=declared,
     )
     folder = urls.normalise(url)
     # There is no signature for an arbitrary iterable, so a stopped run is never resumed.
@@ -80,7 +82,7 @@ def write_shards(
     def check(written: Mapping[Output, Manifest]) -> None:
         if fields := written[output].base.fields:
             require_known("`frame_fields`", frames, fields)
-            require_known("`kinds`", job.kinds, fields)
+            check_kinds(declared, fields, where)
         elif held:
             raise refusal("no samples were given")
 

@@ -137,7 +137,7 @@ class _Derived(msgspec.Struct):
     reads: list[str]
     transform: str | None = None
     identity: str | None = None
-    earlier_identities: list[str] = []
+    version: str | None = None
     aligned_with: str | None = None
 
 

@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from ocl_data import compact, open_shards, update, write_shards
 from ocl_data.convert.conversion import prepare
 from ocl_data.convert.executors import Executor
 from ocl_data.errors import ConfigError, DataError
+from ocl_data.shards import manifest
 from tests.support.data import npy, numbered, snapshot
 
 
@@ -62,7 +64,7 @@ def test_no_samples_do_not_replace_a_split(tmp_path):
 
 @pytest.mark.parametrize("option", [{"frame_fields": ["X"]}, {"kinds": {"X": "array"}}])
 def test_a_declaration_for_no_field_is_refused(tmp_path, option):
-    with pytest.raises(ConfigError, match="not 'X'"):
+    with pytest.raises(ConfigError, match="'X'"):
         write_shards(numbered(2), tmp_path, **option)
     assert not (tmp_path / "ocl-manifest.json").exists()
 
@@ -166,3 +168,18 @@ def test_kind_flags_are_recorded_and_must_name_a_field(tmp_path):
         convert(raw, tmp_path / "out", kinds={"y": "label"})
     convert(raw, tmp_path / "out", kinds={"x": "label"})
     assert open_shards(tmp_path / "out").kinds == {"x": "label"}
+
+
+def test_converting_again_gives_kinds_to_a_split_that_has_none(tmp_path):
+    def run():
+        [conversion] = prepare("shapes", {"samples": 4}, out=str(tmp_path), splits="val")
+        return dict(conversion.run(Executor()))[str(split := tmp_path / "shapes/val")], split
+
+    made, split = run()
+    before = snapshot(split)
+    bare = replace(made, base=replace(made.base, kinds={}))
+    (split / manifest.NAME).write_bytes(manifest.dump(bare))
+    assert open_shards(split).kinds == {}
+    run()
+    assert open_shards(split).kinds["image"] == "image"
+    assert snapshot(split) == before

@@ -1,0 +1,54 @@
+"""The overrides that load a user's converted files. They are advice, and decide nothing."""
+
+import re
+from collections.abc import Mapping
+
+from ocl_data.shards.manifest import Manifest
+from ocl_data.storage import urls
+
+_ROLES = "train", "val", "test"
+
+
+def _override(name: str, value: str) -> str:
+    """Hydra takes other signs only in quotes."""
+    if re.fullmatch(r"[\w./:-]+", value, re.ASCII):
+        return f"{name}={value}"
+    escaped = value.replace("${", r"\${").replace('"', r"\"")
+    return f'{name}="{escaped}"'
+
+
+def _recipe(split: Manifest) -> tuple[str, list[str]]:
+    """The basic recipe that suits a split's kinds, and the fields to pick where it has several."""
+    videos = set(split.base.frame_fields)
+    is_video = any(kind.name == "image" and f in videos for f, kind in split.kinds.items())
+    alike = {f: kind for f, kind in sorted(split.kinds.items()) if (f in videos) == is_video}
+    images, ids, planes = (
+        [field for field, kind in alike.items() if kind.name == name]
+        for name in ("image", "ids", "planes")
+    )
+    if not images:
+        return "", []
+    picks = [_override("pick.image", images[0])] if len(images) > 1 else []
+    if ids:
+        picks += [_override("pick.mask", ids[0])] if len(ids) > 1 else []
+        return "basic_video" if is_video else "basic_ids", picks
+    if is_video:
+        return "basic_video", picks
+    return "basic_coco" if "instance_mask" in planes else "basic_image", picks
+
+
+def overrides(out: str, splits: Mapping[str, Manifest]) -> list[str]:
+    """For the splits in `out`, by name. Empty if no shipped recipe fits them."""
+    recipe, picks = _recipe(max(splits.values(), key=lambda split: len(split.kinds)))
+    if not recipe:
+        return []
+    out = urls.redact(out)
+    if splits.keys() == {""} and recipe in ("basic_ids", "basic_coco"):  # Masks come in evaluation.
+        places = [_override("dataset.val_shards", out)]
+    elif splits.keys() <= {"", *_ROLES}:
+        places = [_override("dataset.path", out)]
+    else:
+        named = {r: name for r in _ROLES for name in splits if name.lower().startswith(r)}
+        roles = (named or {"train": next(iter(splits))}).items()
+        places = [_override(f"dataset.{r}_shards", urls.join(out, name)) for r, name in roles]
+    return ["dataset=folder", *places, f"recipe={recipe}", *picks]
