@@ -15,7 +15,7 @@ from ocl_data.columns.change import Change, Written, digest, inputs_of, open_for
 from ocl_data.columns.late_tars import late_tars, not_indexed
 from ocl_data.convert.executors import Executor
 from ocl_data.convert.receipts import ShardTask, finished_shard, read_receipt
-from ocl_data.errors import ConfigError, DataError, suggest
+from ocl_data.errors import ConfigError, DataError, require_known, suggest
 from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards import manifest
 from ocl_data.shards.codecs import field_of_blob, video_codec
@@ -283,19 +283,21 @@ def derive_column(
         fields = derivation.fields and list(derivation.fields)
         derived = {**derivation.record, "identity": identity, "fields": fields, "reads": reads}
         change.replace(name, numbers, written, derived=derived, kinds=derivation.kinds, **options)
-        column = change.layers[name]
-        if refresh and not keeps_rows:
-            _refuse_lost_fields(found.columns[name], column, where)
+        old, column = found.columns[name] if refresh else None, change.layers[name]
+        if old and not keeps_rows:
+            _refuse_lost_fields(old, column, where)
         # A refresh may take the last sample from a field that only some have.
-        gone = found.columns[name].fields.keys() - column.fields.keys() if refresh else set()
+        gone = old.fields.keys() - column.fields.keys() if old else set()
         if found.samples:
+            framed = set(derivation.frame_fields) - set(old.frame_fields if old else ())
+            require_known("`frame_fields`", sorted(framed), column.fields)
             kinds = {key: kind for key, kind in derivation.kinds.items() if key not in gone}
             check_kinds(kinds, all_fields(change.layers.values()), where)
         fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
     with contextlib.suppress(OSError):  # Else `compact` deletes them.
         store.remove(folder, list(receipts.values()))
     if not refresh:
-        writer.warn_of_unknown_fields(column, where, **options)
+        writer.warn_of_unknown_fields(column, where, metadata_fields=metadata)
     return fingerprint
 
 

@@ -163,27 +163,19 @@ def test_an_update_drops_only_the_fields_that_are_named(tmp_path):
     assert fields == [["label", "x"], ["label", "x"], ["label"], ["label", "more"]]
 
 
-@pytest.mark.parametrize("option", ["frame_fields", "metadata_fields"])
-def test_a_name_that_is_no_field_is_pointed_out(tmp_path, caplog, option):
-    for suffix in ("", "s"):
-        assert not caplog.text
-        write_shards(
-            [{"video": np.zeros((2, 2))}], tmp_path / f"a{suffix}", **{option: [f"video{suffix}"]}
-        )
-        derive(
-            tmp_path / f"a{suffix}",
-            "c",
-            lambda s: {"clip": s["video"]},
-            **{option: [f"clip{suffix}"]},
-        )
-    for field in ("video", "clip"):
-        assert re.search(f"`{option}` names '{field}s'.*Did you mean '{field}'", caplog.text)
+def test_a_name_that_is_no_new_field_is_pointed_out(tmp_path, caplog):
+    write_shards([{"video": np.zeros((2, 2))}], tmp_path)
+    with pytest.raises(ConfigError, match=r"`frame_fields`.*'clips'.*Did you mean 'clip'"):
+        derive(tmp_path, "c", lambda s: {"clip": s["video"]}, frame_fields=["clips"])
+    assert not caplog.text and open_shards(tmp_path).fields == ["video"]
+    derive(tmp_path, "c", lambda s: {"clip": s["video"]}, metadata_fields=["clips"])
+    assert re.search("`metadata_fields` names 'clips'.*Did you mean 'clip'", caplog.text)
 
 
-def test_repacking_points_out_a_frame_field_that_is_no_field(tmp_path, caplog):
+def test_repacking_refuses_a_frame_field_that_is_no_field(tmp_path):
     write_videos(tmp_path / "in")
-    convert("webdataset", raw=tmp_path / "in", out=tmp_path / "out", frame_fields="vidoe")
-    assert "`frame_fields` names 'vidoe'" in caplog.text
+    options = {"raw": tmp_path / "in", "out": tmp_path / "out", "frame_fields": "vidoe"}
+    assert "'vidoe'" in convert("webdataset", False, **options)
 
 
 def test_only_the_needed_columns_are_read_and_frames_stay_addressable(tmp_path):
