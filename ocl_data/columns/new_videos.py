@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import Blob, field_of_blob, parse_layout
+from ocl_data.shards.codecs import Blob, field_of_blob, parse_layout, video_codec
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.write.encoding import Encoded, encode_sample, in_order
 
@@ -37,7 +37,7 @@ def with_split_settings(new: Encoded, split: Manifest, old_listing: Blob | None)
     `old_listing` is the `source_frame` that the sample keeps from the one that it replaces.
     """
     blobs = {field_of_blob(blob): blob for blob in new.blobs}
-    if (video := blobs.get("video")) is None or not video.setup:
+    if (video := blobs.get("video")) is None or not (video_codec(video.name) and video.setup):
         return new
     count, height, width = parse_layout(video.layout)[1][:3]
     short_side = split.source.get("options", {}).get("reencode")

@@ -19,10 +19,16 @@ from ocl_data.shards.limits import Limits
 from ocl_data.shards.naming import BARE, Naming, group_of
 from ocl_data.shards.read.catalog import Catalog, Table, field_of, missing_field
 from ocl_data.shards.read.locations import resolve
-from ocl_data.shards.write.encoding import Encoded, encode_sample, in_order, key_text
+from ocl_data.shards.write.encoding import (
+    Encoded,
+    encode_sample,
+    in_order,
+    key_text,
+    kinds_for_update,
+)
 from ocl_data.shards.write.kinds import check_rows
 from ocl_data.storage import Store, urls
-from ocl_data.types import Url, names
+from ocl_data.types import Kind, Url, names
 
 
 def _fields_by_name(table: Table, new: Sequence[Encoded]) -> dict[str, str]:
@@ -39,13 +45,14 @@ def _fields_by_name(table: Table, new: Sequence[Encoded]) -> dict[str, str]:
     return {name: codec.field for name, codec in codecs.items()}
 
 
-def _encode(table: Table, sample: Any) -> Encoded:
+def _encode(table: Table, sample: Any, kinds: Mapping[str, Kind]) -> Encoded:
     if not isinstance(sample, Mapping) or "__key__" not in sample:
         raise DataError(
             "Each sample of an update is a dict with a `__key__`. Give a list of those."
         )
     base = table.manifest.base
-    encoded = encode_sample(sample, [*base.frame_fields, *base.video_members.values()])
+    frame_fields = [*base.frame_fields, *base.video_members.values()]
+    encoded = encode_sample(sample, frame_fields, kinds)
     for name, column in table.manifest.columns.items():
         if taken := sorted(set(map(field_of_blob, encoded.blobs)) & set(column.fields)):
             raise ConfigError(
@@ -165,7 +172,8 @@ def update(
     split = table.manifest
     if unknown := [field for field in drop if field not in split.base.fields]:
         raise missing_field(unknown[0], list(split.base.fields), urls.redact(table.folder))
-    given = [_encode(table, sample) for sample in samples]
+    kinds = kinds_for_update(split.base)
+    given = [_encode(table, sample, kinds) for sample in samples]
     removed = list(map(key_text, [remove] if isinstance(remove, str | bytes) else remove))
     if not (keys := [*(new.key for new in given), *removed]):
         return split.fingerprint

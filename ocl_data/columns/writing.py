@@ -107,7 +107,7 @@ class _ColumnShard:
                 yield next(copied)
                 continue
             sample = {**next(computed), "__key__": rows[0].key}
-            made = encode_sample(sample, self.derivation.frame_fields)
+            made = encode_sample(sample, self.derivation.frame_fields, self.derivation.kinds)
             if taken := sorted(set(map(field_of_blob, made.blobs)) & set(self.taken)):
                 raise ConfigError(
                     f"The new field {taken[0]!r} is already in {self.taken[taken[0]]}. Give it "
@@ -242,6 +242,9 @@ def derive_column(
             f"`kinds` is for the new fields, and {foreign[0]!r} is in {taken[foreign[0]]}. "
             "Declare its kind with `ocl-data index --kind`."
         )
+    if identity and (as_ids := sorted(selection.naming.ids & selection.members)):
+        # Before the kind `ids` was declared for these files, the transform got them as colours.
+        identity = xxhash.xxh3_64_hexdigest(json.dumps([identity, as_ids]).encode())
     stale = _stale_shards(table, name, identity) if refresh else None
     if stale == []:
         return declare_kinds(store, folder, derivation.kinds).fingerprint

@@ -106,6 +106,19 @@ def test_derive_refuses_a_wrong_kind(split, declared, message):
     assert "half" not in open_shards(split).fields
 
 
+def test_a_refresh_does_not_join_rows_of_colours_and_of_ids(tmp_path):
+    def channels(sample):
+        return {"channels": sample["seg"].shape[-1]}
+
+    samples = [{"__key__": key, "seg.png": picture(format="PNG", mode="L")} for key in "ab"]
+    write_shards(samples, tmp_path)
+    derive(tmp_path, "c", channels, version="a")
+    cli("index", tmp_path, "--kind", "seg=ids")
+    update(tmp_path, [{"__key__": "b", "seg.png": picture(format="PNG", mode="L", seed=1)}])
+    derive(tmp_path, "c", channels, refresh=True, version="a")
+    assert [sample["channels"] for sample in open_shards(tmp_path)] == [1, 1]
+
+
 def test_a_copy_of_masks_keeps_their_void_value(tmp_path):
     masks = {"segmentations": np.ones((2, 16, 16, 1), np.uint8)}
     declared = {"segmentations": "ids:void=255"}
