@@ -1,30 +1,55 @@
 """A protocol as a torchmetrics Metric."""
 
 import hashlib
+import json
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
-from ocl_data.errors import require_choice
-from ocl_data.metrics.masks import contingency, numbered, slots_to_ids
-from ocl_data.metrics.protocols import PANOPTIC, PER_FRAME, PROTOCOLS, Protocol
-from ocl_data.metrics.rules import fraction
-from ocl_data.metrics.truth import Truth, field_of, truth_of
-from ocl_data.types import Array
+from ocl_data.errors import ConfigError, DataError, MissingFieldError, require_choice
+from ocl_data.metrics.counts import Counts, count_frames
+from ocl_data.metrics.masks import best_slots, chunks
+from ocl_data.metrics.protocols import PANOPTIC, PROTOCOLS, Protocol
+from ocl_data.metrics.rules import UNIT, SampleScores
+from ocl_data.metrics.truth import Truth, truth_of
 
-# Scores are summed as whole multiples of 1 / _UNIT. Unlike a sum of floats, that sum does not
-# depend on the order, so on neither batches nor ranks. int64 holds 500 million scores.
-_UNIT = 1 << 34
-_NO_OBJECTS = (
-    "None of the {} scored samples has an object in {!r}, so these scores say nothing about the "
-    "slots. If the split has only boxes, its masks are empty: use one with outlines, or convert "
-    "it with `--fill-boxes`."
-)
+
+def _frames(protocol: Protocol, slots: Tensor, truth: Truth) -> Iterator[dict[str, Counts]]:
+    """For each frame of each sample, its counts by field. Only a few frames are held at once."""
+    frames, device = slots.flatten(0, -4), slots.device
+    for some in chunks(frames, math.prod(truth.size)):
+        predicted = best_slots(frames[some], truth.size, protocol.upsample)
+        ignore = None if truth.ignore is None else truth.ignore[some].to(device, torch.bool)
+        by_field = {}
+        for mask in truth.masks:
+            ids, ignored = mask.ids(some, ignore, device)
+            by_field[mask.name] = count_frames(ids, predicted, ignored, frames.shape[1])
+        for counts in zip(*by_field.values(), strict=True):
+            yield dict(zip(by_field, counts, strict=True))
+
+
+def _samples(protocol: Protocol, slots: Tensor, truth: Truth) -> Iterator[SampleScores]:
+    frames = _frames(protocol, slots, truth)
+    for flags in truth.scored.tolist():
+        sample = SampleScores(protocol)
+        for is_scored, frame in zip(flags, frames, strict=False):
+            if is_scored:
+                sample.add(frame)
+        yield sample
+
+
+def _keys(batch: Mapping[str, Any], count: int) -> list[str]:
+    keys = batch.get("__key__")
+    if keys is None or isinstance(keys, str) or len(keys) != count:
+        raise MissingFieldError(
+            f"`per_sample` needs the batch's `__key__`, with a key for each of its {count} samples."
+        )
+    return list(map(str, keys.tolist() if hasattr(keys, "tolist") else keys))
 
 
 class ObjectDiscovery(Metric):
@@ -32,19 +57,23 @@ class ObjectDiscovery(Metric):
 
     Args:
         protocol: The name of a paper's recipe, such as "spot_coco", or a `Protocol`.
+        per_sample: Also keep each sample's scores, for the attribute `per_sample`.
         **options: Of `torchmetrics.Metric`.
     """
 
     is_differentiable, higher_is_better, full_state_update = False, True, False
+    __jit_unused_properties__ = [*Metric.__jit_unused_properties__, "per_sample"]  # noqa: RUF012
     sums: Tensor
     counts: Tensor
     samples: Tensor  # The number that were scored, and of those with an object.
+    lines: list[Tensor]  # A line of JSON for each sample, as bytes, which ranks can exchange.
 
-    def __init__(self, protocol: str | Protocol, **options: Any) -> None:
+    def __init__(self, protocol: str | Protocol, per_sample: bool = False, **options: Any) -> None:
         super().__init__(**options)
         if not isinstance(protocol, Protocol):
             require_choice("protocol", protocol, PROTOCOLS)
         self.protocol = PROTOCOLS[protocol] if isinstance(protocol, str) else protocol
+        self._keeps_samples, self._of_one_batch, self._gathered = per_sample, False, b""
         for name in ("sums", "counts"):
             self.add_state(name, torch.zeros(len(self.protocol.scores), dtype=torch.int64), "sum")
         self.add_state("samples", torch.zeros(2, dtype=torch.int64), "sum")
@@ -52,55 +81,87 @@ class ObjectDiscovery(Metric):
         # batch. This state keeps different protocols apart.
         digest = hashlib.sha256(repr(self.protocol).encode()).digest()
         self.add_state("rules", torch.tensor(list(digest[:8])), "max")
+        if per_sample:
+            self.add_state("lines", [], "cat")
+            self.reset()
 
-    def _tables(self, field: str, truth: Truth, slots: Tensor, count: int) -> Iterator[Array]:
-        """For each sample that has any, the tables of its scored frames: T,2,rows,slots."""
-        ids, ignore = truth.ids[field], truth.ignore
-        if self.protocol.void is not None:
-            # In a narrow type, a void of -1 would match 255.
-            ids = ids if ids.is_floating_point() else ids.long()
-            void = ids == self.protocol.void
-            ids, ignore = ids * ~void, void if ignore is None else void | ignore
-        true, predicted = (mask.flatten(2).flatten(0, 1) for mask in (ids, slots))
-        ignore = None if ignore is None else ignore.reshape(true.shape)
-        tables = contingency(*numbered(true, repr(field)), predicted, count, ignore)
-        videos = tables.reshape(*ids.shape[:2], *tables.shape[1:])
-        frames = zip(videos, truth.scored.numpy(), strict=True)
-        return (video[scored] for video, scored in frames if scored.any())
+    def reset(self) -> None:
+        super().reset()
+        if self._keeps_samples:  # So that a rank without samples also sends bytes, and no floats.
+            self.lines = [self.sums.new_tensor(list(b"\n"), dtype=torch.uint8)]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Like `update`, and it returns the scores of this batch."""
+        self._of_one_batch = True
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            self._of_one_batch = False
 
     def update(self, slots: Tensor, batch: Mapping[str, Any]) -> None:
         """Adds soft slot masks B,K,h,w, or B,T,K,h,w for video, and the batch that they are of.
 
         Samples or frames are left out where the batch's `padding` is true or `labelled` is false.
         """
-        protocol, truth = self.protocol, truth_of(self.protocol, slots, batch)
-        shape = next(iter(truth.ids.values())).shape
-        predicted = slots_to_ids(slots, shape[-2:], protocol.upsample).view(shape)
-        tables = {f: list(self._tables(f, truth, predicted, slots.shape[-3])) for f in truth.ids}
-        totals = []
-        for name in protocol.scores:
-            videos = tables[field_of(protocol, name)]
-            is_per_frame = name.startswith(PER_FRAME)
-            items = (t for video in videos for t in (video if is_per_frame else [video.sum(0)]))
-            found = [fraction(protocol, name, table) for table in items]
-            totals.append([sum(round(a * _UNIT) for a, _ in found), sum(b for _, b in found)])
-        sums, counts = torch.tensor(totals, device=self.sums.device).T
-        videos = tables[field_of(protocol, protocol.scores[0])]
-        samples = [len(videos), sum(bool(video[:, :, 1:].any()) for video in videos)]
+        truth = truth_of(self.protocol, slots, batch)
+        fractions, scored, with_objects = [], 0, 0
+        for sample in _samples(self.protocol, slots, truth):
+            fractions.append(sample.fractions())
+            scored, with_objects = scored + sample.is_scored, with_objects + sample.has_objects
+        if self._keeps_samples:
+            rows = zip(_keys(batch, len(slots)), fractions, truth.is_sample.tolist(), strict=True)
+            text = "".join(f"{json.dumps([key, found])}\n" for key, found, real in rows if real)
+            self.lines.append(self.sums.new_tensor(list(text.encode()), dtype=torch.uint8))
+        sums, counts = self.sums.new_tensor(fractions).view(-1, len(self.sums), 2).sum(0).T
         # Not in place, which fails on states that were reset in inference mode.
         self.sums, self.counts = self.sums + sums, self.counts + counts
-        self.samples = self.samples + self.samples.new_tensor(samples)
+        self.samples = self.samples + self.samples.new_tensor([scored, with_objects])
+
+    def _require_objects(self) -> None:
+        """Some papers count an image without objects as 1, which empty masks would make a score."""
+        protocol, (scored, with_objects) = self.protocol, self.samples.tolist()
+        is_papers = protocol == PROTOCOLS.get(protocol.recipe or "")
+        if is_papers and protocol.without_objects == "one" and scored and not with_objects:
+            raise DataError(
+                f"None of the {scored} scored samples has an object in {protocol.instances!r}, so "
+                f"{protocol.recipe} would give any model an FG-ARI of 1. If the split has only "
+                "boxes, use one with outlines, or convert it with `--fill-boxes`."
+            )
 
     def compute(self) -> dict[str, Tensor]:
         """Each score, from 0 to 1, over all ranks. ARI may be negative."""
-        scored, with_objects = self.samples.tolist()
-        if scored and not with_objects:
-            field = field_of(self.protocol, self.protocol.scores[0])
-            warnings.warn(_NO_OBJECTS.format(scored, field), stacklevel=3)
+        if not self._of_one_batch:
+            self._require_objects()
+        if self._keeps_samples:  # Only in here do the states hold those of all ranks.
+            self._gathered = dim_zero_cat(self.lines).cpu().numpy().tobytes()
         dtype = torch.float32 if self.sums.is_mps else torch.float64
         found, rows = {}, zip(self.sums.tolist(), self.counts.tolist(), strict=True)
         for name, (total, count) in zip(self.protocol.scores, rows, strict=True):
             empty = None if name.endswith(PANOPTIC) else self.protocol.all_skipped
-            score = total / (count * _UNIT) if count else math.nan if empty is None else empty
+            score = total / (count * UNIT) if count else math.nan if empty is None else empty
             found[name] = self.sums.new_tensor(score, dtype=dtype)
         return found
+
+    @property
+    def per_sample(self) -> dict[str, dict[str, float]]:
+        """Key to score to value, over all ranks, and NaN where a score skips the sample.
+
+        It calls `compute`. Once all ranks have called that, one rank may read it alone.
+        """
+        if not self._keeps_samples:
+            raise ConfigError("Each sample's scores are kept only with `per_sample=True`.")
+        self.compute()
+        fractions: dict[str, list[list[int]]] = {}
+        for key, found in map(json.loads, filter(None, self._gathered.splitlines())):
+            if fractions.setdefault(key, found) != found:
+                raise DataError(
+                    f"The key {key!r} was scored twice, with different results. Give each sample "
+                    "a key of its own, and call `reset` between two passes."
+                )
+        return {
+            key: {
+                name: total / (count * UNIT) if count else math.nan
+                for name, (total, count) in zip(self.protocol.scores, found, strict=True)
+            }
+            for key, found in sorted(fractions.items())
+        }

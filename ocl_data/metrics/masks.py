@@ -1,6 +1,7 @@
-"""From slot masks and planes to ids, and from ids to contingency tables, on the masks' device."""
+"""From slot masks and planes to ids, on the masks' device."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +11,14 @@ from torch.nn.functional import interpolate
 from ocl_data.errors import ConfigError, require_choice
 from ocl_data.types import Array
 
-_CPU_VALUES = 1 << 20  # Enlarged at once. More would not stay in the processor's cache.
+_CPU_VALUES = 1 << 20  # Worked on at once. More would not stay in the processor's cache.
 _DEVICE_VALUES = 1 << 26
-_DENSE_IDS = 1 << 10  # Larger ids are numbered anew, as a table has a row for every id.
+
+
+def chunks(frames: Tensor, values: int) -> Iterator[slice]:
+    """As many frames at a time as suits their device, if each takes this many values."""
+    step = max((_CPU_VALUES if frames.is_cpu else _DEVICE_VALUES) // max(values, 1), 1)
+    return (slice(start, start + step) for start in range(0, len(frames), step))
 
 
 def as_tensor(masks: Tensor | Array) -> Tensor:
@@ -30,6 +36,27 @@ def _first_best(planes: Tensor) -> Tensor:
     return count - torch.from_numpy(is_best).view(torch.uint8).mul_(ranks).amax(1)
 
 
+def value_range(slots: Tensor) -> tuple[float, float]:
+    """The lowest and the highest value of floating-point slot masks, which must be finite."""
+    lowest, highest = map(float, slots.detach().aminmax()) if slots.numel() else (0.0, 0.0)
+    if not (math.isfinite(lowest) and math.isfinite(highest)):
+        raise ConfigError("The slot masks hold NaN or infinity, so no slot is the best there.")
+    return lowest, highest
+
+
+def best_slots(frames: Tensor, size: Sequence[int], upsample: str) -> Tensor:
+    """`slots_to_ids` of N,K,h,w, without its checks."""
+    (height, width), count = size, frames.shape[1]
+    dtype = torch.uint8 if count <= 255 else torch.int32
+    ids = frames.new_empty((len(frames), height, width), dtype=dtype)
+    for some in chunks(frames, count * height * width):
+        planes = frames[some].detach().to(torch.float32, memory_format=torch.contiguous_format)
+        if planes.shape[-2:] != (height, width):
+            planes = interpolate(planes, (height, width), mode=upsample)
+        ids[some] = _first_best(planes)
+    return ids
+
+
 def slots_to_ids(slots: Tensor, size: Sequence[int], upsample: str = "bilinear") -> Tensor:
     """Soft masks ...,K,h,w to the number of the best slot at each pixel, ...,H,W.
 
@@ -40,25 +67,21 @@ def slots_to_ids(slots: Tensor, size: Sequence[int], upsample: str = "bilinear")
     slots = as_tensor(slots)
     if slots.ndim < 3 or 0 in slots.shape[-3:]:
         raise ConfigError(f"Slot masks are ...,K,h,w, but these are {tuple(slots.shape)}.")
-    if slots.is_floating_point() and not slots.isfinite().all():
-        raise ConfigError("The slot masks hold NaN or infinity, so no slot is the best there.")
-    frames, (height, width) = slots.detach().reshape(-1, *slots.shape[-3:]), size
-    dtype = torch.uint8 if frames.shape[1] <= 255 else torch.int32
-    ids = frames.new_empty((len(frames), height, width), dtype=dtype)
-    values = _CPU_VALUES if slots.is_cpu else _DEVICE_VALUES
-    step = max(values // (frames.shape[1] * height * width), 1)
-    for some, target in zip(frames.split(step), ids.split(step), strict=True):
-        planes = some.to(torch.float32, memory_format=torch.contiguous_format)
-        if planes.shape[-2:] != (height, width):
-            planes = interpolate(planes, (height, width), mode=upsample)
-        target.copy_(_first_best(planes))
-    return ids.view(*slots.shape[:-3], height, width)
+    if slots.is_floating_point():
+        value_range(slots)
+    ids = best_slots(slots.reshape(-1, *slots.shape[-3:]), size, upsample)
+    return ids.view(*slots.shape[:-3], *size)
 
 
-def planes_to_ids(planes: Tensor) -> tuple[Tensor, Tensor]:
-    """Planes ...,K,H,W to int32 ids ...,H,W, and a mask of the pixels that lie in several planes.
+def planes_to_ids(planes: Tensor, background: bool | None = None) -> tuple[Tensor, Tensor]:
+    """Planes ...,K,H,W to int32 ids ...,H,W, and a mask of the pixels that lie in several objects.
 
-    Plane j gets the id j + 1, and a pixel in no plane gets 0. The last plane keeps an overlap.
+    Objects are numbered from 1, and a pixel in no object gets 0. The last plane keeps an overlap.
+
+    Args:
+        planes: A pixel lies in a plane where that is not 0.
+        background: Whether plane 0 is the background, and no object. Without it, the background
+            is what lies in no plane, so planes that cover every pixel are refused.
     """
     planes = as_tensor(planes)
     if planes.ndim < 3 or planes.shape[-1] == 1 < planes.shape[-2]:
@@ -70,43 +93,15 @@ def planes_to_ids(planes: Tensor) -> tuple[Tensor, Tensor]:
         raise ConfigError("These planes are soft masks. `slots_to_ids` makes ids of those.")
     ids = planes.new_zeros((*planes.shape[:-3], *planes.shape[-2:]), dtype=torch.int32)
     overlap = torch.zeros_like(ids, dtype=torch.bool)
-    for number, plane in enumerate((planes != 0).unbind(-3), 1):
-        overlap |= plane & (ids != 0)
-        ids.masked_fill_(plane, number)
+    for number, plane in enumerate(planes.unbind(-3)[1 if background else 0 :], 1):
+        inside = plane != 0
+        overlap |= inside & (ids != 0)
+        ids.masked_fill_(inside, number)
+    if background is None:
+        covered = (ids != 0).flatten(-2)
+        if covered.any() and covered.all(-1).equal(covered.any(-1)):  # Empty maps may be padding.
+            raise ConfigError(
+                "These planes cover every pixel, so the first may be the background. Give "
+                "`background=True` if it is, and `background=False` if it is an object."
+            )
     return ids, overlap
-
-
-def numbered(ids: Tensor, name: str) -> tuple[Tensor, int]:
-    """The same segments in the same order, with small ids, and a bound on those. 0 stays 0."""
-    if ids.is_floating_point():
-        raise ConfigError(
-            f"{name} is {ids.dtype}, and must hold integer ids. `slots_to_ids` makes them of soft "
-            "masks, and `planes_to_ids` of planes."
-        )
-    if ids.dtype != torch.uint8:
-        ids = ids.long()
-    lowest, highest = map(int, ids.aminmax()) if ids.numel() else (0, 0)
-    if lowest < 0:
-        raise ConfigError(f"{name} holds the id {lowest}. Mark pixels without a label as ignored.")
-    if highest < _DENSE_IDS:
-        return ids, highest + 1
-    values, ranks = ids.unique(return_inverse=True)
-    return ranks + (lowest > 0), len(values) + 1
-
-
-def contingency(
-    truth: Tensor, rows: int, predicted: Tensor, columns: int, ignore: Tensor | None
-) -> Array:
-    """Pixel counts N,2,rows,columns of ids N,P: of the pixels that count, then the ignored."""
-    cells = 2 * rows * columns
-    step = max((_CPU_VALUES if truth.is_cpu else _DEVICE_VALUES) // max(truth.shape[1], cells), 1)
-    tables = []
-    for start in range(0, max(len(truth), 1), step):
-        some = slice(start, start + step)
-        index = truth[some].to(torch.int32, copy=True)
-        if ignore is not None:
-            index.add_(ignore[some].view(torch.uint8), alpha=rows)
-        index.mul_(columns).add_(predicted[some])
-        index += torch.arange(len(index), dtype=torch.int32, device=index.device)[:, None] * cells
-        tables.append(index.reshape(-1).bincount(minlength=len(index) * cells))
-    return torch.cat(tables).view(-1, 2, rows, columns).cpu().numpy()

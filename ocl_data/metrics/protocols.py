@@ -24,10 +24,12 @@ class Protocol:
         size: The side that the true masks must have. None takes any.
         video: Whether masks have an axis of frames.
         instances: The field with the objects' ids. 0 is the background, or for the panoptic
-            scores a crowd.
+            scores a crowd. It may hold planes if the batch's kinds say so, and a pixel in
+            several objects is then ignored.
         classes: The field with class ids, for `mbo_class`.
         ignore: The boolean field of ignored pixels, if there is one.
-        void: An id, such as 255, whose pixels are ignored too.
+        void: An id, such as 255, whose pixels are ignored too. Without a `recipe`, so are those
+            of the void id that the batch's kinds declare.
         upsample: How slot masks are enlarged before the best slot is chosen.
         ignored_as: "left_out" counts ignored pixels nowhere. With "no_segment" they enlarge the
             slots that cover them. With "background" they are that, in a slot of their own.
@@ -75,6 +77,10 @@ class Protocol:
         require_choice("upsample", self.upsample, ("bilinear", "nearest-exact"))
         require_choice("ignored_as", self.ignored_as, ("left_out", "no_segment", "background"))
         require_choice("without_objects", self.without_objects, ("skip", "one"))
+
+    def field_of(self, score: str) -> str:
+        """The field with the true masks for one of the `scores`."""
+        return self.classes if score.endswith("mbo_class") else self.instances
 
 
 _SPOT = Protocol(

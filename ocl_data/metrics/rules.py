@@ -1,12 +1,18 @@
-"""One sample's scores under a protocol, from its contingency table."""
+"""One sample's scores under a protocol, from the counts of its frames."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from ocl_data.metrics import scores
+from ocl_data.metrics.counts import Counts
 from ocl_data.metrics.protocols import PANOPTIC, PER_FRAME, Protocol
 from ocl_data.types import Array
+
+# Scores are summed as whole multiples of 1 / UNIT. Unlike a sum of floats, that sum does not
+# depend on the order, so on neither batches nor ranks. int64 holds 500 million scores.
+UNIT = 1 << 34
 
 
 def _without_ignored(protocol: Protocol, name: str, counted: Array) -> tuple[Array, Array]:
@@ -22,26 +28,68 @@ def _without_ignored(protocol: Protocol, name: str, counted: Array) -> tuple[Arr
     return table, table.sum(0)
 
 
-def _segments(protocol: Protocol, name: str, table: Array) -> Array:
-    rows = table if name in protocol.background_in else table[1:]
-    visible = np.flatnonzero(rows.any(1))
-    return rows[: visible.max(initial=-1) + 1] if protocol.keep_empty_ids else rows[visible]
+def _segments(protocol: Protocol, name: str, table: Array, ids: Array) -> tuple[Array, int]:
+    """The rows of the segments that have pixels, and the number of those that count without."""
+    first = 0 if name in protocol.background_in else 1
+    visible = np.flatnonzero(table[first:].any(1)) + first
+    if not (protocol.keep_empty_ids and len(visible)):
+        return table[visible], 0
+    return table[visible], int(ids[visible[-1]]) + 1 - first - len(visible)
 
 
-def fraction(protocol: Protocol, name: str, counted: Array) -> tuple[float, int]:
-    """What a table 2,rows,slots adds to a score's numerator and to its denominator."""
-    table, areas = _without_ignored(protocol, name, counted)
-    kind, segments = name.removeprefix(PER_FRAME), _segments(protocol, name, table)
+def fraction(protocol: Protocol, name: str, counts: Counts) -> tuple[float, int]:
+    """What an image, a frame or a video adds to a score's numerator and to its denominator."""
+    table, areas = _without_ignored(protocol, name, counts.table)
+    segments, empty = _segments(protocol, name, table, counts.ids)
+    kind = name.removeprefix(PER_FRAME)
     if kind in PANOPTIC:
         slots = np.ones(len(areas), bool)  # Even an empty slot is a false positive.
-        return scores.matches(segments, areas - segments.sum(0), slots).fractions()[kind]
+        return scores.matches(segments, areas - segments.sum(0), slots, empty).fractions()[kind]
     if kind == "fg_ari":
-        counts = protocol.without_objects == "one" or bool(counted[:, 1:].any())
-        score = scores.adjusted_rand(table[1:]) if counts else math.nan
+        is_scored = protocol.without_objects == "one" or counts.has_objects
+        score = scores.adjusted_rand(table[1:]) if is_scored else math.nan
     elif kind == "ari":
-        counts = len(segments) >= protocol.fewest_segments
-        score = scores.adjusted_rand(segments) if counts else math.nan
+        is_scored = len(segments) + empty >= protocol.fewest_segments
+        score = scores.adjusted_rand(segments) if is_scored else math.nan
     else:
         mean = scores.matched_overlap if kind == "miou" else scores.best_overlap
-        score = mean(scores.overlaps(segments, areas))
+        score = mean(scores.overlaps(segments, areas), empty)
     return (0.0, 0) if math.isnan(score) else (score, 1)
+
+
+class SampleScores:
+    """Takes a sample's scored frames one by one, and keeps only their sum."""
+
+    def __init__(self, protocol: Protocol) -> None:
+        self._protocol = protocol
+        self._of_frames = {name: (0, 0) for name in protocol.scores if name.startswith(PER_FRAME)}
+        self._whole: dict[str, Counts] = {}
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self._whole)
+
+    @property
+    def has_objects(self) -> bool:
+        return any(counts.has_objects for counts in self._whole.values())
+
+    def _units(self, name: str, counts: Mapping[str, Counts]) -> tuple[int, int]:
+        total, count = fraction(self._protocol, name, counts[self._protocol.field_of(name)])
+        return round(total * UNIT), count
+
+    def add(self, frame: Mapping[str, Counts]) -> None:
+        """`frame` has the counts of each field of true masks."""
+        for name, (total, count) in self._of_frames.items():
+            more, added = self._units(name, frame)
+            self._of_frames[name] = total + more, count + added
+        for field, counts in frame.items():
+            self._whole[field] = self._whole[field].plus(counts) if field in self._whole else counts
+
+    def fractions(self) -> list[tuple[int, int]]:
+        """Each score's numerator, in multiples of 1 / UNIT, and its denominator."""
+        if not self.is_scored:
+            return [(0, 0)] * len(self._protocol.scores)
+        return [
+            self._of_frames[name] if name in self._of_frames else self._units(name, self._whole)
+            for name in self._protocol.scores
+        ]

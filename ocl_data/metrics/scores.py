@@ -28,14 +28,15 @@ def overlaps(table: Array, slot_areas: Array) -> Array:
     return np.asarray(table / np.maximum(union, 1))
 
 
-def best_overlap(iou: Array) -> float:
-    return float(iou.max(1).mean()) if len(iou) else math.nan
+def best_overlap(iou: Array, empty: int = 0) -> float:
+    """The mean over the segments, and over `empty` further ones that have no pixel."""
+    return float(iou.max(1).sum() / (len(iou) + empty)) if len(iou) else math.nan
 
 
-def matched_overlap(iou: Array) -> float:
-    """The mean over all segments. One that gets no slot of its own counts as 0."""
+def matched_overlap(iou: Array, empty: int = 0) -> float:
+    """Likewise, but a segment that gets no slot of its own counts as 0."""
     rows, columns = linear_sum_assignment(iou, maximize=True)
-    return float(iou[rows, columns].sum() / len(iou)) if len(iou) else math.nan
+    return float(iou[rows, columns].sum() / (len(iou) + empty)) if len(iou) else math.nan
 
 
 class Matches(NamedTuple):
@@ -55,7 +56,7 @@ class Matches(NamedTuple):
         }
 
 
-def matches(segments: Array, on_crowd: Array, slots: Array) -> Matches:
+def matches(segments: Array, on_crowd: Array, slots: Array, empty: int = 0) -> Matches:
     """Pairs with an IoU above 0.5. Of the `slots`, those that lie mostly on crowds are excused."""
     if not len(segments):
         return Matches(0.0, 0, 0)
@@ -63,5 +64,5 @@ def matches(segments: Array, on_crowd: Array, slots: Array) -> Matches:
     iou = overlaps(segments, areas)
     match = iou > 0.5
     false = slots & ~match.any(0) & (2 * on_crowd <= areas)
-    missed = len(segments) - int(match.sum())
+    missed = len(segments) + empty - int(match.sum())
     return Matches(float(iou[match].sum()), int(match.sum()), missed + int(false.sum()))

@@ -1,6 +1,5 @@
 """Takes the true masks out of a batch, and checks that they fit a protocol and the slot masks."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,48 +7,99 @@ import torch
 from torch import Tensor
 
 from ocl_data.errors import ConfigError, MissingFieldError
+from ocl_data.metrics.counts import integer_ids
+from ocl_data.metrics.masks import as_tensor, planes_to_ids, value_range
 from ocl_data.metrics.protocols import Protocol
+from ocl_data.types import Kind
 
-_LOGITS = (
-    "The slot masks have values outside 0 to 1. The papers enlarge masks after the softmax, and "
-    "enlarged logits give other scores."
-)
+_ROUNDING = 0.01  # By how much a softmax in half precision may leave 0 to 1.
+
+
+class TrueMask(NamedTuple):
+    """One field, with the frames of all samples in a row. An image is a video of one frame."""
+
+    name: str
+    frames: Tensor  # N,H,W, or N,K,H,W for planes.
+    kind: Kind
+    voids: set[int]
+
+    def ids(self, some: slice, ignore: Tensor | None, to: torch.device) -> tuple[Tensor, Any]:
+        """The ids of some frames, and `ignore` with their void and overlapping pixels added."""
+        frames = self.frames[some].to(to)
+        if self.kind.name == "planes":
+            ids, overlap = planes_to_ids(frames, self.kind.background)
+            return ids, overlap if ignore is None else overlap | ignore
+        ids = integer_ids(frames, repr(self.name))
+        for number in self.voids:
+            if ids.dtype != torch.uint8 or 0 <= number <= 255:  # In uint8, -1 would match 255.
+                void = ids == number
+                ids, ignore = ids * ~void, void if ignore is None else void | ignore
+        return ids, ignore
 
 
 class Truth(NamedTuple):
-    """An image is a video of one frame here, so masks are B,T,H,W."""
-
-    ids: dict[str, Tensor]  # By field.
-    ignore: Tensor | None
+    masks: list[TrueMask]
+    ignore: Tensor | None  # N,H,W.
+    size: tuple[int, ...]  # H,W.
     scored: Tensor  # B,T: false for padding, and for frames without labels.
-
-
-def field_of(protocol: Protocol, score: str) -> str:
-    return protocol.classes if score.endswith("mbo_class") else protocol.instances
+    is_sample: Tensor  # B: false for a row that only fills the batch.
 
 
 def _check_recipe(protocol: Protocol, batch: Mapping[str, Any]) -> None:
     named = batch.get("protocol", [None])
-    for other in {*([named] if isinstance(named, str) else named)} - {protocol.recipe}:
+    others = {*([named] if isinstance(named, str) else named)} - {protocol.recipe}
+    if others:
+        other = others.pop()
         source = f"from recipe={other}" if other else "from another recipe, or from training"
         raise ConfigError(
             f"The protocol needs evaluation batches of recipe={protocol.recipe}, but this one is "
-            f"{source}, so its score would not be the paper's. Use that recipe. For masks of "
-            f"your own, use `dataclasses.replace(PROTOCOLS[{protocol.recipe!r}], recipe=None)`."
+            f"{source}, so its score would not be the paper's. Use that recipe as it is. For masks "
+            f"of your own, use `dataclasses.replace(PROTOCOLS[{protocol.recipe!r}], recipe=None)`."
         )
 
 
+def _kind(protocol: Protocol, batch: Mapping[str, Any], field: str) -> Kind:
+    kind = Kind.parse(batch.get("__kinds__", {}).get(field, "array"))
+    if kind.name == "planes" and batch[field].ndim == 3 + protocol.video:
+        return Kind("ids")  # The caller has replaced the planes, as by `planes_to_ids`.
+    return kind
+
+
+def _unpadded_shapes(batch: Mapping[str, Any], field: str) -> list[tuple[int, ...]]:
+    """Each sample's own shape, if the batch has padded the field."""
+    return [tuple(map(int, shape)) for shape in batch.get("__shapes__", {}).get(field, ())]
+
+
 def _mask(protocol: Protocol, batch: Mapping[str, Any], field: str) -> Tensor:
+    """B,(T,)H,W or, for planes, B,(T,)K,H,W."""
     if field not in batch:
         raise MissingFieldError(
             f"The protocol reads {field!r}, but the batch has only {sorted(batch)}. Load that "
             "field, or name another in the protocol."
         )
-    mask, axes = torch.as_tensor(batch[field]), "B,T,H,W" if protocol.video else "B,H,W"
-    if mask.ndim != len(axes.split(",")):
+    mask, kind = as_tensor(batch[field]), _kind(protocol, batch, field)
+    if kind.name not in ("ids", "planes", "array"):
+        raise ConfigError(f"{field!r} is of the kind {kind}. Name a field of ids or planes.")
+    shapes, axes = _unpadded_shapes(batch, field), ["B", "T"] if protocol.video else ["B"]
+    axes += ["K", "H", "W"] if kind.name == "planes" else ["H", "W"]
+    if kind.name != "array" and mask.ndim == len(axes) + 1:  # Perhaps with an axis of channels.
+        if mask.shape[-1] == 1:
+            mask, shapes = mask[..., 0], [shape[:-1] for shape in shapes]
+        else:
+            mask = mask.squeeze(-3)
+    if mask.ndim != len(axes):
         raise ConfigError(
-            f"{field!r} is {tuple(mask.shape)}, and must be {axes}. `planes_to_ids` turns a plane "
-            "per object into ids, and a protocol for clips needs `video=True`."
+            f"{field!r} is {tuple(mask.shape)}, and must be {','.join(axes)}. A protocol for clips "
+            "needs `video=True`. For a plane per object, declare the field's kind as `planes`, or "
+            "as `planes:background` if plane 0 is the background, or make ids with "
+            "`planes_to_ids(planes, background=...)`."
+        )
+    # A sample without the field has an empty array in its place, which is a mask without objects.
+    if sizes := {shape[-2:] for shape in shapes if all(shape)} - {tuple(mask.shape[-2:])}:
+        raise ConfigError(
+            f"The masks in {field!r} have unequal sizes, so the batch has padded {min(sizes)} to "
+            f"{tuple(mask.shape[-2:])}, and the padding would count as background. Resize the "
+            "masks, or set `eval_batch_size` to 1."
         )
     if protocol.size and mask.shape[-2:] != (protocol.size, protocol.size):
         raise ConfigError(
@@ -60,10 +110,10 @@ def _mask(protocol: Protocol, batch: Mapping[str, Any], field: str) -> Tensor:
     return mask
 
 
-def _check_slots(slots: Tensor, mask: Tensor) -> None:
-    lead, (height, width) = mask.shape[:-2], mask.shape[-2:]
+def _check_slots(slots: Tensor, shape: tuple[int, ...]) -> None:
+    lead, (height, width) = shape[:-2], shape[-2:]
     wanted = f"{'B,T' if len(lead) > 1 else 'B'},K,h,w, here ({', '.join(map(str, lead))}, K, h, w)"
-    if slots.ndim != mask.ndim + 1 or slots.shape[:-3] != lead or 0 in slots.shape[-3:]:
+    if slots.ndim != len(shape) + 1 or slots.shape[:-3] != lead or 0 in slots.shape[-3:]:
         advice = "Give a mask for each slot, and unflatten patches into rows and columns."
     elif abs(slots.shape[-2] * width - slots.shape[-1] * height) >= max(height, width) or (
         height == width and slots.shape[-2] != slots.shape[-1]
@@ -76,6 +126,20 @@ def _check_slots(slots: Tensor, mask: Tensor) -> None:
     raise ConfigError(f"The slot masks are {tuple(slots.shape)}, and must be {wanted}. {advice}")
 
 
+def _check_values(protocol: Protocol, slots: Tensor, size: tuple[int, ...]) -> None:
+    """Logits have the best slot of their softmax, unless they are interpolated first."""
+    if not slots.is_floating_point():
+        return
+    lowest, highest = value_range(slots)
+    is_interpolated = protocol.upsample == "bilinear" and slots.shape[-2:] != size
+    if is_interpolated and (lowest < -_ROUNDING or highest > 1 + _ROUNDING):
+        raise ConfigError(
+            f"The slot masks run from {lowest:.3g} to {highest:.3g}, and must lie within 0 to 1. "
+            "They are enlarged after the softmax, and enlarged logits would give other scores. "
+            "Give `logits.softmax(-3)`."
+        )
+
+
 def _flags(batch: Mapping[str, Any], field: str, shape: torch.Size) -> Tensor:
     flags = torch.as_tensor(batch[field]).cpu().bool()
     if flags.shape not in (shape, shape[:1]):
@@ -83,8 +147,23 @@ def _flags(batch: Mapping[str, Any], field: str, shape: torch.Size) -> Tensor:
     return flags if flags.ndim == 2 else flags[:, None]
 
 
+def _scored(
+    protocol: Protocol, batch: Mapping[str, Any], fields: list[str], lead: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """`Truth.scored` and `Truth.is_sample`."""
+    scored = torch.ones(lead if protocol.video else (*lead, 1), dtype=torch.bool)
+    if "padding" in batch:
+        scored &= ~_flags(batch, "padding", scored.shape)
+    is_sample = scored.any(1)
+    if "labelled" in batch:
+        scored &= _flags(batch, "labelled", scored.shape)
+    for field in fields if protocol.video else ():
+        for row, shape in enumerate(_unpadded_shapes(batch, field)):
+            scored[row, shape[0] :] = False
+    return scored, is_sample
+
+
 def truth_of(protocol: Protocol, slots: Tensor, batch: Mapping[str, Any]) -> Truth:
-    """On the device of the slot masks."""
     if not (isinstance(slots, Tensor) and isinstance(batch, Mapping)):
         raise ConfigError(
             "Give the slot masks as a tensor, and then the whole batch. These are "
@@ -92,21 +171,25 @@ def truth_of(protocol: Protocol, slots: Tensor, batch: Mapping[str, Any]) -> Tru
         )
     if protocol.recipe:
         _check_recipe(protocol, batch)
-    fields = [field_of(protocol, score) for score in protocol.scores]
+    fields = list(dict.fromkeys(map(protocol.field_of, protocol.scores)))
     masks = {
         name: _mask(protocol, batch, name) for name in filter(None, [*fields, protocol.ignore])
     }
-    if len({mask.shape for mask in masks.values()}) > 1:
-        shapes = {name: tuple(mask.shape) for name, mask in masks.items()}
+    lead = 2 if protocol.video else 1
+    shapes = {name: (*mask.shape[:lead], *mask.shape[-2:]) for name, mask in masks.items()}
+    if len(set(shapes.values())) > 1:
         raise ConfigError(f"The true masks must have one shape, but they are {shapes}.")
-    _check_slots(slots, masks[fields[0]])
-    if slots.is_floating_point() and slots.numel() and (slots - 0.5).abs().max() > 0.51:
-        warnings.warn(_LOGITS, stacklevel=4)
-    masks = {n: (m if protocol.video else m[:, None]).to(slots.device) for n, m in masks.items()}
-    scored = torch.ones(masks[fields[0]].shape[:2], dtype=torch.bool)
-    if "labelled" in batch:
-        scored &= _flags(batch, "labelled", scored.shape)
-    if "padding" in batch:
-        scored &= ~_flags(batch, "padding", scored.shape)
-    ignore = masks[protocol.ignore].bool() if protocol.ignore else None
-    return Truth({name: masks[name] for name in fields}, ignore, scored)
+    shape = shapes[fields[0]]
+    _check_slots(slots, shape)
+    _check_values(protocol, slots, shape[-2:])
+    frames = {name: mask.flatten(0, lead - 1) for name, mask in masks.items()}
+    found = []
+    for name in fields:
+        kind = _kind(protocol, batch, name)
+        declared = None if protocol.recipe else kind.void  # A paper has its own rule for void.
+        voids = {void for void in (protocol.void, declared) if void is not None}
+        found.append(TrueMask(name, frames[name], kind, voids))
+    ignore = frames[protocol.ignore] if protocol.ignore else None
+    if ignore is not None and ignore.ndim == 4:  # Declared as planes.
+        ignore = ignore.any(1)
+    return Truth(found, ignore, shape[-2:], *_scored(protocol, batch, fields, shape[:lead]))

@@ -1,5 +1,6 @@
 """Made-up scenes, with the masks and scores that each paper's own code gave."""
 
+import functools
 import json
 import math
 from dataclasses import replace
@@ -8,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from ocl_data.metrics import PROTOCOLS, ObjectDiscovery, planes_to_ids
+from ocl_data import metrics
+from ocl_data.metrics import PROTOCOLS, ObjectDiscovery
 
 NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
-pytestmark = pytest.mark.filterwarnings("ignore:None of the .* scored samples")
+planes_to_ids = functools.partial(metrics.planes_to_ids, background=False)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,5 @@
 import json
-import warnings
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from torchmetrics import MetricCollection
 
 import ocl_data
 from ocl_data import metrics
-from ocl_data.errors import ConfigError, MissingFieldError
+from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from ocl_data.loading.collate import collate
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery, Protocol
 from tests.metrics.validating import PROTOCOL, scene
@@ -24,6 +24,13 @@ def scored(protocol, batches):
     for batch in batches:
         metric.update(batch["slots"], batch)
     return {name: value.item() for name, value in metric.compute().items()}
+
+
+def per_sample(protocol, batches):
+    metric = ObjectDiscovery(protocol, per_sample=True)
+    for batch in batches:
+        metric(batch["slots"], batch)
+    return metric.per_sample
 
 
 @settings(max_examples=25)
@@ -62,11 +69,12 @@ def test_an_own_protocol_agrees_with_the_functions():
 
 @pytest.mark.slow
 def test_one_two_and_three_ranks_give_equal_scores(tmp_path):
-    """The ranks get unequal numbers of samples, and of batches."""
-    samples = [scene(n) for n in range(11)]
-    for count in (11, 4):
+    """The ranks get unequal numbers of samples, and of batches, and one may get none."""
+    samples, wanted = [{"__key__": str(n), **scene(n)} for n in range(11)], []
+    for count in (11, 2):
         ocl_data.write_shards(samples[:count], tmp_path / str(count), samples_per_shard=4)
-    wanted = [scored(PROTOCOL, [collate(samples[:count], pad=True)]) for count in (11, 4)]
+        batch = collate(samples[:count], pad=True)
+        wanted += [scored(PROTOCOL, [batch]), str(per_sample(PROTOCOL, [batch]))]
     for ranks in (1, 2, 3):
         environment = {"MASTER_PORT": str(free_port())}
         result = python("tests/metrics/validating.py", str(tmp_path), str(ranks), env=environment)
@@ -103,11 +111,12 @@ def test_what_does_not_fit_is_named_and_not_counted(shape, changes, message):
     assert not metric.counts.any()
 
 
-def test_nan_is_refused_and_logits_get_a_warning():
+def test_nan_and_logits_that_would_be_enlarged_are_refused():
     with pytest.raises(ConfigError, match="NaN"):
         ObjectDiscovery("spot_coco").update(torch.full((2, 7, 14, 14), torch.nan), spot_batch())
-    with pytest.warns(UserWarning, match="after the softmax"):
+    with pytest.raises(ConfigError, match="after the softmax"):
         ObjectDiscovery("spot_coco").update(-torch.ones(2, 7, 14, 14), spot_batch())
+    assert scored(Protocol(), [FULL | {"slots": 9 * SLOTS - 4}]) == scored(Protocol(), [FULL])
 
 
 def test_unknown_names_get_a_suggestion():
@@ -142,12 +151,68 @@ def test_it_goes_on_after_a_reset_in_inference_mode():
     assert metric(SLOTS, FULL) == metric.compute() == scored(Protocol(), [FULL])
 
 
-def test_a_run_without_any_object_gets_a_warning():
-    with pytest.warns(UserWarning, match="None of the 2 scored samples.*--fill-boxes"):
-        scored(Protocol(without_objects="one"), [EMPTY, EMPTY])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        scored(Protocol(), [EMPTY, FULL, EMPTY])
+def test_a_paper_that_counts_empty_images_as_one_refuses_a_run_of_only_those():
+    metric, slots = ObjectDiscovery("spot_coco"), torch.ones(2, 1, 2, 2)
+    empty = torch.zeros(2, 320, 320, dtype=torch.uint8)
+    assert metric(slots, spot_batch(instance_mask=empty, class_mask=empty))["fg_ari"] == 1
+    with pytest.raises(DataError, match=r"None of the 2 scored samples.*--fill-boxes"):
+        metric.compute()
+    metric.update(slots, spot_batch())
+    assert metric.compute()["fg_ari"] == 1
+    assert math.isnan(scored(Protocol(), [EMPTY])["fg_ari"])
+
+
+def test_each_sample_is_kept_once_with_the_scores_that_it_has_alone():
+    samples = [{"__key__": f"é\n{n}", **scene(n)} for n in range(5)]
+    samples[1]["labelled"][:] = False
+    batch = collate([*samples, samples[0], samples[2] | {"__key__": "filler"}], pad=True)
+    found = per_sample(PROTOCOL, [batch | {"padding": torch.arange(7) == 6}])
+    assert list(found) == [sample["__key__"] for sample in samples]
+    for sample in samples:
+        alone = scored(PROTOCOL, [collate([sample], pad=False)])
+        np.testing.assert_equal(found[sample["__key__"]], alone)
+    assert all(map(math.isnan, found["é\n1"].values()))
+    with pytest.raises(DataError, match="'a' was scored twice"):
+        per_sample(Protocol(), [one | {"__key__": ["a"]} for one in (FULL, EMPTY)])
+    with pytest.raises(MissingFieldError, match="__key__"):
+        per_sample(Protocol(), [FULL])
+
+
+@pytest.mark.parametrize("first", [5, 26000, 2**40])
+def test_empty_ids_count_alike_for_any_size_of_id_and_of_batch(first):
+    protocol, ids = Protocol(("mbo", "miou"), keep_empty_ids=True), torch.tensor([[[1, 2], [2, 2]]])
+    batches = [{"slots": SLOTS, "instance_mask": one} for one in (ids, ids + first - 1)]
+    joined = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    assert scored(protocol, [joined]) == scored(protocol, batches)
+    assert scored(protocol, batches[1:])["mbo"] == pytest.approx(2 / (first + 1), abs=1e-10)
+
+
+def test_the_batchs_kinds_say_what_is_void_and_what_is_a_background_plane():
+    def with_kind(mask, kind):
+        return [FULL | {"instance_mask": mask, "__kinds__": {"instance_mask": kind}}]
+
+    void = scored(Protocol(void=255), [FULL])
+    assert scored(Protocol(), with_kind(IDS[..., None], "ids:void=255")) == void
+    planes = torch.stack([n == IDS for n in (1, 2, 255)], 1)
+    assert scored(Protocol(), with_kind(planes, "planes")) == scored(Protocol(), [FULL]) != void
+    wanted = scored(Protocol(), [FULL | {"instance_mask": IDS * (IDS != 1)}])
+    assert scored(Protocol(), with_kind(planes.float(), "planes:background")) == wanted
+    assert scored(Protocol(), with_kind(IDS * (IDS != 1), "planes:background")) == wanted
+    overlapping = planes[:, :2] | planes[:, 2:]
+    assert scored(Protocol(), with_kind(overlapping, "planes")) == void
+    with pytest.raises(ConfigError, match="of the kind depth"):
+        scored(Protocol(), with_kind(IDS, "depth"))
+
+
+def test_padded_pixels_are_refused_and_padded_frames_left_out():
+    with pytest.raises(ConfigError, match=r"padded \(1, 2\) to \(2, 2\)"):
+        scored(Protocol(), [FULL | {"__shapes__": {"instance_mask": [(1, 2)]}}])
+    samples = [scene(1, frames=1), scene(2, frames=3)]
+    protocol, batch = replace(PROTOCOL, without_objects="one"), collate(samples, pad=True)
+    wanted = scored(protocol, [batch])
+    del batch["labelled"]
+    shapes = {"ids": [sample["ids"].shape for sample in samples]}
+    assert scored(protocol, [batch | {"__shapes__": shapes}]) == wanted
 
 
 def test_void_is_compared_as_a_number():
@@ -161,7 +226,7 @@ def test_void_is_compared_as_a_number():
 def test_ids_planes_and_soft_masks_are_not_taken_for_each_other():
     with pytest.raises(ConfigError, match="look like ids"):
         scored(Protocol(), [FULL | {"slots": IDS[:, None]}])
-    with pytest.raises(ConfigError, match="look like a plane per object"):
+    with pytest.raises(ConfigError, match="could be a plane per object"):
         metrics.fg_ari(SLOTS.bool(), SLOTS.bool())
     with pytest.raises(ConfigError, match="are soft masks"):
         metrics.planes_to_ids(SLOTS.softmax(1))
@@ -172,5 +237,5 @@ def test_ids_planes_and_soft_masks_are_not_taken_for_each_other():
 def test_the_functions_take_mirrored_arrays():
     truth, slots = IDS.numpy()[..., ::-1], SLOTS.numpy()[..., ::-1]
     predicted = metrics.slots_to_ids(slots, (2, 2))
-    assert metrics.planes_to_ids(slots)[0].equal(predicted + 1)
+    assert metrics.planes_to_ids(slots, False)[0].equal(predicted + 1)
     assert metrics.mbo(truth, predicted) == metrics.mbo(IDS, SLOTS.argmax(1))

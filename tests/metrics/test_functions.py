@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from sklearn.metrics import adjusted_rand_score
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import interpolate
 
 from ocl_data import metrics
@@ -46,7 +47,7 @@ def check(truth, predicted, ignore, per_frame=False):
     wanted = [plain(truth[n][~ignore[n]], predicted[n][~ignore[n]]) for n in np.ndindex(lead)]
     masks = [torch.from_numpy(mask) for mask in (truth, predicted, ignore)]
     for name in wanted[0]:
-        found = getattr(metrics, name)(*masks, per_frame=per_frame)
+        found = getattr(metrics, name)(*masks, per_frame=per_frame, video=truth.ndim == 4)
         expected = np.reshape([one[name] for one in wanted], lead)
         np.testing.assert_allclose(found, expected, atol=1e-12, err_msg=name, strict=True)
 
@@ -110,13 +111,45 @@ def test_bad_masks_are_named(truth, predicted, message):
         metrics.ari(truth, predicted)
 
 
-@pytest.mark.filterwarnings("error")
-def test_integer_planes_are_not_silently_taken_for_frames():
+def test_planes_are_not_taken_for_frames():
     ids = torch.randint(0, 3, (2, 4, 8, 8), generator=torch.Generator().manual_seed(0))
     one_hot = torch.nn.functional.one_hot(ids[:, 0])
-    for planes in (one_hot, one_hot.movedim(-1, 1)):
-        for pair in itertools.permutations([planes, planes * 0]):
-            with pytest.warns(UserWarning, match="one-hot.*planes_to_ids"):
-                metrics.ari(*pair)
-    for video in (ids, ids % 2, torch.ones_like(ids[:, :1])):
+    first = one_hot.movedim(-1, 1)
+    for planes in (
+        one_hot,
+        first,
+        first[:, 1:],
+        first.bool(),
+        255 * first,
+        first.cumsum(1) * first,
+    ):
+        with pytest.raises(ConfigError, match=r"plane per object.*planes_to_ids.*video=True"):
+            metrics.mbo(planes, planes.roll(1, 1))
+    for video in (ids, torch.ones_like(ids[:, :1])):
         assert metrics.ari(video, video).tolist() == [1, 1]
+    assert metrics.ari(ids % 2, ids % 2, video=True).tolist() == [1, 1]
+
+
+def test_planes_that_cover_the_picture_need_to_be_told_of_a_background():
+    planes = torch.tensor([[[[1, 0, 0]], [[0, 1, 1]]], [[[0, 0, 0]]] * 2])
+    with pytest.raises(ConfigError, match="background=True"):
+        metrics.planes_to_ids(planes)
+    assert metrics.planes_to_ids(planes, background=True)[0][0].tolist() == [[0, 1, 1]]
+    assert metrics.planes_to_ids(planes, background=False)[0][0].tolist() == [[1, 2, 2]]
+
+
+def test_memory_grows_with_neither_frames_nor_the_size_of_ids(monkeypatch):
+    """Tables are tensors, whose memory tracemalloc does not see, so this counts those alive."""
+    alive, most, bincount = [], [], torch.Tensor.bincount
+
+    def noting(index, minlength):
+        table = bincount(index, minlength=minlength)
+        alive.append((StorageWeakRef(table.untyped_storage()), len(table)))
+        most.append(sum(size for storage, size in alive if not storage.expired()))
+        return table
+
+    monkeypatch.setattr(torch.Tensor, "bincount", noting)
+    ids = torch.arange(600).view(1, 1, 20, 30).expand(1, 12, 20, 30)
+    for scale in (1, 2**40):
+        assert metrics.mbo(ids * scale, ids * scale).item() == 1
+    assert len(most) == 24 and max(most) <= 3 * 2 * 600 * 600

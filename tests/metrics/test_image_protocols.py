@@ -19,7 +19,6 @@ from ocl_data.metrics import PROTOCOLS, ObjectDiscovery
 from tests.support.data import assert_same, cli, convert, keys, make_tar, picture
 
 NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
-pytestmark = pytest.mark.filterwarnings("ignore:None of the .* scored samples")
 ON_COCO = ["spot_coco", "dinosaur_coco_320", "videosaur_coco", "slotdiffusion_coco"]
 PLANES = "evaluation.planes"
 
@@ -78,7 +77,7 @@ def test_pixels_masks_and_scores_equal_the_papers(shared, real, monkeypatch, nam
     monkeypatch.setenv("DATASET_PREFIX", str(real))
     expected, tensors, slots = golden(shared, name)
     data = load(name, f"{PLANES}=63", "dataset.eval_batch_size=1", dataset=expected["dataset"])
-    loader, overall, seen = data.val_dataloader(), ObjectDiscovery(name), []
+    loader, overall, seen = data.val_dataloader(), ObjectDiscovery(name, per_sample=True), []
     assert loader.planned
     deviation = np.array([0.5] if "slotdiff" in name else [0.229, 0.224, 0.225])[:, None, None]
     for batch in (batch for batch in loader if batch["__key__"][0] in expected["keys"]):
@@ -88,14 +87,12 @@ def test_pixels_masks_and_scores_equal_the_papers(shared, real, monkeypatch, nam
         assert (abs(pixels - wanted) <= 1 / 255 / deviation + rounding).all(), key
         masks = {n: v[0] for n, v in batch.items() if n.endswith(("mask", "planes"))}
         assert_papers_masks(masks, tensors, f"{key}/")
-        alone = ObjectDiscovery(replace(PROTOCOLS[name], all_skipped=None))
-        for metric in (alone, overall):
-            metric.update(torch.tensor(slots[key]).float()[None], batch)
-        scores = {n: math.nan if v is None else v for n, v in expected["per_sample"][key].items()}
-        found = {n: v.item() for n, v in alone.compute().items()}
-        assert found == pytest.approx(scores, abs=1e-4, nan_ok=True), key
+        overall.update(torch.tensor(slots[key]).float()[None], batch)
         seen.append(key)
-    assert sorted(seen) == sorted(expected["keys"])
+    assert sorted(seen) == sorted(expected["keys"]) == list(overall.per_sample)
+    for key, found in overall.per_sample.items():
+        scores = {n: math.nan if v is None else v for n, v in expected["per_sample"][key].items()}
+        assert found == pytest.approx(scores, abs=1e-4, nan_ok=True), key
     found = {n: v.item() for n, v in overall.compute().items()}
     assert found == pytest.approx(expected["scores"], abs=1e-4)
 
@@ -177,6 +174,15 @@ def test_a_users_own_export(own, name):
     assert loader.planned
     assert sorted(keys(training)) == list("023" if "slotdiff" in name else "0123")
     assert {n for one in training for n in one if n[:2] != "__"} == {"image", "batch_size"}
+
+
+@pytest.mark.parametrize("rule", ["crowds=false", "overlap=highest_class", "grid.nearest=opencv"])
+def test_a_changed_mask_rule_is_not_the_papers_protocol(own, rule):
+    data = load("spot_coco", f"dataset.eval_transforms.masks.transform.{rule}", val=own)
+    [batch], slots = data.val_dataloader(), torch.ones(4, 1, 2, 2)
+    with pytest.raises(ConfigError, match=f"other rules for masks.transform.{rule.split('=')[0]}"):
+        ObjectDiscovery("spot_coco").update(slots, batch)
+    ObjectDiscovery(replace(PROTOCOLS["spot_coco"], recipe=None)).update(slots, batch)
 
 
 def test_more_objects_than_planes_is_an_error(own):

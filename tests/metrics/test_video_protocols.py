@@ -66,7 +66,12 @@ def objects(key, length, size=(8, 8), ids=(1, 2)):
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("DATASET_PREFIX", str(tmp_path))
-    return lambda split, videos: write_shards(videos, tmp_path / split, frame_fields=FRAMES)
+
+    def write(split, videos):
+        videos = list(videos)
+        write_shards(videos, tmp_path / split, frame_fields=[n for n in FRAMES if n in videos[0]])
+
+    return write
 
 
 @pytest.fixture(scope="module")

@@ -35,19 +35,20 @@ def main(folder, ranks):
     class Model(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.metric, self.found = ObjectDiscovery(PROTOCOL), []
+            self.metric, self.found = ObjectDiscovery(PROTOCOL, per_sample=True), []
 
         def validation_step(self, batch):
             self.metric.update(batch["slots"], batch)
 
         def on_validation_end(self):
             self.found.append({name: v.item() for name, v in self.metric.compute().items()})
+            self.found.append(str(self.metric.per_sample))
             self.metric.reset()
 
     model = Model()
     strategy = "ddp" if ranks > 1 else "auto"
     trainer = pl.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, logger=False)
-    for name, size in (("11", ranks + 1), ("4", 1)):
+    for name, size in (("11", ranks + 1), ("2", 1)):
         options = {"batch_size": size, "num_workers": 0, "use_autopadding": True}
         trainer.validate(model, WebdatasetDataModule(val_shards=folder / name, **options))
     (folder / f"{ranks}-{trainer.global_rank}.json").write_text(json.dumps(model.found))

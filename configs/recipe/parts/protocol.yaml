@@ -30,6 +30,9 @@ eval_transforms:
     batch_transform: false
     fields: []
     transform:
-      _target_: ocl_data.preprocessing.AddFields
+      _target_: ocl_data.config.protocols.name_protocol
+      _recursive_: false
+      rules:
+        masks: ${oc.select:dataset.eval_transforms.masks,null}
       values:
         protocol: ???

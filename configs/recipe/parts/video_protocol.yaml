@@ -55,4 +55,8 @@ dataset:
       batch_transform: false
       fields: []
       transform:
-        _target_: ocl_data.preprocessing.AddFields
+        _target_: ocl_data.config.protocols.name_protocol
+        _recursive_: false
+        rules:
+          02_clips: ${oc.select:dataset.eval_transforms.02_clips,null}
+          03a_masks: ${oc.select:dataset.eval_transforms.03a_masks,null}
