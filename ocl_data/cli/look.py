@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ import click
 from rich.filesize import decimal as size_text
 
 from ocl_data.cli.app import example, main
+from ocl_data.cli.convert import KIND
+from ocl_data.errors import printable
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read.summary import summarise
 from ocl_data.shards.view import open_catalog
 from ocl_data.storage import Store, urls
+from ocl_data.types import KINDS, Kind
 
 _TARGET = click.argument("target", nargs=-1, required=True, metavar="SHARDS... | OVERRIDES...")
 _SPLIT = click.option("--split", help="For a config: train, val, test, or a set such as val/coco.")
@@ -25,10 +29,21 @@ def _are_overrides(words: Sequence[str]) -> bool:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(map(str, row)) for row in rows]
+    cells = [[" ".join(printable(str(cell)).splitlines()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_undeclared(fields: Sequence[str], shards: Sequence[str]) -> None:
+    """Says how to declare the arrays of a split that has no kinds."""
+    if fields:
+        words = ["ocl-data", "index", urls.redact(shards[0]), "--kind", f"{fields[0]}=KIND"]
+        click.echo(
+            f"The split does not say what these arrays hold: {', '.join(fields)}. Add `--kind "
+            f"NAME=KIND` to this command, or declare it for good with `{shlex.join(words)}`. "
+            f"The kinds are {', '.join(KINDS)}."
+        )
 
 
 def _shape(entry: dict[str, Any]) -> str:
@@ -43,11 +58,14 @@ def _print_shards(info: dict[str, Any]) -> None:
     size = size_text(info["bytes"])
     click.echo(f"{info['location']}: {info['samples']} samples, {info['shards']} shard(s), {size}")
     click.echo(f"Fingerprint {info['fingerprint']}")
-    rows = [["field", "dtype and shape", "samples", "size", "stored as"]]
+    rows = [["field", "kind", "dtype and shape", "samples", "size", "stored as"]]
     for name, entry in info["fields"].items():
         members = ", ".join(entry["members"])
-        rows.append([name, _shape(entry), entry["samples"], size_text(entry["bytes"]), members])
+        kind, size = entry.get("kind") or "-", size_text(entry["bytes"])
+        rows.append([name, kind, _shape(entry), entry["samples"], size, members])
     print_table(rows)
+    if not any(entry.get("kind") for entry in info["fields"].values()):
+        click.echo("No kinds are declared. `ocl-data index --kind NAME=KIND` adds them.")
     for name, column in info["columns"].items():
         click.echo(f"Column {name}: {', '.join(column['fields'])} ({column['stale']} stale rows)")
 
@@ -70,7 +88,9 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
             f"Epochs are planned: {info['samples']} samples, {info['batches']} batches on one rank."
         )
     click.echo("The model gets:")
-    print_table([field, _shape(spec)] for field, spec in info["batch"].items())
+    print_table(
+        [field, _shape(spec), spec.get("kind") or ""] for field, spec in info["batch"].items()
+    )
     click.echo()
 
 
@@ -84,12 +104,15 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
     """Describe shards, or the splits and batches of a config."""
+    from ocl_data.inspect.kinds import with_kinds
+
     if _are_overrides(target):
         from ocl_data.inspect.info import config_info
 
         found = config_info(target, split)
     else:
-        found = summarise(open_catalog(target, Store(), Limits()))
+        catalog = open_catalog(target, Store(), Limits())
+        found = with_kinds(summarise(catalog), catalog.kinds)
     if as_json:
         click.echo(json.dumps(found, indent=2))
     elif _are_overrides(target):
@@ -112,21 +135,29 @@ def info(target: tuple[str, ...], split: str | None, as_json: bool) -> None:
 )
 @click.option("--count", type=click.IntRange(1), default=8, show_default=True, help="Samples.")
 @click.option("--fields", metavar="A,B", help="Show only these.")
+@KIND
 def preview(
-    target: tuple[str, ...], split: str | None, out: Path, count: int, fields: str | None
+    target: tuple[str, ...],
+    split: str | None,
+    out: Path,
+    count: int,
+    fields: str | None,
+    kinds: dict[str, str],
 ) -> None:
     """Show stored samples, or what a config gives the model (by default, in validation)."""
     from ocl_data.inspect import pages
 
     chosen = fields.split(",") if fields else None
+    given = {name: Kind.parse(kind) for name, kind in kinds.items()}
     if _are_overrides(target):
         from ocl_data.inspect.preview import config_cards
 
-        shown = config_cards(target, split, count, chosen)
+        shown = config_cards(target, split, count, chosen, given)
     else:
         from ocl_data.inspect.stored import stored_cards
 
-        shown = stored_cards(target, count, chosen)
+        shown, undeclared = stored_cards(target, count, chosen, given)
+        print_undeclared(undeclared, target)
     pages.save(shown, out, urls.redact(" ".join(target)))
     click.echo(f"{len(shown)} sample(s) are in {out}")
 

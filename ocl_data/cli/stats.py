@@ -7,15 +7,17 @@ from typing import Any
 import click
 
 from ocl_data.cli.app import example, main
-from ocl_data.cli.look import print_table
+from ocl_data.cli.convert import KIND
+from ocl_data.cli.look import print_table, print_undeclared
 from ocl_data.convert.executors import available_cores
+from ocl_data.types import Kind
 
 _CLASSES_SHOWN, _BARS, _BAR_WIDTH = 20, 16, 30
 
 
 def _heading(title: str, found: dict[str, Any], samples: int) -> None:
     count = f"estimated from {samples:,}" if found["estimate"] else f"{samples:,}"
-    click.echo(f"\n{title} ({count} sample{'s' * (samples != 1)})")
+    click.echo(f"\n{title} ({count} {'sample' if samples == 1 else 'samples'})")
 
 
 def _spread(found: dict[str, Any]) -> str:
@@ -84,7 +86,7 @@ def _print(found: dict[str, Any]) -> None:
             f"{drawn['seed']}), so their figures are estimates."
         )
     if found["masks"]:
-        click.echo(f"Taken for masks, which get no mean or std: {', '.join(found['masks'])}")
+        click.echo(f"Masks, which get no mean or std: {', '.join(found['masks'])}")
     for name, image in found["images"].items():
         _print_image(name, image)
     if found["objects"]:
@@ -108,8 +110,9 @@ def _names(ctx: click.Context, option: click.Parameter, value: str | None) -> li
 )
 @click.argument("shards", nargs=-1, required=True)
 @click.option("--fields", metavar="A,B", callback=_names, help="Measure only these.")
-@click.option("--images", metavar="A,B", callback=_names, help="Fields to take for images.")
-@click.option("--masks", metavar="A,B", callback=_names, help="Fields to take for masks.")
+@KIND
+@click.option("--images", metavar="A,B", callback=_names, help="Short for --kind A=image.")
+@click.option("--masks", metavar="A,B", callback=_names, help="Fields of ids, or of planes.")
 @click.option(
     "--sample",
     type=click.IntRange(1),
@@ -121,7 +124,12 @@ def _names(ctx: click.Context, option: click.Parameter, value: str | None) -> li
 @click.option("--workers", type=click.IntRange(0), help="Processes. Default: one per core.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with all classes.")
 def stats(
-    shards: tuple[str, ...], fields: list[str], workers: int | None, as_json: bool, **options: Any
+    shards: tuple[str, ...],
+    fields: list[str],
+    kinds: dict[str, str],
+    workers: int | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Measure mean and std per channel, sizes, objects per sample and class counts."""
     from ocl_data.inspect.stats import statistics
@@ -129,8 +137,10 @@ def stats(
     if options["index_only"] and options["sample"]:
         raise click.UsageError("--sample reads pixels, and --index-only reads none. Give only one.")
     workers = available_cores() if workers is None else workers
-    found = statistics(shards, fields=fields or None, workers=workers, **options)
+    given = {name: Kind.parse(kind) for name, kind in kinds.items()}
+    found = statistics(shards, fields=fields or None, given=given, workers=workers, **options)
     if as_json:
         click.echo(json.dumps(found, indent=2))
     else:
         _print(found)
+        print_undeclared(found["undeclared"], shards)

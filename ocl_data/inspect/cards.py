@@ -1,9 +1,8 @@
-"""Decides, from names and shapes, how each field of a sample is shown."""
+"""Draws each field of a sample as its kind says, and describes the others."""
 
-import functools
 import itertools
-import re
 import textwrap
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,29 +10,35 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.inspect import drawing, kinds
+from ocl_data.inspect import drawing, layouts
 from ocl_data.inspect.counting import classes_in, entry
-from ocl_data.inspect.names import VOID, Names, class_names, listed
+from ocl_data.inspect.kinds import PICTURE_FIELDS, channels_last, default_kinds, without_channels
+from ocl_data.inspect.layouts import BoxFormat, Names
 from ocl_data.shards.codecs import video_codec
-from ocl_data.types import Array
+from ocl_data.types import Array, Kind
 
 HEIGHT = 192
 _MAX_FRAMES, _MAX_VIDEO_BYTES = 48, 320 << 20
-_CLASSES_OF = {  # Otherwise, the classes of `x_bbox` and `x_mask` are in `x_category`.
-    "objects.bbox": ("objects.label",),
-    "instance_bboxes": ("instances.category",),
-    "segmentations": ("instance_category", "instances.category"),
-    "mask": ("instance_category",),
-}
 
 
 @dataclass
 class Hints:
-    """What values do not show: what a chain did to fields, and the names of their class ids."""
+    """What values do not show: the fields' kinds and class names, and what a chain did to them."""
 
-    statistics: dict[str, tuple[Sequence[float], Sequence[float]]] = field(default_factory=dict)
-    box_formats: dict[str, str] = field(default_factory=dict)
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    per_frame: Collection[str] = ()
     names: Names = field(default_factory=dict)
+    statistics: dict[str, tuple[Sequence[float], Sequence[float]]] = field(default_factory=dict)
+    box_formats: dict[str, BoxFormat] = field(default_factory=layouts.BOX_FORMATS.copy)
+
+    @classmethod
+    def of(cls, sample: Mapping[str, Any]) -> "Hints":
+        """What a sample from `open_shards` carries of its split."""
+        source = getattr(sample, "source", {})
+        axes = {name: value.ndim for name, value in sample.items() if hasattr(value, "ndim")}
+        found = default_kinds(axes, getattr(sample, "members", ()), source)
+        names = layouts.class_names(source.get("labels", {}))
+        return cls(found | dict(getattr(sample, "kinds", {})), names=names)
 
 
 class Card(NamedTuple):
@@ -44,16 +49,20 @@ class Card(NamedTuple):
     notes: dict[str, str]
 
 
-def _entries(sample: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _entries(sample: Mapping[str, Any], kinds: Mapping[str, Kind]) -> Iterator[tuple[str, Any]]:
+    """Tensors and video files become arrays, and a dict with boxes gives its entries."""
     for name, value in sample.items():
-        if isinstance(value, Mapping) and "bbox" in value:
-            yield from _entries(value, f"{name}.")
+        if isinstance(value, Mapping) and kinds.get(f"{name}.bbox"):
+            yield from _entries({f"{name}.{key}": one for key, one in value.items()}, kinds)
         elif hasattr(value, "detach"):
             value = value.detach().cpu()
-            yield prefix + name, (value.float() if value.is_floating_point() else value).numpy()
-        else:
+            array = (value.float() if value.is_floating_point() else value).numpy()
+            is_picture = kinds.get(name) == Kind("image") and array.ndim > 2
+            has_bands_first = is_picture and max(array.shape[-3], 4) < array.shape[-1]
+            yield name, np.moveaxis(array, -3, -1) if has_bands_first else array
+        elif name not in ("__kinds__", "__shapes__"):
             is_file = isinstance(value, bytes) and video_codec(name)
-            yield prefix + name, _video_frames(value) if is_file else value
+            yield name, _video_frames(value) if is_file else value
 
 
 def frames_shown(frame_bytes: int) -> int:
@@ -72,78 +81,60 @@ def _video_frames(data: bytes) -> Array | str:
         return f"{len(data):,} bytes; {error}"
 
 
-def _kinds(arrays: Mapping[str, Array]) -> dict[str, kinds.Kind | None]:
-    found, sizes = {}, set[kinds.Shape]()
-    for name, value in arrays.items():
-        values = functools.partial(arrays.get, name)
-        kind = kinds.kind_of(name, value.dtype, value.shape, values, sizes) if value.size else None
-        found[name] = kind
-        if kind == "image":
-            sizes.add(kinds.image_shape(value.shape)[-3:-1])
-    return found
-
-
-def _pixels(name: str, value: Array, hints: Hints) -> Array:
-    """An image or a video as (T,)H,W,3 in uint8."""
-    value = kinds.channels_last(value)[..., :3]
+def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
+    """An image or a video as (T,)H,W,3 in uint8. Of more bands, the first three are shown."""
+    value = channels_last(value, name in hints.per_frame)
+    if value.ndim not in (3, 4):
+        return None
     value = value[:_MAX_FRAMES] if value.ndim == 4 else value
-    if value.dtype == np.uint8:
-        return value if value.shape[-1] == 3 else value.repeat(3, axis=-1)
-    if value.dtype.kind == "u":
-        value = value / np.iinfo(value.dtype).max
-    elif name in hints.statistics:
+    if value.dtype.kind == "f" and name in hints.statistics:
         value = value * hints.statistics[name][1] + hints.statistics[name][0]
-    elif value.min() < 0 or value.max() > 1:
+    value = value[..., :3] if value.shape[-1] > 2 else value[..., :1].repeat(3, axis=-1)
+    if value.dtype == np.uint8:
+        return value
+    value = value / np.iinfo(value.dtype).max if value.dtype.kind == "u" else value.astype(float)
+    value = np.nan_to_num(value, posinf=0, neginf=0)
+    if name not in hints.statistics and (value.min() < 0 or value.max() > 1):
         value = (value - value.min()) / (np.ptp(value) or 1)
-    pixels = (255 * np.nan_to_num(value).clip(0, 1)).round().astype(np.uint8)
-    return np.asarray(pixels.repeat(3 // pixels.shape[-1], axis=-1))
+    return np.asarray((255 * value.clip(0, 1)).round(), np.uint8)
 
 
 def _object_names(name: str, sample: Mapping[str, Any], hints: Hints) -> list[str]:
     """The class of each object whose boxes or masks are in the field. Empty if that is unknown."""
-    for field_name in _CLASSES_OF.get(name, (re.sub("(b?box(es)?|masks?)$", "category", name),)):
-        names = hints.names.get(field_name) if field_name != name else None
-        if names and (ids := classes_in(entry(sample, field_name))):
+    for holder in layouts.CLASSES_OF.get(name, ()):
+        if (names := hints.names.get(holder)) and (ids := classes_in(entry(sample, holder))):
             return [names.get(n, "") if isinstance(n, int) else n for n in ids]
     return []
 
 
 def _mask_ids(
-    name: str, mask: Array, image: Array, sample: Mapping[str, Any], hints: Hints
+    name: str, kind: Kind, sample: Mapping[str, Any], hints: Hints
 ) -> tuple[Array, dict[int, str]] | None:
-    """T,H,W of ids, from any layout of ids or planes, and the class names of those ids."""
-    mask = mask[:_MAX_FRAMES] if image.ndim == 4 else mask
-    if mask.ndim > 2 and mask.shape[-1] == 3 and mask.dtype.kind == "u":  # Read from an image.
-        mask = kinds.packed_colours(mask)
-    elif mask.shape[:-1] == image.shape[:-1] and mask.shape[-1] > 1:  # Tracks last.
-        mask = np.moveaxis(mask, -1, -3)
-    elif mask.shape[-1] == 1:
-        mask = mask[..., 0]
-    mask = mask if image.ndim == 4 else mask[None]
-    objects = _object_names(name, sample, hints)
-    classes = hints.names.get(name, {}) if mask.dtype.kind in "iu" else {}
-    if mask.ndim == 4 and mask.shape[1] == 1 and len(np.unique(mask)) > 2:  # An axis of channels.
-        mask, objects = mask[:, 0], []
-    if mask.ndim == 3:  # MOVi's id n is its n-th object.
-        by_id = dict(enumerate(objects, 1)) if "instances" in sample else {}
-        return mask, {n: text for n, text in (classes or by_id).items() if text}
-    if mask.ndim != 4:
+    """T,H,W of ids, in which void is -1, and the class names of those ids."""
+    mask, objects, classes = sample[name], _object_names(name, sample, hints), hints.names.get(name)
+    if kind.name == "ids":
+        mask = without_channels(mask)
+        ids = mask.reshape(-1, *mask.shape[-2:])[:_MAX_FRAMES].astype(np.int64)
+        by_id = dict(enumerate(objects, 1)) if "instances" in sample else {}  # As in MOVi.
+        names = {n: text for n, text in (classes or by_id).items() if text}
+        return np.where(ids == kind.void, -1, ids), names
+    mask = mask[..., 0] if mask.shape[-1] == 1 else mask
+    if mask.ndim < 3:
         return None
-    has_planes = name == "mask" and mask.shape[1] > 1
-    first = int(has_planes and not (objects or classes) and (mask > 0).any(axis=1).mean() > 0.8)
-    if classes:  # Each plane holds its class id.
-        objects = [classes.get(n, "") if n else "" for n in mask.max(axis=(0, 2, 3)).tolist()]
-    named = len(objects) == mask.shape[1] < 255
+    planes = mask.reshape(-1, *mask.shape[-3:])[:_MAX_FRAMES, int(kind.background) :]
+    if classes and mask.dtype.kind in "iu":  # Each plane holds its class id.
+        objects = [classes.get(n, "") if n else "" for n in planes.max(axis=(0, 2, 3)).tolist()]
+    named = len(objects) == planes.shape[1] < 255
     names = {n: text for n, text in enumerate(objects, 1) if named and text}
-    return drawing.ids_of_planes(mask[:, first:]), names
+    return drawing.ids_of_planes(planes), names
 
 
-def _unlabelled(name: str, ids: Array, arrays: Mapping[str, Array]) -> Array:
-    """For each frame of a video's mask, whether it has no labels."""
-    flags = arrays.get(kinds.LABELLED, np.zeros(0))
+def _unlabelled(ids: Array, sample: Mapping[str, Any]) -> Array:
+    """For each frame of a mask, whether it has no labels."""
+    flags = np.asarray(sample.get(layouts.LABELLED, ()))
     if flags.dtype == bool and flags.ndim == 1 and len(flags[:_MAX_FRAMES]) == len(ids):
         return ~flags[:_MAX_FRAMES]
-    return np.asarray((ids == VOID).all(axis=(1, 2)) & (name == "segmentations"))
+    return np.asarray((ids < 0).all(axis=(1, 2)))
 
 
 def _mask_panel(ids: Array, names: dict[int, str], image: Array, unlabelled: Array) -> Array:
@@ -163,37 +154,48 @@ def _fitted(frames: Array) -> Array:
     return drawing.resized(frames[:_MAX_FRAMES], HEIGHT, width)
 
 
-def _overlay(
-    name: str, value: Array, image: Array, sample: Mapping[str, Any], hints: Hints
+def _boxes(name: str, image: Array, sample: Mapping[str, Any], hints: Hints) -> Array | None:
+    value, is_video = sample[name], image.ndim == 4
+    if value.shape[-1] != 4 or value.ndim > 2 + is_video:
+        return None
+    under = _fitted(image if is_video else image[None])
+    boxes = drawing.corners(value, hints.box_formats.get(name, BoxFormat()), *image.shape[-3:-1])
+    each = boxes[: len(under)] if boxes.ndim == 3 else np.stack([boxes] * len(under))
+    drawn = drawing.with_boxes(under[: len(each)], each)
+    if len(names := _object_names(name, sample, hints)) == each.shape[1]:
+        return drawing.with_tags(drawn, drawing.box_tags(each, names))
+    return drawn
+
+
+def _flow(name: str, sample: Mapping[str, Any]) -> Array | None:
+    value = sample[name]
+    if value.ndim < 3 or 2 not in (value.shape[-1], value.shape[-3]):
+        return None
+    flow = value if value.shape[-1] == 2 else np.moveaxis(value, -3, -1)
+    flow = flow.reshape(-1, *flow.shape[-3:])[:_MAX_FRAMES].astype(float)
+    if value.dtype.kind == "u":  # Quantised, so 0 is not standstill.
+        metadata = sample.get("metadata")
+        if isinstance(metadata, Mapping) and f"{name}_range" in metadata:
+            low, high = map(float, metadata[f"{name}_range"])
+            flow = flow / 65535 * (high - low) + low
+        else:
+            flow -= np.median(flow)
+    return _fitted(drawing.flow_colours(flow))
+
+
+def _panel(
+    name: str, kind: Kind, image: Array, sample: Mapping[str, Any], hints: Hints
 ) -> Array | None:
-    if not value.size:
-        return None
-    video = image.ndim == 4
-    under = _fitted(image if video else image[None])
-    if "box" in name and value.shape[-1:] == (4,) and value.ndim in (2, 2 + video):
-        stored = "yxyx" if name in ("objects.bbox", "instance_bboxes") else "xywh"
-        boxes = drawing.corners(value, hints.box_formats.get(name, stored), *image.shape[-3:-1])
-        each = boxes[: len(under)] if boxes.ndim == 3 else np.stack([boxes] * len(under))
-        drawn = drawing.with_boxes(under[: len(each)], each)
-        if len(names := _object_names(name, sample, hints)) == each.shape[1]:
-            return drawing.with_tags(drawn, drawing.box_tags(each, names))
-        return drawn
-    if value.ndim < 2:
-        return None
-    if "depth" in name:
-        plain = value[..., 0] if value.shape[-1] == 1 else value
-        return _fitted(drawing.depth_colours(plain.reshape(-1, *plain.shape[-2:]).astype(float)))
-    if "flow" in name and value.ndim >= 3 and 2 in (value.shape[-1], value.shape[-3]):
-        flow = (value if value.shape[-1] == 2 else np.moveaxis(value, -3, -1)).astype(float)
-        if flow.max() > 4096 or value.dtype.kind == "u":  # Quantised, so 0 is not standstill.
-            low, high = sample.get("metadata", {}).get(f"{name}_range", (None, None))
-            flow = (
-                flow - np.median(flow)
-                if low is None
-                else flow / 65535 * float(high - low) + float(low)
-            )
-        return _fitted(drawing.flow_colours(flow.reshape(-1, *flow.shape[-3:])))
-    return None
+    """None if the field is of no kind that can be drawn, or its axes do not fit its kind."""
+    if kind.name in ("ids", "planes") and (found := _mask_ids(name, kind, sample, hints)):
+        return _mask_panel(*found, image, _unlabelled(found[0], sample))
+    if kind.name == "boxes":
+        return _boxes(name, image, sample, hints)
+    if kind.name == "depth":
+        depth = without_channels(sample[name])
+        frames = depth.reshape(-1, *depth.shape[-2:])[:_MAX_FRAMES]
+        return _fitted(drawing.depth_colours(frames.astype(float)))
+    return _flow(name, sample) if kind.name == "flow" else None
 
 
 def _note(value: Any) -> str:
@@ -207,6 +209,12 @@ def _note(value: Any) -> str:
     return value if isinstance(value, str) else textwrap.shorten(repr(value), 120)
 
 
+def _counted(number: int, count: int, names: Mapping[int, str]) -> str:
+    """Such as `3 x person (1)`."""
+    text = f"{names[number]} ({number})" if number in names else str(number)
+    return f"{count} x {text}" if count > 1 else text
+
+
 def _class_notes(sample: Mapping[str, Any], masks: Collection[str], names: Names) -> dict[str, str]:
     """For each field that holds ids with names, those names."""
     notes = {}
@@ -216,27 +224,33 @@ def _class_notes(sample: Mapping[str, Any], masks: Collection[str], names: Names
             value = [n for n in np.unique(value).tolist() if n or n in table]
         ids = [n for n in classes_in(value) or () if isinstance(n, int)]
         if any(n in table for n in ids):
-            notes[name] = listed(ids, table)
+            notes[name] = ", ".join(_counted(n, k, table) for n, k in Counter(ids).items())
     return notes
 
 
+def _is_drawable(value: Any) -> bool:
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return is_numeric and value.ndim > 1 and value.size > 0
+
+
 def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
-    """Without `hints`, class names are those that a sample from `open_shards` carries."""
-    hints = hints or Hints(names=class_names(getattr(sample, "labels", {})))
-    entries = dict(_entries(sample))
+    hints = hints or Hints.of(sample)
+    files = [name for name, value in sample.items() if isinstance(value, bytes)]
+    kinds = dict.fromkeys((*PICTURE_FIELDS, *files), Kind("image")) | hints.kinds
+    entries = dict(_entries(sample, kinds))
     key = str(entries.pop("__key__", ""))
-    ordered = sorted(entries, key=lambda name: name not in ("image", "video"))
-    arrays = {name: entries[name] for name in ordered if isinstance(entries[name], np.ndarray)}
-    kind = _kinds(arrays)
-    images = {name: _pixels(name, arrays[name], hints) for name in arrays if kind[name] == "image"}
+    arrays = [name for name in entries if name in kinds and _is_drawable(entries[name])]
+    arrays.sort(key=lambda name: name not in PICTURE_FIELDS)
+    pictures = ((n, _pixels(n, entries[n], hints)) for n in arrays if kinds[n].name == "image")
+    images = {name: image for name, image in pictures if image is not None}
     panels = {name: _fitted(image.reshape(-1, *image.shape[-3:])) for name, image in images.items()}
-    base = next(iter(images.values()), np.full((HEIGHT, HEIGHT, 3), 64, np.uint8))
-    masks = [name for name in arrays if kind[name] == "mask"]
-    for name in (name for name in arrays if name not in images):
-        if name in masks and (found := _mask_ids(name, arrays[name], base, sample, hints)):
-            panels[name] = _mask_panel(*found, base, _unlabelled(name, found[0], arrays))
-        elif (drawn := _overlay(name, arrays[name], base, sample, hints)) is not None:
+    first = next(iter(images.values()), np.full((HEIGHT, HEIGHT, 3), 64, np.uint8))
+    for name in arrays:
+        under = images.get(kinds[name].of or "", first)
+        if (drawn := _panel(name, kinds[name], under, entries, hints)) is not None:
             panels[name] = drawn
+    masks = [name for name in arrays if kinds[name].name in ("ids", "planes")]
     named = _class_notes(entries, masks, hints.names)
-    rest = sorted(entries.keys() - {*panels, *named}, key=lambda name: (name in arrays, name))
+    rest = sorted(entries.keys() - {*panels, *named})
+    rest.sort(key=lambda name: isinstance(entries[name], np.ndarray))
     return Card(key, panels, named | {name: _note(entries[name]) for name in rest})

@@ -1,6 +1,5 @@
 """Counts objects and classes, by the conventions of the datasets that ocl_data converts."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,12 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.inspect.kinds import packed_colours
-from ocl_data.inspect.names import VOID
+from ocl_data.inspect.kinds import without_channels
 from ocl_data.shards.codecs.base import unwrapped
 from ocl_data.types import Array
-
-CLASS_NAME = re.compile(r"(.*[_.-])?(labels?|cls|class(es)?|categor(y|ies))(_ids?)?", re.IGNORECASE)
 
 
 class Rule(NamedTuple):
@@ -21,6 +17,12 @@ class Rule(NamedTuple):
 
     count: Callable[[Any], int]
     text: str
+    axes: tuple[int, ...] = (1,)  # The numbers of axes that such a field may have.
+
+    def fits(self, value: Any) -> bool:
+        if value is None or isinstance(value, str | bytes | dict):
+            return False
+        return (1 if isinstance(value, list) else np.ndim(value)) in self.axes
 
 
 def _visible(flags: Any) -> int:
@@ -35,18 +37,22 @@ def _boxes(value: Any) -> int:
     boxes = np.asarray(unwrapped(value))
     if not boxes.size:
         return 0
+    if boxes.shape[-1] != 4:
+        raise DataError(f"boxes have four numbers each, but its shape is {boxes.shape}")
     used = (boxes.reshape(-1, *np.atleast_2d(boxes).shape[-2:]) > 0).any(axis=(0, 2))
     return int(used.sum())
 
 
-BOXES = Rule(_boxes, "its boxes; a row without a number above 0 is padding")
+BOXES = Rule(_boxes, "its boxes; a row without a number above 0 is padding", (1, 2, 3))
 _ENTRIES = Rule(len, "its entries, one per annotated object, crowds included")
 RULES = {  # The first that a split has is used.
     "instance_category": _ENTRIES,
     "instance_class": _ENTRIES,
     "panoptic_isthing": Rule(_things, "its things, crowds included; stuff is not counted"),
     "objects.label": Rule(len, "its entries, one per annotated object, difficult ones included"),
-    "metadata.num_instances": Rule(int, "its value, which includes objects that are out of view"),
+    "metadata.num_instances": Rule(
+        int, "its value, which includes objects that are out of view", (0,)
+    ),
     "instances.category": Rule(len, "its entries, which include objects that are out of view"),
     "annotation.object_property": Rule(len, "its entries, one per object of the video"),
     "visibility": Rule(_visible, "its entries above 0, without the first, which is the background"),
@@ -104,34 +110,29 @@ class Classes:
         ]
 
 
-def _without_channel(mask: Array) -> Array:
-    if mask.ndim < 3 or mask.shape[-1] not in (1, 3):
-        return mask
-    return mask[..., 0] if mask.shape[-1] == 1 else packed_colours(mask)
+def _whole_numbers(values: Array) -> Array:
+    if values.dtype.kind == "f" and (values != values.round()).any():
+        raise DataError("it holds fractions, so it is a soft mask, whose objects cannot be counted")
+    return values
 
 
 class IdMaps:
-    """Masks with an id per pixel. What 255 means is decided once all of them have been seen.
+    """Masks with an id per pixel. With `sparse`, `void` fills each frame that has no labels."""
 
-    With `sparse`, it is void, and fills each frame of a video that has no labels.
-    """
-
-    def __init__(self, sparse: bool = False) -> None:
-        self.pixels, self._sparse = Classes(), sparse
+    def __init__(self, void: int | None, sparse: bool) -> None:
+        self.pixels, self._void, self._sparse = Classes(), void, sparse
+        self.objects = Counter[int]()  # The samples by their number of objects.
         self.unlabelled = 0  # Videos without any labelled frame.
         self._frames = Counter[bool]()  # By whether they are labelled.
-        self._objects = Counter[tuple[int, bool]]()  # By ids other than 255, and whether it occurs.
 
     def add(self, pieces: Iterable[Array]) -> None:
         pixels, frames = Counter[int](), Counter[bool]()
-        for piece in pieces:
+        for piece in map(without_channels, pieces):
             if self._sparse:
-                labelled = (piece != VOID).any(axis=tuple(range(1, piece.ndim)))
+                labelled = (piece != self._void).any(axis=tuple(range(1, piece.ndim)))
                 frames.update(labelled.tolist())
                 piece = piece[labelled]
-            ids = _without_channel(piece).ravel()
-            if ids.dtype.kind == "f" and (ids != ids.round()).any():
-                raise DataError("it holds fractions, which are no ids")
+            ids = _whole_numbers(piece.ravel())
             starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]][: len(ids)])  # Of runs.
             found, inverse = np.unique(ids[starts], return_inverse=True)
             counts = np.bincount(inverse, np.diff(starts, append=len(ids)))
@@ -141,59 +142,48 @@ class IdMaps:
             self.unlabelled += 1
             return
         self.pixels.add(pixels)
-        self._objects[sum(n > 0 and n != VOID for n in pixels), VOID in pixels] += 1
+        self.objects[sum(n > 0 and n != self._void for n in pixels)] += 1
 
     def merge(self, other: "IdMaps") -> None:
         self.pixels.merge(other.pixels)
         self.unlabelled += other.unlabelled
         self._frames.update(other._frames)
-        self._objects.update(other._objects)
+        self.objects.update(other.objects)
 
-    def objects(self) -> tuple[Counter[int], str]:
-        """The samples by their number of objects, and how those were counted."""
-        ids = {int(n) for n in self.pixels.counts if int(n) > 0}
-        is_void = self._sparse or (ids != {VOID} and max(ids, default=0) <= VOID)
-        found = Counter[int]()
-        for (others, has_255), samples in self._objects.items():
-            found[others + (has_255 and not is_void)] += samples
-        text = "its distinct ids, so objects that share an id count once; 0 is the background"
-        if any(int(n) < 0 for n in self.pixels.counts):
-            text += ", negative ids are void"
-        text += " and 255 is void" if is_void else " and 255 is an id like any other"
+    @property
+    def text(self) -> str:
+        text = "its distinct ids above 0, so objects that share an id count once; "
+        text += "it has no void id" if self._void is None else f"{self._void} is void"
         if self._sparse:
             text += f"; {self._frames[True]:,} of {self._frames.total():,} frames are labelled"
         if self.unlabelled:
             text += f"; {self.unlabelled:,} video(s) have no labelled frame and are left out"
-        return found, text
+        return text
 
 
 class Planes:
-    """Masks (T,)K,H,W with a plane per object. The first `background` planes may be no objects."""
+    """Masks (T,)K,H,W with a plane per object, after `background` planes that are no objects."""
+
+    unlabelled = 0
 
     def __init__(self, background: int) -> None:
-        self._background, self._all_covered = background, True
-        self._objects = Counter[tuple[int, int]]()  # By used planes among the first, and the rest.
+        self._background, self.objects = background, Counter[int]()
 
     def add(self, pieces: Iterable[Array]) -> None:
         used: Any = np.zeros(1, bool)
-        for piece in pieces:
+        for piece in map(_whole_numbers, pieces):
             planes = piece[..., 0] if piece.shape[-1] == 1 else piece
-            if planes.dtype.kind == "f" and (planes != planes.round()).any():
-                raise DataError("it holds fractions, so it is not clear which planes are empty")
+            if planes.ndim < 3:
+                raise DataError(f"an array of the shape {piece.shape} has no axis of planes")
             used = used | planes.any(axis=(*range(planes.ndim - 3), -2, -1))
-            self._all_covered = self._all_covered and bool(planes.any(axis=-3).all())
-        self._objects[int(used[: self._background].sum()), int(used[self._background :].sum())] += 1
+        self.objects[int(used[self._background :].sum())] += 1
 
     def merge(self, other: "Planes") -> None:
-        self._all_covered &= other._all_covered
-        self._objects.update(other._objects)
+        self.objects.update(other.objects)
 
-    def objects(self) -> tuple[Counter[int], str]:
-        """The samples by their number of objects, and how those were counted."""
-        found, text = Counter[int](), "its planes that are not empty"
-        for (first, rest), samples in self._objects.items():
-            found[rest + (0 if self._all_covered else first)] += samples
-        if not (self._all_covered and self._background):
-            return found, f"{text}; no plane is taken for the background"
-        which = "first is" if self._background == 1 else f"first {self._background} are"
-        return found, f"{text}; they cover every pixel, so the {which} taken for the background"
+    @property
+    def text(self) -> str:
+        first = {0: "none is", 1: "the first is"}.get(
+            self._background, f"the first {self._background} are"
+        )
+        return f"its planes that are not empty; {first} the background"

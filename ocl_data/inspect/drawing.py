@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ocl_data.inspect.layouts import BoxFormat
 from ocl_data.types import Array
 
 _PALETTE = np.array(
@@ -41,11 +42,10 @@ def ids_of_planes(planes: Array) -> Array:
 
 
 def palette_ids(ids: Array) -> Array:
-    """Any ids as uint8. If some do not fit, all are numbered anew, and negative ones are void."""
-    if ids.min() >= 0 and ids.max() <= 255:
-        return ids.astype(np.uint8)
-    ranks = np.unique(ids[ids > 0]).searchsorted(ids)
-    return np.select([ids < 0, ids > 0], [255, ranks % 254 + 1]).astype(np.uint8)
+    """Any ids as uint8, with negative ones as void. If some do not fit, all are numbered anew."""
+    if ids.max() > 254:
+        ids = np.where(ids > 0, np.unique(ids[ids > 0]).searchsorted(ids) % 254 + 1, ids)
+    return np.where(ids < 0, np.uint8(255), ids).astype(np.uint8)
 
 
 def with_masks(frames: Array, ids: Array) -> Array:
@@ -110,17 +110,16 @@ def as_unlabelled(frames: Array) -> Array:
     return with_tags(hatched, [[Tag("unlabelled", 0.5, 0.5, 255)]] * len(frames))
 
 
-def corners(boxes: Array, box_format: str, height: int, width: int) -> Array:
-    """...,4 as x1, y1, x2, y2 from 0 to 1. Boxes in which no number passes 1 are relative."""
+def corners(boxes: Array, stored: BoxFormat, height: int, width: int) -> Array:
+    """...,4 as x1, y1, x2, y2 from 0 to 1."""
     boxes = boxes.astype(float)
-    if box_format == "yxyx":
+    if stored.order == "yxyx":
         boxes = boxes[..., [1, 0, 3, 2]]
-    if box_format == "cxcywh":
+    if stored.order == "cxcywh":
         boxes[..., :2] -= boxes[..., 2:] / 2
-    relative = boxes.max(initial=0) <= 1.01
-    if box_format.endswith("wh"):
+    if stored.order.endswith("wh"):
         boxes[..., 2:] += boxes[..., :2]
-    return boxes if relative else boxes / [width, height, width, height]
+    return boxes if stored.is_relative else boxes / [width, height, width, height]
 
 
 def with_boxes(frames: Array, boxes: Array) -> Array:

@@ -7,6 +7,7 @@ from ocl_data.config.compose import from_config
 from ocl_data.datasets.dummy import DummyDataModule
 from ocl_data.datasets.module import SPLITS, WebdatasetDataModule
 from ocl_data.errors import ConfigError, NotFoundError, require_choice
+from ocl_data.inspect.kinds import with_kinds
 from ocl_data.loading import spec
 
 
@@ -62,8 +63,9 @@ def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
             absent.append(error)
             found[name] = {"error": str(error)}
             continue
+        stored = [(one.source.summary(), one.source.kinds()) for one in split.inputs]
         found[name] = {
-            "stored": list(filter(None, (one.source.summary() for one in split.inputs))),
+            "stored": [with_kinds(summary, kinds) for summary, kinds in stored if summary],
             "fingerprint": split.fingerprint,
             "planned": loader.planned,
             "streamed_because": split.streamed_because,

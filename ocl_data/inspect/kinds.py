@@ -1,97 +1,74 @@
-"""Tells pictures from masks, for the preview and for statistics alike."""
+"""The kinds of fields for which a split declares none, and the axes of pictures and masks."""
 
-import re
-from collections.abc import Callable, Collection
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from ocl_data.types import Array
+from ocl_data.inspect.layouts import converted_kinds
+from ocl_data.shards.codecs import codec_of, decoder_of, image, video_codec
+from ocl_data.types import Array, Kind
 
-Kind = Literal["image", "mask"]
 Shape = tuple[int, ...]
-
-LABELLED = "labelled"  # The field that says which frames of a video have a mask.
-MASK_NAME = re.compile(r"mask(?!ed)|segment", re.IGNORECASE)
-IMAGE_NAME = re.compile(r"image|img|video", re.IGNORECASE)
-_LABEL_NAME = re.compile(r"(?<![a-z])(seg|gt|labels?|annotations?)(?![a-z])", re.IGNORECASE)
-_NO_COLOURS = re.compile(r"flow(?![a-rt-z])|depth|box|feature")
-_MIN_SIDE = 12  # A smaller array is a table, unless its name says otherwise.
-_FEW_IDS = 16
+PICTURE_FIELDS = ("image", "video")  # The names that converters and recipes give a picture.
 
 
-def has_channels_first(shape: Shape) -> bool:
-    return len(shape) > 2 and shape[-1] not in (1, 3) and shape[-3] in (1, 3)
+def is_video_file(name: str) -> bool:
+    """Without a packet table, a GIF is a picture, and `.ts` may well be something else."""
+    return video_codec(name) is not None and not name.lower().endswith(("gif", ".ts"))
 
 
-def image_shape(shape: Shape) -> Shape:
-    """(T,)H,W,C, from that, (T,)C,H,W or H,W."""
-    if has_channels_first(shape):
-        return (*shape[:-3], *shape[-2:], shape[-3])
-    return (*shape, 1) if len(shape) == 2 else shape
-
-
-def channels_last(image: Array) -> Array:
-    if has_channels_first(image.shape):
-        return np.moveaxis(image, -3, -1)
-    return image[..., None] if image.ndim == 2 else image
-
-
-def packed_colours(mask: Array) -> Array:
-    """...,3 to an id per pixel: the level of a grey mask, and else the colour as 0xRRGGBB."""
-    if (mask == mask[..., :1]).all():
-        return mask[..., 0]
-    return np.asarray(mask.astype(np.int64) @ [1 << 16, 1 << 8, 1])
-
-
-def _looks_like_ids(value: Array) -> bool:
-    """A mask has few values, or regions of one value. A photograph has neither."""
-    plane = channels_last(value)[..., 0]
-    plane = plane[0] if plane.ndim == 3 else plane
-    if len(np.unique(plane)) <= _FEW_IDS:
-        return True
-    left, right = plane[:, :-1], plane[:, 1:]
-    return bool((left == right)[left != 0].sum() > 0.7 * np.count_nonzero(left))
-
-
-def kind_of(
-    name: str,
-    dtype: np.dtype[Any],
-    shape: Shape,
-    values: Callable[[], Array | None],
-    image_sizes: Collection[Shape] = (),
-) -> Kind | None:
-    """What an array shows, or None if it is neither a picture nor a mask.
+def default_kinds(
+    axes: Mapping[str, int], members: Iterable[str], source: Mapping[str, Any]
+) -> dict[str, Kind]:
+    """What the files' encodings, and the converter that wrote them, say of the fields.
 
     Args:
-        values: Gives the array, or its first frames. It is called only if the name, the dtype and
-            the shape leave it open whether it holds brightness or ids.
-        image_sizes: The heights and widths of the pictures. Integers of such a size may be a mask
-            even without an axis of channels.
+        axes: The number of axes of each field that is an array.
+        members: The names of a sample's files, after its key.
+        source: Of the manifest.
     """
-    if not 2 <= len(shape) <= 5 or dtype.kind not in "biuf":
-        return None
-    if MASK_NAME.search(name):
-        return "mask"
-    *frames, height, width, channels = image_shape(shape)
-    named = bool(IMAGE_NAME.search(name))
-    fits = len(frames) < 2 and channels in (1, 3, 4) and (named or len(shape) > 2)
-    fits = fits and (name in ("image", "video") or min(height, width) >= _MIN_SIDE)
-    if name in ("image", "video"):
-        return "image" if fits and dtype.kind in "uf" else None
-    covers = shape[-2:] in image_sizes or (shape[-1] == 1 and shape[-3:-1] in image_sizes)
-    may_be_label = dtype.kind != "f" and bool(_LABEL_NAME.search(name))
-    if _NO_COLOURS.search(name) and not may_be_label:
-        return None
-    if dtype.kind == "f" or (fits and channels > 1 and not may_be_label):
-        return "image" if fits and dtype.kind in "uf" else None
-    if not (fits or covers):
-        return None
-    is_label = may_be_label and channels == 1 and "gt" not in name.lower()  # Or a target image.
-    if dtype.kind != "u" or len(shape) == 5 or is_label:
-        return "mask"
-    if (value := values()) is None:
-        return None
-    if _looks_like_ids(value if fits else value.reshape(-1, *value.shape[-2:])[0]):
-        return "mask"
-    return "image" if fits else None
+    found = {name: Kind("image") for name in PICTURE_FIELDS if 2 <= axes.get(name, 0) <= 4}
+    for member in members:
+        codec = video_codec(member) or decoder_of(member)
+        if is_video_file(member) or isinstance(decoder_of(member), image.ImageFile):
+            found[member] = Kind("image")  # The field has this name if the file stays bytes.
+        if isinstance(codec, image.ImageFile) or codec.has_packets:
+            if codec.field in axes:
+                found[codec.field] = Kind("image")
+        elif member.rpartition(".")[2] in ("cls", "cls2"):  # WebDataset's encoding of a class.
+            found[codec_of(member).field] = Kind("label")
+    return found | converted_kinds(source, axes)
+
+
+def with_kinds(summary: dict[str, Any], declared: Mapping[str, Kind]) -> dict[str, Any]:
+    """Adds each field's kind to what `info` reports of shards. None if they declare no kinds."""
+    for name, entry in summary["fields"].items():
+        entry["kind"] = str(declared.get(name, Kind())) if declared else None
+    return summary
+
+
+def _has_channels_first(shape: Shape) -> bool:
+    return len(shape) > 2 and shape[-1] > 4 and shape[-3] in (1, 3)
+
+
+def image_shape(shape: Shape, per_frame: bool) -> Shape:
+    """(T,)H,W,C, from that, (T,)C,H,W or (T,)H,W."""
+    if len(shape) == 2 + per_frame:
+        return (*shape, 1)
+    return (*shape[:-3], *shape[-2:], shape[-3]) if _has_channels_first(shape) else shape
+
+
+def channels_last(pixels: Array, per_frame: bool) -> Array:
+    if pixels.ndim == 2 + per_frame:
+        return pixels[..., None]
+    return np.moveaxis(pixels, -3, -1) if _has_channels_first(pixels.shape) else pixels
+
+
+def without_channels(mask: Array) -> Array:
+    """Of a mask with three channels: its grey level, or else its colour as the id 0xRRGGBB."""
+    if mask.ndim < 3 or mask.shape[-1] not in (1, 3):
+        return mask
+    if mask.shape[-1] == 1 or (mask == mask[..., :1]).all():
+        return mask[..., 0]
+    return np.asarray(mask.astype(np.int64) @ [1 << 16, 1 << 8, 1])

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ocl_data.errors import ConfigError
 from ocl_data.inspect.cards import HEIGHT, Card, card
 from ocl_data.shards.view import Shown
-from ocl_data.types import Array
+from ocl_data.types import Array, Kind
 
 _GAP, _LINE, _STILLS, _MAX_WIDTH, _NOTE_LINES = 8, 17, 3, 1600, 6
 _PAGE = """<!doctype html>
@@ -57,10 +57,16 @@ def card_html(given: Card | Mapping[str, Any]) -> str:
     )
 
 
-def show(sample: Mapping[str, Any]) -> Shown:
-    """Display any sample in a notebook. Those that `open_shards` gives singly do so already."""
+def show(sample: Mapping[str, Any], kinds: Mapping[str, str] | None = None) -> Shown:
+    """Display any sample in a notebook. Those that `open_shards` gives singly do so already.
+
+    Args:
+        sample: Its `image` or `video` is drawn, and so is each field that has a kind.
+        kinds: Such as `{"mask": "planes:background"}`. They win over those of the sample's split.
+    """
     shown = Shown(sample)
-    shown.labels = getattr(sample, "labels", {})
+    vars(shown).update(vars(sample) if isinstance(sample, Shown) else {})
+    shown.kinds = {**shown.kinds, **{name: Kind.parse(k) for name, k in (kinds or {}).items()}}
     return shown
 
 

@@ -11,8 +11,9 @@ from ocl_data.config.compose import from_config
 from ocl_data.datasets.dummy import DummyDataModule
 from ocl_data.inspect.cards import Card, Hints, card
 from ocl_data.inspect.info import dummy_batches, splits_of
-from ocl_data.inspect.names import Names, class_names, common_labels, labels_of
+from ocl_data.inspect.layouts import BoxFormat, Names, class_names, common_entries
 from ocl_data.steps.base import get_field
+from ocl_data.types import Kind
 
 
 def _row(batch: Any, number: int) -> Any:
@@ -89,9 +90,12 @@ def _hints(steps: Sequence[Any], names: Names) -> Hints:
             for name, table in _filled_masks(function, names).items():
                 names[name] = {n: text for n, text in table.items() if n}  # 0 is the background.
             if isinstance(function, P.CanonicalizeBboxes):
-                hints.box_formats[function.key] = "xyxy"
+                before = hints.box_formats.get(function.key, BoxFormat())
+                hints.box_formats[function.key] = before._replace(order="xyxy")
+            elif isinstance(function, P.RescaleBboxes):
+                hints.box_formats[function.key] = BoxFormat("xyxy")
             elif isinstance(function, P.AddBBoxFromInstanceMasks):
-                hints.box_formats[function.target_box_key] = "cxcywh"
+                hints.box_formats[function.target_box_key] = BoxFormat("cxcywh", is_relative=True)
             elif isinstance(function, P.RenameFields):
                 names.update({source: {} for source in function.mapping if source not in names})
                 tables: list[dict[str, Any]] = [hints.statistics, hints.box_formats, names]
@@ -108,7 +112,8 @@ def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
     name = names[0]
     split = module._open(name, finished=True)
     catalogs = [getattr(one.source, "_catalog", None) for one in split.inputs]  # Only of shards.
-    labels = common_labels([{} if catalog is None else labels_of(catalog) for catalog in catalogs])
+    sources = [t.manifest.source for one in catalogs if one is not None for t in one.tables]
+    labels = {} if None in catalogs else common_entries([s.get("labels", {}) for s in sources])
     steps = *split.all_steps, *module._device_steps
     hints = _hints([step.transform for step in steps], class_names(labels))
     loader = module._side_loader(name, 1)
@@ -116,10 +121,15 @@ def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
 
 
 def config_cards(
-    overrides: Sequence[str], only: str | None, count: int, fields: Sequence[str] | None = None
+    overrides: Sequence[str],
+    only: str | None,
+    count: int,
+    fields: Sequence[str] | None = None,
+    given: Mapping[str, Kind] | None = None,
 ) -> list[Card]:
     """After all chains, in batches of one where possible, so that no padding hides a sample."""
     batches, hints = _batches(from_config(*overrides), only)
+    hints.kinds |= given or {}
     rows = (_row(batch, n) for batch in batches for n in range(int(batch.get("batch_size", 1))))
     samples = itertools.islice(rows, count)
     if fields:

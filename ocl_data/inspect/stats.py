@@ -5,54 +5,60 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ocl_data.errors import ConfigError, DataError, OclDataError
-from ocl_data.inspect import counting, kinds
+from ocl_data.inspect import counting, kinds, layouts
 from ocl_data.inspect.moments import Moments
-from ocl_data.inspect.names import class_names
-from ocl_data.inspect.reading import IndexedSplit, Part, Pixels, Split, StreamedSplit
-from ocl_data.inspect.stats_plan import Plan, plan_of
+from ocl_data.inspect.split import FieldPieces, IndexedSplit, RowRange, StoredSplit, StreamedSplit
+from ocl_data.inspect.stats_plan import StatsPlan, mask_kinds
 from ocl_data.runtime.processes import become_worker, signals_held
 from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read import locations
 from ocl_data.shards.read.catalog import Catalog
 from ocl_data.storage import Store, urls
-from ocl_data.types import Array, Location, Sample
+from ocl_data.types import Array, Kind, Location, Sample
 
 
 class _Tally:
     """The sums over some samples. Merging them is exact, so workers do not change the result."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: StatsPlan) -> None:
         self.of: dict[str, Any] = {name: counting.Classes() for name in plan.classes}
-        for name in plan.large:
-            if name in plan.planes:
-                self.of[name] = counting.Planes(plan.background)
+        stored, background = plan.split.fields, layouts.background_planes(plan.split.source)
+        for name, kind in plan.large.items():
+            if kind.name == "planes":
+                self.of[name] = counting.Planes(background if kind.background else 0)
+            elif kind.name == "ids":
+                is_sparse = layouts.LABELLED in stored and stored[name].per_frame
+                self.of[name] = counting.IdMaps(kind.void, is_sparse and kind.void is not None)
             else:
-                self.of[name] = (
-                    Moments() if name in plan.images else counting.IdMaps(name in plan.sparse)
-                )
+                self.of[name] = Moments()
         self.samples = Counter[str]()  # How many had each field.
         self.objects = Counter[int]()
         self.shapes = defaultdict[str, Counter[kinds.Shape]](Counter)  # Of decoded images.
 
-    def add(self, item: Sample | Pixels) -> None:
-        if isinstance(item, Pixels):
-            self._checked(item.key, item.field, self._add_pixels, item.pieces)
+    def add(self, plan: StatsPlan, item: Sample | FieldPieces) -> None:
+        if isinstance(item, FieldPieces):
+            with self._measuring(item.key, item.field):
+                self._add_pixels(plan, item.field, item.pieces)
             return
-        for name in dict.fromkeys([*self._plan.classes, self._plan.objects]):
-            if name not in self._plan.large and counting.entry(item, name) is not None:
-                self._checked(item["__key__"], name, self._add_small, item)
+        for name in dict.fromkeys([*plan.classes, plan.objects]):
+            if name not in plan.large and counting.entry(item, name) is not None:
+                with self._measuring(item["__key__"], name):
+                    self._add_small(plan, name, item)
 
-    def _checked(self, key: str, name: str, add: Any, value: Any) -> None:
+    @contextmanager
+    def _measuring(self, key: str, name: str) -> Iterator[None]:
         try:
-            add(name, value)
-        except (DataError, TypeError, ValueError) as error:
+            yield
+        except (TypeError, ValueError, OSError) as error:
+            if isinstance(error, OclDataError) and not isinstance(error, DataError):
+                raise
             if repr(key) in str(error):  # A reader's error, which says where it is.
                 raise
             raise DataError(
@@ -61,8 +67,8 @@ class _Tally:
             ) from error
         self.samples[name] += 1
 
-    def _add_small(self, name: str, sample: Sample) -> None:
-        plan, value = self._plan, counting.entry(sample, name)
+    def _add_small(self, plan: StatsPlan, name: str, sample: Sample) -> None:
+        value = counting.entry(sample, name)
         if plan.rule and name == plan.objects:
             self.objects[plan.rule.count(value)] += 1
         if name in plan.per_slot:
@@ -72,12 +78,13 @@ class _Tally:
                 raise DataError(f"{value!r:.60} is no class, unlike the field's first value")
             self.of[name].add(Counter(found))
 
-    def _add_pixels(self, name: str, pieces: Iterable[Array]) -> None:
-        if name not in self._plan.images:
+    def _add_pixels(self, plan: StatsPlan, name: str, pieces: Iterable[Array]) -> None:
+        if name not in plan.images:
             self.of[name].add(pieces)
             return
         frames, shape = 0, kinds.Shape()
-        for piece in map(kinds.channels_last, pieces):
+        for stored in pieces:
+            piece = kinds.channels_last(stored, plan.split.fields[name].per_frame)
             if piece.ndim not in (3, 4):
                 raise DataError(f"an array of the shape {piece.shape} is no image or video")
             self.of[name].add(piece)
@@ -94,34 +101,34 @@ class _Tally:
         self.objects.update(other.objects)
 
 
-def _tally(split: Split, plan: Plan, part: Part) -> _Tally:
+def _tally(plan: StatsPlan, part: RowRange) -> _Tally:
     tally = _Tally(plan)
-    for item in split.read(part, plan.small, plan.large):
-        tally.add(item)
+    for item in plan.split.read(part, plan.small, plan.large):
+        tally.add(plan, item)
     return tally
 
 
-_work: tuple[Split, Plan]  # Set in each worker, so that it is not sent with every part.
+_plan: StatsPlan  # Set in each worker, so that it is not sent with every part.
 
 
-def _start_worker(split: Split, plan: Plan) -> None:
-    global _work
+def _start_worker(plan: StatsPlan) -> None:
+    global _plan
     become_worker()
-    _work = split, plan
+    _plan = plan
 
 
-def _tally_in_worker(part: Part) -> _Tally:
-    return _tally(*_work, part)
+def _tally_in_worker(part: RowRange) -> _Tally:
+    return _tally(_plan, part)
 
 
-def _tallies(split: Split, plan: Plan, parts: Sequence[Part], workers: int) -> Iterator[_Tally]:
+def _tallies(plan: StatsPlan, parts: Sequence[RowRange], workers: int) -> Iterator[_Tally]:
     """The converters' `Executor` is not used, because it imports torch."""
     if (workers := min(workers, len(parts))) <= 1:
-        return (_tally(split, plan, part) for part in parts)
+        return (_tally(plan, part) for part in parts)
     method = "fork" if sys.platform == "linux" else "spawn"
     with signals_held(method):
         context = multiprocessing.get_context(method)
-        pool = ProcessPoolExecutor(workers, context, _start_worker, (split, plan))
+        pool = ProcessPoolExecutor(workers, context, _start_worker, (plan,))
         results = pool.map(_tally_in_worker, parts)  # Forks now, before the bar has a thread.
 
     def collected() -> Iterator[_Tally]:
@@ -149,11 +156,11 @@ def _spread(samples_by_value: Mapping[int, int]) -> dict[str, Any]:
     }
 
 
-def _sizes(shapes: Mapping[kinds.Shape, int]) -> dict[str, Any] | None:
+def _sizes(shapes: Mapping[kinds.Shape, int], per_frame: bool) -> dict[str, Any] | None:
     axes, sizes = defaultdict[str, Counter[int]](Counter), Counter[tuple[int, int]]()
     for shape, count in shapes.items():
         if len(shape) > 1:
-            *frames, height, width, _ = kinds.image_shape(shape)
+            *frames, height, width, _ = kinds.image_shape(shape, per_frame)
             sizes[height, width] += count
             for axis, size in zip(("height", "width", "frames"), (height, width, *frames[:1])):  # noqa: B905
                 axes[axis][size] += count
@@ -168,13 +175,16 @@ def _sizes(shapes: Mapping[kinds.Shape, int]) -> dict[str, Any] | None:
     }
 
 
-def _objects(plan: Plan, tally: _Tally, read: int, estimate: bool) -> dict[str, Any] | None:
+def _objects(plan: StatsPlan, tally: _Tally, read: int, estimate: bool) -> dict[str, Any] | None:
     if not plan.objects:
         return None
-    found, text = (tally.objects, plan.rule.text) if plan.rule else tally.of[plan.objects].objects()
-    unlabelled = tally.of[plan.objects].unlabelled if plan.objects in plan.sparse else 0
+    if plan.rule:
+        found, text, unlabelled = tally.objects, plan.rule.text, 0
+    else:
+        masks = tally.of[plan.objects]
+        found, text, unlabelled = masks.objects, masks.text, masks.unlabelled
     if lacking := read - found.total() - unlabelled:
-        if plan.objects.startswith("instance_"):  # As COCO stores an image without objects.
+        if plan.objects in layouts.ABSENT_IF_EMPTY:
             found, outcome = found + Counter({0: lacking}), "count as having no object"
         else:
             outcome = "are left out"
@@ -192,34 +202,34 @@ def _objects(plan: Plan, tally: _Tally, read: int, estimate: bool) -> dict[str, 
     }
 
 
-def _report(split: Split, plan: Plan, tally: _Tally, drawn: int) -> dict[str, Any]:
-    estimate, names = drawn < split.samples, class_names(split.labels)
-    images, classes = {}, {}
+def _report(plan: StatsPlan, tally: _Tally, drawn: int) -> dict[str, Any]:
+    split, images, classes = plan.split, {}, {}
     for name in plan.images:
-        stored = split.stored[name]
+        stored = split.fields[name]
         known = stored.shapes.total() >= tally.samples[name]
         images[name] = {
             "samples": stored.samples,
-            "sizes": _sizes(stored.shapes if known else tally.shapes[name]),
+            "sizes": _sizes(stored.shapes if known else tally.shapes[name], stored.per_frame),
             "samples_read": tally.samples[name],
             "estimate": 0 < tally.samples[name] < stored.samples,
             "channels": tally.of[name].results() if name in plan.large else [],
         }
-    for name in (*plan.classes, *plan.class_maps):
-        is_map = name in plan.class_maps
+    for name in (*plan.classes, *(name for name in plan.id_maps if name in plan.large)):
+        is_map = name in plan.id_maps
         unit = "pixels" if is_map else "visible objects" if name in plan.per_slot else "entries"
         classes[name] = {
             "counted": unit,
             "samples": tally.samples[name],
-            "estimate": is_map and estimate,
+            "estimate": is_map and drawn < split.samples,
             "classes": (tally.of[name].pixels if is_map else tally.of[name]).results(
-                names.get(name, {})
+                plan.names.get(name, {})
             ),
         }
     read = split.samples if plan.rule else drawn
     return {
         "images": images,
-        "masks": sorted([*plan.planes, *plan.id_maps, *plan.soft_masks]),
+        "masks": sorted([*plan.planes, *plan.id_maps]),
+        "undeclared": [] if split.declared else plan.undeclared,
         "objects": _objects(plan, tally, read, read < split.samples),
         "classes": classes,
     }
@@ -229,6 +239,7 @@ def statistics(
     location: Location,
     *,
     fields: Sequence[str] | None = None,
+    given: Mapping[str, Kind] | None = None,
     images: Sequence[str] = (),
     masks: Sequence[str] = (),
     sample: int | None = None,
@@ -236,11 +247,11 @@ def statistics(
     index_only: bool = False,
     workers: int = 0,
 ) -> dict[str, Any]:
-    """The result of `ocl-data stats --json`, whose options these arguments are."""
+    """The result of `ocl-data stats --json`, whose options these are. `given` is `--kind`."""
     store, limits = Store(), Limits()
     opened = locations.resolve(location, store, limits)
     where = urls.redact(", ".join(locations.expand(location)[:3]))
-    split: Split
+    split: StoredSplit
     if isinstance(opened, Catalog):
         split = IndexedSplit(opened, store, limits)
     elif index_only:
@@ -252,12 +263,15 @@ def statistics(
         split = StreamedSplit(opened.urls, store, limits)
     if not split.samples:
         raise ConfigError(f"{where} has no samples to measure.")
-    plan, drawn = plan_of(split, where, fields, images, masks, index_only), np.arange(split.samples)
+    if both := set(images) & set(masks):
+        raise ConfigError(f"{min(both)!r} is in both --images and --masks. Take it out of one.")
+    given = {**dict.fromkeys(images, Kind("image")), **mask_kinds(split, masks), **(given or {})}
+    plan, drawn = StatsPlan(split, given, fields, index_only), np.arange(split.samples)
     if sample is not None and sample < split.samples:
         drawn = np.sort(np.random.default_rng(seed).choice(split.samples, sample, replace=False))
     total = _Tally(plan)
     parts = split.parts(drawn, plan.large) if plan.small or plan.large else []
-    tallies = _tallies(split, plan, parts, workers)
+    tallies = _tallies(plan, parts, workers)
     with progress_bar("Measuring samples", split.samples) as advance:
         for part, tally in zip(parts, tallies, strict=True):
             total.merge(tally)
@@ -267,6 +281,6 @@ def statistics(
         "samples": split.samples,
         "index_only": index_only,
         "drawn": {"samples": len(drawn), "seed": seed} if is_sampled else None,
-        "fields": {name: stored.samples for name, stored in split.stored.items()},
-        **_report(split, plan, total, len(drawn)),
+        "fields": {name: stored.samples for name, stored in split.fields.items()},
+        **_report(plan, total, len(drawn)),
     }

@@ -7,55 +7,66 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ocl_data.inspect.cards import Card, Hints, card, frames_shown
-from ocl_data.inspect.kinds import LABELLED, Shape, kind_of
-from ocl_data.inspect.names import class_names
+from ocl_data.inspect.kinds import PICTURE_FIELDS
+from ocl_data.inspect.layouts import LABELLED, class_names
+from ocl_data.inspect.split import IndexedSplit, StreamedSplit
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read import locations
-from ocl_data.shards.read.catalog import Catalog, Shapes
+from ocl_data.shards.read.catalog import Catalog
 from ocl_data.shards.read.reader import Reader
 from ocl_data.shards.view import checked_reader
-from ocl_data.storage import RangeReader, Store
+from ocl_data.storage import Store
+from ocl_data.types import Kind
 
-_BYTES = np.dtype(np.uint8)
 
-
-def _first_labelled(reader: Reader, row: int) -> int:
-    flags = Reader(reader.catalog, [LABELLED], reader.ranges, reader.limits, metadata=True)
-    found = np.ravel(flags.fetch(np.array([row])).sample(0).get(LABELLED, ()))
+def _first_labelled(split: IndexedSplit, row: int) -> int:
+    if LABELLED not in split.fields:
+        return 0
+    sample = split.reader([LABELLED], metadata=True).fetch(np.array([row])).sample(0)
+    found = np.ravel(sample.get(LABELLED, ()))
     return int(found.argmax()) if found.dtype == bool and found.size else 0
 
 
-def _card(reader: Reader, known: Mapping[str, Shapes], row: int) -> Card:
-    shapes: dict[str, Shape] = {
-        name: found.distinct[found.of_row[row]]
-        for name, found in known.items()
-        if found.of_row[row] >= 0
-    }
-    pictures = [n for n, s in shapes.items() if kind_of(n, _BYTES, s, lambda: None) == "image"]
-    videos = [name for name in pictures if known[name].framed and len(shapes[name]) == 4]
+def _card(split: IndexedSplit, reader: Reader, kinds: dict[str, Kind], row: int) -> Card:
+    known = ((n, split.shapes[n]) for n in sorted(reader.selection.fields) if n in split.fields)
+    shapes = {name: one.distinct[one.of_row[row]] for name, one in known if one.of_row[row] >= 0}
+    pictures = {name for name in shapes if kinds.get(name) == Kind("image")}
+    per_frame = {name for name in shapes if split.fields[name].per_frame}
     frames, cut, length = range(0), list[str](), 0
-    if videos:
-        length, *frame = shapes[min(videos, key=lambda name: name not in ("video", "image"))]
+    if videos := sorted(pictures & per_frame):
+        length, *frame = shapes[min(videos, key=lambda name: name not in PICTURE_FIELDS)]
         if (count := frames_shown(math.prod(frame))) < length:
-            start = min(_first_labelled(reader, row), length - count)
+            start = min(_first_labelled(split, row), length - count)
             frames = range(start, start + count)
-            stills = {name for name in pictures if len(shapes[name]) < 4 and not known[name].framed}
+            stills = {name for name in pictures - per_frame if len(shapes[name]) < 4}
             cut = [n for n, shape in shapes.items() if shape[:1] == (length,) and n not in stills]
     sample = reader.fetch(np.array([row]), [frames], cut).sample(0)
-    [(table, _, _)] = reader.catalog.addresses(np.array([row]))
-    labels = reader.catalog.tables[table].manifest.source.get("labels", {})
-    made = card(sample, Hints(names=class_names(labels)))
+    [(table, _, _)] = split.catalog.addresses(np.array([row]))
+    labels = split.catalog.tables[table].manifest.source.get("labels", {})
+    made = card(sample, Hints(kinds, per_frame, class_names(labels)))
     excerpt = {"shown": f"frames {frames[0]:,} to {frames[-1]:,} of {length:,}"} if cut else {}
     return made._replace(notes=excerpt | made.notes)
 
 
-def stored_cards(location: Sequence[str], count: int, fields: Sequence[str] | None) -> list[Card]:
+def stored_cards(
+    location: Sequence[str], count: int, fields: Sequence[str] | None, given: Mapping[str, Kind]
+) -> tuple[list[Card], list[str]]:
+    """The cards, and the arrays that are not drawn because the split declares no kinds."""
     store, limits = Store(), Limits()
     opened = locations.resolve(location, store, limits)
-    if not isinstance(opened, Catalog):
+    split: IndexedSplit | StreamedSplit
+    if isinstance(opened, Catalog):
+        split = IndexedSplit(opened, store, limits)
+        kinds = split.kinds(given, fields or split.fields)
+        reader = checked_reader(opened.with_kinds(kinds), fields, split.ranges, limits)
+        cards = [_card(split, reader, kinds, row) for row in range(min(count, len(opened)))]
+    else:
         from ocl_data.transforms import Pipe
 
-        return list(map(card, itertools.islice(Pipe.from_shards(location, fields), count)))
-    reader = checked_reader(opened, fields, RangeReader(store), limits)
-    known = {name: opened.shapes(name) for name in sorted(reader.selection.fields)}
-    return [_card(reader, known, row) for row in range(min(count, len(opened)))]
+        split = StreamedSplit(opened.urls, store, limits, count)
+        kinds = split.kinds(given, split.fields)
+        samples = itertools.islice(Pipe.from_shards(location, fields), count)
+        cards = [card(sample, Hints(kinds)) for sample in samples]
+    noted = {name for one in cards for name in one.notes if name not in kinds}
+    arrays = [name for name, one in split.fields.items() if name in noted and one.axes > 1]
+    return cards, [] if split.declared else arrays

@@ -47,7 +47,8 @@ def checked_reader(
 class Shown(dict[str, Any]):
     """A sample that a notebook displays as pictures. In all else it is a dict."""
 
-    labels: Mapping[str, Any] = {}  # Its split's class names, which are displayed with it.
+    # What the display needs of its split: the manifest's `source`, which has the class names, the
+    # declared kinds, and the names of the files, whose encodings stand in for kinds.
     source: Mapping[str, Any] = {}
     kinds: Mapping[str, Kind] = {}
     members: Sequence[str] = ()
@@ -114,7 +115,6 @@ class Shards(Sequence[Sample]):
         sample = Shown(self._reader.fetch(rows := np.array([row])).sample(0))
         [(table, _, _)] = self._catalog.addresses(rows)
         sample.source = self._catalog.tables[table].manifest.source
-        sample.labels = sample.source.get("labels", {})
         sample.kinds, sample.members = self._catalog.kinds, self._catalog.naming.names
         return sample
 

@@ -2,7 +2,6 @@ import base64
 import io
 import json
 import os
-import pickle
 import re
 import shutil
 import subprocess
@@ -35,10 +34,19 @@ def test_a_preview_sees_through_mixes_and_buckets(shapes):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [("image", (28, 28)), ("image", (28, 28, 4)), ("flower", (28, 28, 3))]
+    ("name", "shape"),
+    [
+        ("image", (28, 28)),
+        ("image", (28, 28, 4)),
+        ("mask", (28, 28, 3)),
+        ("sar", (28, 28, 2)),
+        ("bands", (28, 28, 13)),
+    ],
 )
 def test_ordinary_images_are_drawn(name, shape):
-    assert (card({name: np.full(shape, 7, np.uint8)}).panels[name] == 7).all()
+    assert (
+        card(show({name: np.full(shape, 7, np.uint8)}, {name: "image"})).panels[name] == 7
+    ).all()
 
 
 def test_info(shapes):
@@ -83,7 +91,9 @@ def test_boxes_flow_and_depth_are_drawn_where_they_are():
         "instance_bbox": np.float32([[24, 12, 48, 24]]),
         "objects": {"bbox": np.float32([[0.25, 0.25, 0.75, 0.75]])},
     }
-    panels = card({"image": image, "flow": flow, "depth": flow[..., 1:], **boxes}).panels
+    kinds = {"flow": "flow", "depth": "depth", "instance_bbox": "boxes", "objects.bbox": "boxes"}
+    sample = {"image": image, "flow": flow, "depth": flow[..., 1:], **boxes}
+    panels = card(show(sample, kinds)).panels
     rows, columns = np.nonzero(panels["instance_bbox"][0].any(-1))
     assert (rows.min(), columns.min(), rows.max(), columns.max()) == (47, 95, 145, 289)
     assert (panels["objects.bbox"] == panels["instance_bbox"]).all()
@@ -132,9 +142,14 @@ def test_the_page_in_chromium(page, tmp_path):
     assert dom.count("<img") == 1 and dom.count("&lt;img src=x") == 2 and "<b>" not in dom
 
 
-def test_a_sample_that_the_first_release_pickled_still_displays_itself():
-    sample = pickle.loads(
-        b"ccopy_reg\n_reconstructor\np0\n(cocl_data.preview.shown\nShown\np1\n"
-        b"c__builtin__\ndict\np2\n(dp3\nVa\np4\nI1\nstp5\nRp6\n."
-    )
-    assert sample == {"a": 1} and sample._repr_html_() == show({"a": 1})._repr_html_()
+def test_what_a_split_does_not_declare_is_an_array_until_the_user_says(tmp_path):
+    sample = {"image": np.zeros((16, 16, 3), np.uint8), "mask": np.eye(16, dtype=np.uint8)}
+    write_shards([sample], tmp_path / "s")
+    words, page = ("preview", tmp_path / "s", "--out", tmp_path / "a.html"), tmp_path / "a.html"
+    assert "--kind mask=KIND" in cli(*words).stdout and page.read_text().count("<img") == 1
+    assert "--kind" not in cli(*words, "--kind", "mask=ids").stdout
+    assert show(open_shards(tmp_path / "s")[0], {"mask": "ids"})._repr_html_() in page.read_text()
+    assert page.read_text().count("<img") == 2
+    assert "index --kind" in cli("info", tmp_path / "s").stdout
+    write_shards([sample], tmp_path / "t", kinds={"mask": "ids:void=9"})
+    assert re.search(r"image +array .*\n +mask +ids:void=9 ", cli("info", tmp_path / "t").stdout)

@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from ocl_data import open_shards, write_shards
-from ocl_data.inspect import reading
+from ocl_data.inspect import split
 from ocl_data.inspect.moments import Moments
+from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.read.reader import Fetch
 from tests.support.data import cli, make_tar, npy, picture, write_videos
 
@@ -48,14 +49,16 @@ def ids(*values, dtype=np.uint8):
 def test_every_pixel_has_the_same_weight_for_any_number_of_workers(tmp_path, monkeypatch):
     images = [noise(12 + n, 40 - 2 * n, 3, seed=n) // (n + 1) for n in range(7)]
     samples = [{"image": image, "label": n % 3} for n, image in enumerate(images)]
-    folder = written(tmp_path, [*samples, {"label": 0}], samples_per_shard=3)
+    folder = written(
+        tmp_path, [*samples, {"label": 0}], samples_per_shard=3, kinds={"label": "label"}
+    )
     found = stats(folder)
     image = found["images"]["image"]
     assert_moments(image, images)
     assert (found["samples"], image["samples"], image["estimate"]) == (8, 7, False)
     assert image["sizes"]["height"] == {"min": 12, "median": 15, "mean": 15, "max": 18}
     assert counts(found, "label") == {0: 4, 1: 2, 2: 2}
-    monkeypatch.setattr(reading, "_PART_ROWS", 3)
+    monkeypatch.setattr(split, "_PART_ROWS", 3)
     assert stats(folder, "--workers", 2) == found
     assert f"{image['channels'][0]['std'][2]:.6f}]" in cli("stats", folder, "--workers", 0).stdout
     assert_moments(stats(folder / "shard-000001.tar")["images"]["image"], images[3:6])
@@ -72,7 +75,9 @@ def test_sums_are_exact_past_what_float32_can_count():
 def test_other_depths_and_layouts(tmp_path):
     deep, floats = noise(16, 20, 3, dtype=np.uint16), noise(3, 16, 20).astype("f4") + 1e4
     grey = noise(16, 20, 1)
-    found = stats(written(tmp_path, [{"deep": deep, "floats": floats, "thermal": grey}]))["images"]
+    sample = {"deep": deep, "floats": floats, "thermal": grey, "bands": noise(16, 20, 13)}
+    found = stats(written(tmp_path, [sample], kinds=dict.fromkeys(sample, "image")))["images"]
+    assert_moments(found["bands"], [sample["bands"]])
     assert_moments(found["deep"], [deep], 65535)
     assert_moments(found["floats"], [floats.transpose(1, 2, 0)], 1)
     assert_moments(found["thermal"], [grey])
@@ -88,8 +93,8 @@ def test_videos_are_read_in_pieces(tmp_path, monkeypatch):
         return sample
 
     monkeypatch.setattr(Fetch, "decode", noting)
-    monkeypatch.setattr(reading, "_PIECE_BYTES", 3 * 16 * 16 * 3)
-    found = stats(tmp_path)
+    monkeypatch.setattr(split, "_PIECE_VALUES", 3 * 16 * 16 * 3)
+    found = stats(tmp_path, "--kind", "segmentations=ids")
     assert_moments(found["images"]["video"], [one["video"] for one in videos])
     assert max(lengths) == 3 and found["images"]["video"]["sizes"]["frames"]["max"] == 8
     assert list(found["images"]) == ["video"] and found["objects"]["histogram"] == {"3": 2}
@@ -111,7 +116,7 @@ def test_a_video_file(tmp_path):
 
 def test_an_estimate_is_seeded_and_says_that_it_is_one(tmp_path):
     samples = [{"image": np.full((12, 12, 3), 2**n, np.uint8), "label": n} for n in range(8)]
-    folder = written(tmp_path, samples)
+    folder = written(tmp_path, samples, kinds={"label": "label"})
     found = stats(folder, "--sample", 3)
     image = found["images"]["image"]
     assert round(image["channels"][0]["mean"][0] * 255 * 3).bit_count() == 3  # Three different.
@@ -125,7 +130,9 @@ def test_an_estimate_is_seeded_and_says_that_it_is_one(tmp_path):
 
 def test_the_index_alone(tmp_path):
     sample = {"image": noise(12, 14, 3), "mask": ids(1), "instance_category": np.uint8([7, 7])}
-    folder = written(tmp_path, [sample, {"image": sample["image"]}])
+    folder = written(
+        tmp_path, [sample, {"image": sample["image"]}], kinds={"instance_category": "label"}
+    )
     (folder / "shard-000000.tar").write_bytes(b"")
     found = stats(folder, "--index-only")
     assert found["images"]["image"]["channels"] == []
@@ -136,6 +143,7 @@ def test_the_index_alone(tmp_path):
 
 @pytest.mark.parametrize("options", [(), ("--sample", 2)])
 def test_compressed_and_plain_tars_of_other_programs_agree(tmp_path, options):
+    is_whole, options = not options, (*options, "--kind", "seg=ids")
     files = [picture(12 + n, 16, "PNG", seed=n) for n in range(4)]
     members = [("a.cls", b"5")]  # The first sample has no image.
     for n, data in enumerate(files):
@@ -145,7 +153,8 @@ def test_compressed_and_plain_tars_of_other_programs_agree(tmp_path, options):
         make_tar(tmp_path / name.format(1), members[7:], mode)
     found = stats(tmp_path / "packed", *options)
     assert found == stats(tmp_path / "plain", *options)
-    if not options:
+    assert counts(found, "cls") == dict.fromkeys([0, 1, 2, 3, 5], 1)
+    if is_whole:
         assert_moments(found["images"]["png"], [np.array(Image.open(io.BytesIO(f))) for f in files])
         assert found["objects"]["histogram"] == {"1": 1, "2": 3}
         assert "1 sample(s) lack the field and are left out" in found["objects"]["counted"]
@@ -157,38 +166,74 @@ BOXES = np.float32([[1, 1, 2, 2], [0, 0, 3, 3], [0, 0, 0, 0], [-1, -1, -1, -1]])
 
 
 @pytest.mark.parametrize(
-    ("fields", "counted", "objects", "says"),
+    ("value", "kind", "objects", "says"),
     [
-        ({"label": ids(1, 4, 255)}, "label", 2, "255 is void"),
-        ({"truth": ids(255)}, "truth", 1, "255 is an id"),
-        ({"parts": ids(255, 256, 512, dtype=np.uint16)}, "parts", 3, "255 is an id"),
-        ({"parts": ids(-1, 70000, dtype=np.int32)}, "parts", 1, "negative ids are void"),
-        ({"mask.png": np.dstack([ids(9, 0), ids(0, 9), ids()])}, "mask", 2, "0 is the background"),
-        ({"mask": PLANES}, "mask", 2, "the first is taken for the background"),
-        ({"mask": PLANES[1:]}, "mask", 2, "no plane is taken"),
-        ({"instance_mask": PLANES}, "instance_mask", 3, "no plane is taken"),
-        ({"visibility": np.float32([1, 1, 0, 1])}, "visibility", 2, "without the first"),
-        ({"boxes": BOXES}, "boxes", 2, "padding"),
-        ({"objects": {"label": np.int64([3, 3, 0])}}, "objects.label", 3, "difficult"),
-        ({"metadata": {"num_instances": 5}}, "metadata.num_instances", 5, "out of view"),
-        ({"class_mask": ids(1), "instance_ids": ids(1, 2)}, "instance_ids", 2, "distinct ids"),
+        (ids(1, 4, 255), "ids:void=255", 2, "255 is void"),
+        (ids(1, 4, 255), "ids", 3, "no void id"),
+        (ids(255, 256, 512, dtype=np.uint16)[..., 0], "ids:void=512", 2, "512 is void"),
+        (ids(-1, 70000, dtype=np.int32), "ids", 1, "above 0"),
+        (PLANES, "planes:background", 2, "the first is the background"),
+        (PLANES, "planes", 3, "none is the background"),
+        (PLANES[1:], "planes:background", 1, "the first is the background"),
+        (BOXES, "boxes", 2, "padding"),
     ],
 )
-def test_objects_are_counted_in_what_the_split_has(tmp_path, fields, counted, objects, says):
-    others = {"depth": noise(16, 16, 1), "soft_mask": noise(16, 16, 1) / 255}
-    found = stats(written(tmp_path, [{"image": noise(16, 16, 3), **others, **fields}]))
-    assert (found["objects"]["field"], found["objects"]["total"]) == (counted, objects)
-    assert says in found["objects"]["counted"] and list(found["images"]) == ["image"]
+def test_objects_are_counted_as_the_kind_says(tmp_path, value, kind, objects, says):
+    sample = {"mask": noise(16, 16, 3), "segmentations": ids(*range(9)), "photo": value}
+    found = stats(written(tmp_path, [sample], kinds={"mask": "image", "photo": kind}))
+    assert (found["objects"]["field"], found["objects"]["total"]) == ("photo", objects)
+    assert says in found["objects"]["counted"]
+    assert (list(found["images"]), found["undeclared"]) == (["mask"], [])
 
 
-def test_fields_can_be_chosen_and_declared(tmp_path):
-    folder = written(tmp_path, [{"a": ids(3, 3, 4), "b": noise(16, 16, 1), "gt": noise(16, 16, 3)}])
+@pytest.mark.parametrize(
+    ("fields", "counted", "objects"),
+    [
+        ({"visibility": np.float32([1, 1, 0, 1])}, "visibility", 2),
+        ({"objects": {"label": np.int64([3, 3, 0])}}, "objects.label", 3),
+        ({"metadata": {"num_instances": 5}}, "metadata.num_instances", 5),
+    ],
+)
+def test_a_datasets_own_list_of_objects_comes_before_masks(tmp_path, fields, counted, objects):
+    found = stats(written(tmp_path, [{"a": ids(1), **fields}], kinds={"a": "ids"}))["objects"]
+    assert (found["field"], found["total"]) == (counted, objects)
+
+
+def test_neither_names_nor_values_decide_and_the_user_can(tmp_path):
+    folder = written(tmp_path, [{"mask": ids(3, 3, 4), "rgb": noise(16, 16, 3), "k": PLANES}])
     found = stats(folder)
-    assert (list(found["images"]), found["masks"]) == (["b", "gt"], ["a"])
-    assert counts(found, "a") == {0: 13 * 16, 3: 32, 4: 16}
-    found = stats(folder, "--images", "a", "--masks", "b", "--fields", "a,b")
-    assert (list(found["images"]), found["masks"]) == (["a"], ["b"])
-    assert "no field 'gtt'" in cli("stats", folder, "--fields", "gtt", ok=False).output
+    assert (found["images"], found["masks"], found["undeclared"]) == ({}, [], ["k", "mask", "rgb"])
+    assert f"ocl-data index {folder} --kind k=KIND" in cli("stats", folder).stdout
+    found = stats(folder, "--kind", "rgb=image", "--kind", "mask=ids")
+    assert (list(found["images"]), found["masks"]) == (["rgb"], ["mask"])
+    assert counts(found, "mask") == {0: 13 * 16, 3: 32, 4: 16}
+    found = stats(folder, "--images", "mask", "--masks", "k", "--fields", "mask,k")
+    assert (list(found["images"]), found["objects"]["total"]) == (["mask"], 3)
+    for words in (("--fields", "rgbb"), ("--kind", "rgbb=image")):
+        assert "no field 'rgbb'" in cli("stats", folder, *words, ok=False).output
+
+
+@pytest.mark.parametrize(("name", "mode"), [("a.tar", "w"), ("a.tar.gz", "w:gz")])
+def test_a_palette_says_that_a_file_holds_ids(tmp_path, name, mode):
+    mask, file = Image.fromarray(ids(3, 3, 7)[..., 0]), io.BytesIO()
+    mask.putpalette(noise(768).tolist())
+    mask.save(file, "PNG")
+    members = {"0.x.png": file.getvalue(), "0.mask.png": picture(16, 16, "PNG")}
+    found = stats(make_tar(tmp_path / name, members, mode))
+    assert (list(found["images"]), counts(found, "x")) == (["mask"], {0: 13 * 16, 3: 32, 7: 16})
+
+
+def test_a_converted_split_without_kinds_has_those_of_its_converter(shapes, monkeypatch):
+    declared = stats(shapes / "val", "--fields", "image,mask,shape")
+    monkeypatch.setattr(Manifest, "kinds", {})
+    assert stats(shapes / "val", "--fields", "image,mask,shape") == declared
+    assert "the first is the background" in declared["objects"]["counted"]
+
+
+def test_names_cannot_act_on_the_terminal_or_break_a_table(tmp_path):
+    folder = written(tmp_path, [{"a": "x\x1b]0;y\x07\nz"}], kinds={"a": "label"})
+    [row] = [line for line in cli("stats", folder).stdout.split("\n") if "]0;y" in line]
+    assert row.isprintable() and "z" in row
 
 
 def test_a_value_that_cannot_be_measured_is_named(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ocl_data import write_shards
-from ocl_data.inspect import reading
+from ocl_data.inspect import split as reading
 from ocl_data.inspect.cards import card
 from ocl_data.inspect.preview import config_cards
 from ocl_data.inspect.stored import stored_cards
@@ -26,7 +26,12 @@ def video(length, labelled, extension="mp4", codec="libx264"):
 def split(tmp_path_factory):
     samples = [video(6, [0, 2], "mkv"), video(120, [60, 61]), video(5, [], "gif", "gif")]
     folder = tmp_path_factory.mktemp("videos")
-    write_shards(samples, folder, frame_fields=["video", "segmentations"])
+    write_shards(
+        samples,
+        folder,
+        frame_fields=["video", "segmentations"],
+        kinds={"video": "image", "segmentations": "ids:void=255"},
+    )
     return folder, [played(next(iter(sample.values()))) for sample in samples]
 
 
@@ -37,7 +42,7 @@ def grey_frames(shown):
 def test_a_long_video_is_shown_from_its_first_labelled_frame(split, monkeypatch):
     decoded, decode = [], Table.decode
     monkeypatch.setattr(Table, "decode", lambda *a: decoded.append(len(a[1])) or decode(*a))
-    short, long, _ = stored_cards([str(split[0])], 8, None)
+    (short, long, _), _ = stored_cards([str(split[0])], 8, None, {})
     assert decoded == [6, 48, 5] and "shown" not in short.notes
     assert long.notes["shown"] == "frames 60 to 107 of 120"
     assert np.array_equal(
@@ -45,7 +50,7 @@ def test_a_long_video_is_shown_from_its_first_labelled_frame(split, monkeypatch)
     )
     assert grey_frames(short) == [False, True, False, True, True, True]
     assert grey_frames(long) == [False] * 2 + [True] * 46
-    [chosen] = stored_cards([str(split[0])], 1, ["video", "segmentations"])
+    [chosen], _ = stored_cards([str(split[0])], 1, ["video", "segmentations"], {})
     assert grey_frames(chosen) == grey_frames(short)
 
 
