@@ -17,6 +17,8 @@ shuffle_train: true
 shuffle_buffer_size: null
 use_autopadding: false
 
+path: null
+kinds: {}
 seed: null
 fields: null
 shuffle: global

@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/cater_with_masks/train
 val_shards: ${oc.env:DATASET_PREFIX}/cater_with_masks/val
 test_shards: ${oc.env:DATASET_PREFIX}/cater_with_masks/test
+kinds:
+  image: image
+  mask: planes:background

@@ -8,6 +8,8 @@ train_shards: ${oc.env:DATASET_PREFIX}/clevrer/train
 val_shards: ${oc.env:DATASET_PREFIX}/clevrer/validation
 test_shards: ${oc.env:DATASET_PREFIX}/clevrer/validation
 fields: [video.mp4]
+kinds:
+  video: image
 val_transforms:
   00_subset:
     _target_: ocl_data.transforms.Filter

@@ -1,7 +1,10 @@
-# CLEVRER with a detector's masks, from `convert clevrer_masks`. Run `ocl-data index` on both splits.
+# CLEVRER with a detector's masks, which `ocl-data derive SHARDS proposals clevrer_masks` adds.
+# Run that on both splits, after `ocl-data index`.
 # Recipes: basic_clevrer_masks
 defaults:
   - clevrer
   - _self_
 
 fields: [video, proposal_ids]
+kinds:
+  proposal_ids: ids

@@ -8,3 +8,6 @@ train_shards: ${oc.env:DATASET_PREFIX}/clevrtex_camo/train
 val_shards: ${oc.env:DATASET_PREFIX}/clevrtex_camo/val
 test_shards: ${oc.env:DATASET_PREFIX}/clevrtex_camo/test
 fields: [image]  # Not all: `scene` holds lists of unequal lengths.
+kinds:
+  image: image
+  mask: ids

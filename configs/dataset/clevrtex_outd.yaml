@@ -7,3 +7,6 @@ defaults:
 val_shards: ${oc.env:DATASET_PREFIX}/clevrtex_outd/test
 test_shards: ${oc.env:DATASET_PREFIX}/clevrtex_outd/test
 fields: [image]  # Not all: `scene` holds lists of unequal lengths.
+kinds:
+  image: image
+  mask: ids

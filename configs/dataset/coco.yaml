@@ -8,3 +8,9 @@ train_shards: ${oc.env:DATASET_PREFIX}/coco2017/train
 val_shards: ${oc.env:DATASET_PREFIX}/coco2017/val
 test_shards: ${oc.env:DATASET_PREFIX}/coco2017/test
 use_autopadding: true
+kinds:
+  image: image
+  instance_mask: planes
+  instance_bbox: boxes:of=image
+  stuff_mask: planes
+  stuff_bbox: boxes:of=image

@@ -6,3 +6,7 @@ defaults:
 
 val_shards: ${oc.env:DATASET_PREFIX}/coco2014/20k
 use_autopadding: true
+kinds:
+  image: image
+  instance_mask: planes
+  instance_bbox: boxes:of=image

@@ -7,3 +7,7 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/coco2017_panoptic/train
 val_shards: ${oc.env:DATASET_PREFIX}/coco2017_panoptic/val
 use_autopadding: true
+kinds:
+  image: image
+  panoptic_mask: planes
+  panoptic_bbox: boxes:of=image

@@ -7,3 +7,6 @@ defaults:
 
 train_shards: ${oc.env:DATASET_PREFIX}/davis/train
 val_shards: ${oc.env:DATASET_PREFIX}/davis/val
+kinds:
+  video: image
+  segmentations: ids:void=255

@@ -8,3 +8,7 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/hq_ytvis/train
 val_shards: ${oc.env:DATASET_PREFIX}/hq_ytvis/val
 test_shards: ${oc.env:DATASET_PREFIX}/hq_ytvis/test
+kinds:
+  video: image
+  segmentations: planes
+  instance_bbox: boxes:of=video

@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/movi_solid/train
 val_shards: ${oc.env:DATASET_PREFIX}/movi_solid/test
 test_shards: ${oc.env:DATASET_PREFIX}/movi_solid/test
+kinds:
+  video: image
+  segmentations: planes

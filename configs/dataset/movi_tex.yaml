@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/movi_tex/train
 val_shards: ${oc.env:DATASET_PREFIX}/movi_tex/test
 test_shards: ${oc.env:DATASET_PREFIX}/movi_tex/test
+kinds:
+  video: image
+  segmentations: planes

@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites/train
 val_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites/val
 test_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites/test
+kinds:
+  image: image
+  mask: planes:background

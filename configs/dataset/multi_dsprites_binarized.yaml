@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_binarized/train
 val_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_binarized/val
 test_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_binarized/test
+kinds:
+  image: image
+  mask: planes:background

@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_colored_on_grayscale/train
 val_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_colored_on_grayscale/val
 test_shards: ${oc.env:DATASET_PREFIX}/multi_dsprites_colored_on_grayscale/test
+kinds:
+  image: image
+  mask: planes:background

@@ -7,3 +7,5 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/obj3d/train
 val_shards: ${oc.env:DATASET_PREFIX}/obj3d/val
 test_shards: ${oc.env:DATASET_PREFIX}/obj3d/test
+kinds:
+  video: image

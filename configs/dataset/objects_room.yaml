@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/objects_room/train
 val_shards: ${oc.env:DATASET_PREFIX}/objects_room/val
 test_shards: ${oc.env:DATASET_PREFIX}/objects_room/test
+kinds:
+  image: image
+  mask: planes:background

@@ -6,3 +6,7 @@ defaults:
   - _self_
 
 train_shards: ${oc.env:DATASET_PREFIX}/ovis/train
+kinds:
+  video: image
+  segmentations: planes
+  instance_bbox: boxes:of=video

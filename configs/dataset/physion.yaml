@@ -7,3 +7,5 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/physion/train
 val_shards: ${oc.env:DATASET_PREFIX}/physion/val
 test_shards: ${oc.env:DATASET_PREFIX}/physion/test
+kinds:
+  video: image

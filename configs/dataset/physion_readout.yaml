@@ -11,4 +11,5 @@ test_transforms:
   00_no_bad_stimuli:  # The 29 videos with faulty physics.
     _target_: ocl_data.transforms.Filter
     fields: [bad_stimulus]
+    cache_key: v1
     predicate: {_target_: operator.not_, _partial_: true}

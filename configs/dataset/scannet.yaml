@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/scannet/train
 val_shards: ${oc.env:DATASET_PREFIX}/scannet/test
 test_shards: ${oc.env:DATASET_PREFIX}/scannet/test
+kinds:
+  image: image
+  mask: ids

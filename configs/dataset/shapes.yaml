@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/shapes/train
 val_shards: ${oc.env:DATASET_PREFIX}/shapes/val
 test_shards: ${oc.env:DATASET_PREFIX}/shapes/test
+kinds:
+  image: image
+  mask: planes:background

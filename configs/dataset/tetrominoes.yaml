@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/tetrominoes/train
 val_shards: ${oc.env:DATASET_PREFIX}/tetrominoes/val
 test_shards: ${oc.env:DATASET_PREFIX}/tetrominoes/test
+kinds:
+  image: image
+  mask: planes:background

@@ -5,3 +5,6 @@ defaults:
   - _self_
 
 train_shards: ${oc.env:DATASET_PREFIX,outputs}/videos/train
+kinds:
+  video: image
+  segmentations: ids:void=255

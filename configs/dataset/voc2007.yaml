@@ -9,3 +9,7 @@ val_shards: ${oc.env:DATASET_PREFIX}/voc2007/val
 test_shards: ${oc.env:DATASET_PREFIX}/voc2007/test
 use_autopadding: true
 fields: [image]  # Not all: the lists in `labels` have unequal lengths.
+kinds:
+  image: image
+  segmentation-class: ids:void=255
+  segmentation-instance: ids:void=255

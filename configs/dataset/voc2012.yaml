@@ -9,3 +9,5 @@ val_shards: ${oc.env:DATASET_PREFIX}/voc2012_detection/val
 test_shards: ${oc.env:DATASET_PREFIX}/voc2012_detection/test
 use_autopadding: true
 fields: [image]  # Not all: the lists in `labels` have unequal lengths.
+kinds:
+  image: image

@@ -8,3 +8,7 @@ train_shards: ${oc.env:DATASET_PREFIX}/voc2012/trainaug
 val_shards: ${oc.env:DATASET_PREFIX}/voc2012/val
 use_autopadding: true
 fields: [image]  # Not all: the lists in `labels` have unequal lengths.
+kinds:
+  image: image
+  segmentation-class: ids:void=255
+  segmentation-instance: ids:void=255

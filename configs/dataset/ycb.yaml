@@ -7,3 +7,6 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/ycb/train
 val_shards: ${oc.env:DATASET_PREFIX}/ycb/test
 test_shards: ${oc.env:DATASET_PREFIX}/ycb/test
+kinds:
+  image: image
+  mask: ids

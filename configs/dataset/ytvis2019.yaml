@@ -8,3 +8,7 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/ytvis2019/train
 val_shards: ${oc.env:DATASET_PREFIX}/ytvis2019/val
 test_shards: ${oc.env:DATASET_PREFIX}/ytvis2019/test
+kinds:
+  video: image
+  segmentations: planes
+  instance_bbox: boxes:of=video

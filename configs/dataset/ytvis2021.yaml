@@ -7,3 +7,7 @@ defaults:
 
 train_shards: ${oc.env:DATASET_PREFIX}/ytvis2021/train
 val_shards: ${oc.env:DATASET_PREFIX}/ytvis2021/val
+kinds:
+  video: image
+  segmentations: planes
+  instance_bbox: boxes:of=video

@@ -8,3 +8,7 @@ defaults:
 train_shards: ${oc.env:DATASET_PREFIX}/ytvis2022/train
 val_shards: ${oc.env:DATASET_PREFIX}/ytvis2022/val
 test_shards: ${oc.env:DATASET_PREFIX}/ytvis2022/test
+kinds:
+  video: image
+  segmentations: planes
+  instance_bbox: boxes:of=video

@@ -6,6 +6,7 @@ defaults:
 
 dataset:
   train_transforms: &proposals
+    02_0_pick_mask: null
     02_clips:
       fields: [video, proposal_ids]
     03a_masks:

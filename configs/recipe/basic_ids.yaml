@@ -2,6 +2,7 @@
 # Square images, and in evaluation a plane for each id of the mask, for masks that hold ids.
 defaults:
   - basic_image
+  - parts/pick_mask
   - _self_
 
 mask_size: ${dataset.image_size}

@@ -3,6 +3,7 @@
 defaults:
   - parts/half@train_transforms.03_preprocessing
   - parts/half@eval_transforms.03_preprocessing
+  - parts/pick_image
   - _self_
 
 image_size: 128

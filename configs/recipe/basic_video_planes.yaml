@@ -6,6 +6,7 @@ defaults:
 
 dataset:
   train_transforms:
+    02_0_pick_mask: null
     03a_masks: null
     03a_no_masks:  # A training split may have them or not.
       _target_: ocl_data.transforms.Map
@@ -13,6 +14,7 @@ dataset:
       fields: []
       transform: {_target_: ocl_data.preprocessing.DropEntries, keys: [segmentations]}
   eval_transforms:
+    02_0_pick_mask: {kind: planes, absent: error}
     03a_masks: null
     03a_planes:
       _target_: ocl_data.transforms.SimpleTransform

@@ -7,7 +7,7 @@ import pkgutil
 import re
 import traceback
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import yaml
@@ -107,6 +107,20 @@ def _require_targets(node: DictConfig, name: str, what: str) -> None:
             )
 
 
+def _takes_only_numbers(annotation: Any) -> bool:
+    """Such as `int`, or `float | Sequence[float] | None`."""
+    inner = [one for one in get_args(annotation) if one is not type(None)]
+    return all(map(_takes_only_numbers, inner)) if inner else annotation in (int, float)
+
+
+def _require_numbers(node: DictConfig, name: str) -> None:
+    value = node[name]
+    if any(isinstance(one, str) for one in (value if OmegaConf.is_list(value) else [value])):
+        raise ConfigError(
+            f"{_place(node, name)} must be a number, without quotes, but it is {value!r}."
+        )
+
+
 def check_arguments(config: DictConfig) -> None:
     """Refuse values of a wrong type for our own targets, such as the text "no" for a flag."""
     for node, target in _targets(config):
@@ -125,6 +139,8 @@ def check_arguments(config: DictConfig) -> None:
                 plain = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
                 if isinstance(plain, str | int | float | list):  # Not what is yet to be built.
                     require_type(_place(node, name), plain, *expected)
+            elif _takes_only_numbers(parameters[name].annotation):
+                _require_numbers(node, name)
 
 
 def explain_target(config: DictConfig) -> str | None:
@@ -142,8 +158,8 @@ def explain_target(config: DictConfig) -> str | None:
         with contextlib.suppress(ValueError, TypeError):
             known = inspect.signature(getattr(home, name)).parameters
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-                for given in (key for key in map(str, node) if key not in known and key[:1] != "_"):
-                    return (
-                        f"{_place(node)}: {name} has no argument {given!r}.{suggest(given, known)}"
-                    )
+                unknown = [key for key in map(str, node) if key not in known and key[:1] != "_"]
+                if unknown:
+                    hint = suggest(unknown[0], known)
+                    return f"{_place(node)}: {name} has no argument {unknown[0]!r}.{hint}"
     return None

@@ -134,12 +134,14 @@ def _each(step: Step, samples: Pipe, monitor: Monitor) -> Iterator[Sample]:
             yield sample
 
 
-def _fit_for(step: Step, sample: Sample, monitor: Monitor) -> Sample:
+def _screened(step: Step, screens: Sequence[object], sample: Sample, monitor: Monitor) -> Sample:
     """Raise for a bad sample now, since an error inside a stream would end it."""
-    sample = step.run(step.transform._prepared, sample, monitor)
-    for field in (field for field in names(step.transform.fields) if field not in sample):
-        where = monitor.origins.where(sample, is_batch=False)
-        raise BadSampleError(f"The {where} lacks the field {field!r} of the {step}.")
+    for screen in filter(callable, screens):
+        sample = step.run(screen, sample, monitor)
+    for field in names(step.transform.fields):
+        if field not in sample:
+            where = monitor.origins.where(sample, is_batch=False)
+            raise BadSampleError(f"The {where} lacks the field {field!r} of the {step}.")
     return sample
 
 
@@ -147,6 +149,7 @@ def run_on_stream(
     step: Step, run: Callable[[Pipe], Iterable[Any]], samples: Pipe, monitor: Monitor
 ) -> Pipe:
     """Errors that begin in `run` name the step, and the last sample that it took."""
+    screens = [effect.screen for effect in effects([step]) if effect.screen and monitor.bad.skip]
 
     def outputs() -> Iterator[Any]:
         last: Any = None
@@ -156,9 +159,9 @@ def run_on_stream(
             nonlocal last
             try:
                 for sample in samples:
-                    if monitor.bad.skip and step.transform._needs_its_fields:
+                    if screens:
                         try:
-                            sample = _fit_for(step, sample, monitor)
+                            sample = _screened(step, screens, sample, monitor)
                         except TransformError as error:
                             monitor.bad.skip_or_raise(error)
                             continue

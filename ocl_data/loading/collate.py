@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from ocl_data.loading import absent
 from ocl_data.steps.deferred import Deferred, Stacking
+from ocl_data.steps.fields import FieldInfo
 from ocl_data.types import Array, Sample
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
@@ -74,8 +76,14 @@ class Collator:
     """
 
     def __init__(
-        self, capacity: int, pad: bool, allocate: Allocate = private, uneven: set[str] | None = None
+        self,
+        capacity: int,
+        pad: bool,
+        allocate: Allocate = private,
+        uneven: set[str] | None = None,
+        fields: Mapping[str, FieldInfo] | None = None,
     ) -> None:
+        self._padding = absent.Padding(pad, fields)
         self._capacity, self._pad, self._allocate = capacity, pad, allocate
         self._uneven = set() if uneven is None else uneven
         self.samples: list[Sample] = []
@@ -117,7 +125,7 @@ class Collator:
     def remove_lacking(self, promised: Collection[str]) -> list[tuple[Sample, str]]:
         """Take out the samples that lack a field which others have, or one that was `promised`."""
         samples, found = dict(enumerate(self.samples)), dict[int, str]()
-        for row, field in absent.lacking(samples, self._pad, promised) if samples else ():
+        for row, field in self._padding.lacking(samples, promised) if samples else ():
             found.setdefault(row, field)
         if found:
             self.samples = [sample for row, sample in samples.items() if row not in found]
@@ -185,7 +193,7 @@ class Collator:
 
     def _fill(self, values: list[Any], path: str, nested: bool) -> list[Any]:
         present = [value for value in values if value is not _ABSENT]
-        if (empty := absent.stand_in(path, present, self._pad, nested)) is absent.REFUSED:
+        if (empty := self._padding.stand_in(path, present, nested)) is absent.REFUSED:
             row = [value is _ABSENT for value in values].index(True)
             raise KeyError(absent.lacks(f"Sample {self.samples[row].get('__key__', row)!r}", path))
         return [empty if value is _ABSENT else value for value in values]
@@ -245,7 +253,7 @@ def collate_with_batch_size(batch: Sequence[Sample]) -> Sample:
 
 
 def collate_with_autopadding(batch: Sequence[Sample]) -> Sample:
-    """Also pad the end of each axis with zeros. An absent array is empty, unless a picture."""
+    """Also pad the end of each axis with zeros. An absent list of things counts as empty."""
     return collate(batch, pad=True)
 
 
@@ -271,15 +279,27 @@ class Collation(NamedTuple):
 
     pad: bool
     function: CollateFn | None = None
+    fields: Mapping[str, FieldInfo] | None = None  # Of the samples.
 
     @classmethod
-    def of(cls, collate_fn: CollateFn | None) -> "Collation":
+    def of(
+        cls, collate_fn: CollateFn | None, fields: Mapping[str, FieldInfo] | None = None
+    ) -> "Collation":
         ours = collate_fn in (collate_with_batch_size, collate_with_autopadding)
-        return cls(collate_fn is collate_with_autopadding, None if ours else collate_fn)
+        return cls(collate_fn is collate_with_autopadding, None if ours else collate_fn, fields)
+
+    def marked(self, fields: Mapping[str, FieldInfo]) -> dict[str, FieldInfo]:
+        """Those of the fields that reach a batch, with what collation may have done to them."""
+        unknown = self.function is not None
+        return {
+            name: replace(info, padded=self.pad or unknown, assumed=info.assumed or unknown)
+            for name, info in fields.items()
+            if info.read
+        }
 
     def collator(self, capacity: int, allocate: Allocate, uneven: set[str]) -> Collator:
         if self.function is None:
-            return Collator(capacity, self.pad, allocate, uneven)
+            return Collator(capacity, self.pad, allocate, uneven, self.fields)
         return _UsersCollator(self.function)
 
     def to_tensors(self, batch: Any) -> Any:

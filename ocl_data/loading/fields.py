@@ -1,11 +1,14 @@
 """Follows fields through a chain, by the effects that its steps declare."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Step, effects
 from ocl_data.steps.effect import Effect
+from ocl_data.steps.fields import Fields
 from ocl_data.types import names
+
+_PIXEL_MAPS = ("image", "ids", "planes", "depth", "flow")
 
 
 def _new_names(effect: Effect) -> list[tuple[str, str]]:
@@ -74,19 +77,39 @@ def can_cut_first(fields: Sequence[str], earlier: Sequence[Effect]) -> bool:
     return True
 
 
-def check_alignment(column: str, image: str, tied: set[str], steps: Sequence[Step]) -> None:
-    """Refuse steps that could flip or crop some of the `tied` fields without the others."""
+def check_alignment(
+    columns: Iterable[tuple[str, str, set[str]]], stored: Fields, steps: Sequence[Step]
+) -> None:
+    """Refuse steps that could flip or crop a picture apart from what was computed for it.
+
+    Each of `columns` has a name, its picture, and the fields that must move alike.
+    """
+    for column, picture, tied in columns:
+        unplaced = {name for name, info in stored.items() if info.holds("label", "text")}
+        _check_tied(f"The column {column!r}", picture, tied - unplaced, stored, steps)
+    read = {name: info for name, info in stored.items() if info.read}
+    for name, info in read.items():
+        if info.holds("features") and info.kind and (of := info.kind.of) and of in read:
+            _check_tied(f"The field {name!r}", of, {name, of}, stored, steps)
+
+
+def _check_tied(
+    what: str, picture: str, tied: set[str], stored: Fields, steps: Sequence[Step]
+) -> None:
+    # Maps of pixels can each be resized and cropped alike, as long as nothing is drawn.
+    only_maps = all(stored[name].holds(*_PIXEL_MAPS) for name in tied & stored.keys() - {picture})
     for step in steps:
         for effect in effects([step]):
-            moved = tied & set(effect.reads) if effect.moves_pixels else set()
+            may_part = effect.moves_pixels and (effect.draws or not only_maps)
+            moved = tied & set(effect.reads) if may_part else set()
             together = effect.moves_pixels == "together" and moved == tied
             if moved and len(tied) > 1 and not together:
                 raise ConfigError(
-                    f"The column {column!r} was computed for {image!r} as it is stored, and the "
-                    f"{step} may flip or crop {sorted(moved)} apart from "
-                    f"{sorted(tied - moved) or 'each other'}. Flip them together with "
-                    "`PickOrientation`, or do without the column. If the step leaves pixels in "
-                    "place, give its function the attribute keeps_geometry = True."
+                    f"{what} was computed for {picture!r} as it is stored, and the {step} may flip "
+                    f"or crop {sorted(moved)} apart from {sorted(tied - moved) or 'each other'}. "
+                    "Move them together, masks with `JointAugment` and features with "
+                    "`PickOrientation`, or do without it. If the step leaves pixels in place, "
+                    "give its function the attribute keeps_geometry = True."
                 )
             new_names = {new for old, new in _new_names(effect) if old in tied}
             tied = tied - {*effect.renames, *effect.renames.values()} | new_names

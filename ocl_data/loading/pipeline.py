@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
+from ocl_data.loading.binding import BoundSteps, behind, bind, stored_fields
 from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
 from ocl_data.loading.fields import (
     check_alignment,
@@ -26,7 +27,8 @@ from ocl_data.plan.items import Items, Rows, Weighted
 from ocl_data.plan.order import Window
 from ocl_data.shards import manifest
 from ocl_data.steps.base import Batcher
-from ocl_data.steps.effect import still_holds, takes_runs
+from ocl_data.steps.effect import still_holds
+from ocl_data.steps.fields import Fields
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +86,8 @@ class Pipeline:
     batch_steps: Chain
     all_steps: Chain
     streamed_because: str | None
+    sample_fields: Fields  # As they are collated.
+    batch_fields: Fields  # As the model gets them, behind the device's steps too.
 
     @property
     def planned(self) -> bool:
@@ -133,24 +137,29 @@ class Pipeline:
 
 
 def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -> Pipeline:
-    sample_steps, batch_steps = by_kind(steps)
     monitor, streamed_mix = Monitor(BadSamples(options.reading.skip_bad)), None
     if isinstance(data, Mix):
-        own = {name: tuple(_steps_of_part(name, part)) for name, part in data.parts.items()}
+        parts = list(data.parts.values())
+        own = [tuple(_steps_of_part(name, part)) for name, part in data.parts.items()]
+    else:
+        parts, own = [MixPart(data, fingerprint=options.fingerprint)], [()]
+    sources, stored, bound = _open(parts, own, steps, options)
+    sample_steps, batch_steps = bound.on_samples, bound.on_batches
+    if isinstance(data, Mix):
         shared = (*sample_steps, *batch_steps)
         inputs = tuple(
-            _open(data.parts[name], number, own[name], shared, options, monitor)
-            for number, name in enumerate(own)
+            _input(sources[n], stored[n], part, n, bound.own[n], shared, options, monitor)
+            for n, part in enumerate(parts)
         )
         fingerprint, mixed = _mixed(data, inputs, options)
         if any(one.chain.rest or not one.source.indexed for one in inputs):
             chain, streamed_mix = PlannedChain(mixed, rest=sample_steps), mixed
         else:
             chain = plan_chain(mixed, sample_steps, None, monitor)
-        item_steps, steps = chain.steps, [*(s for part in own.values() for s in part), *steps]
+        item_steps = chain.steps
     else:
-        only = MixPart(data, fingerprint=options.fingerprint)
-        inputs = (_open(only, 0, sample_steps, batch_steps, options, monitor),)
+        only = sources[0], stored[0], parts[0]
+        inputs = (_input(*only, 0, sample_steps, batch_steps, options, monitor),)
         fingerprint, chain, item_steps = inputs[0].source.fingerprint, inputs[0].chain, ()
     _check_inputs(inputs, options, monitor.bad.messages)
     stream_steps, batcher, steps_in_batch = _around_batcher(chain.rest)
@@ -163,29 +172,72 @@ def build_pipeline(data: Any, steps: Sequence[Step], options: PipelineOptions) -
     ]
     reasons = [one.source.why_streamed for one in inputs if not one.source.indexed]
     reasons += [f"the {step} cannot be planned on these shards at its place" for step in unplanned]
-    window = _window(inputs[0].source, chain, options)
-    head = options, fingerprint, inputs, streamed_mix, chain.items, window, item_steps, stream_steps
-    cause = next(iter(reasons), None)
-    return Pipeline(*head, batcher, buckets, steps_in_batch, batch_steps, tuple(steps), cause)
+    return Pipeline(
+        options=options,
+        fingerprint=fingerprint,
+        inputs=inputs,
+        streamed_mix=streamed_mix,
+        items=chain.items,
+        window=_window(inputs[0].source, chain, options),
+        item_steps=item_steps,
+        stream_steps=stream_steps,
+        batcher=batcher,
+        buckets=buckets,
+        steps_in_batch=steps_in_batch,
+        batch_steps=batch_steps,
+        all_steps=(*(step for one in bound.own for step in one), *sample_steps, *batch_steps),
+        streamed_because=next(iter(reasons), None),
+        sample_fields=bound.sample_fields,
+        batch_fields=behind(options.device_steps, bound.batch_fields),
+    )
 
 
 def _open(
-    part: MixPart, number: int, own: Chain, later: Chain, options: PipelineOptions, monitor: Monitor
+    parts: Sequence[MixPart], own: Sequence[Chain], shared: Sequence[Step], options: PipelineOptions
+) -> tuple[list[AnySource], list[Fields], BoundSteps]:
+    """Open each source for the fields that its steps read, and bind the steps to those."""
+
+    def wanted(part: MixPart, steps: Sequence[Step]) -> list[str]:
+        return [*fields_to_read([*steps, *options.device_steps]), *part.fields, *options.fields]
+
+    def opened(part: MixPart, fields: list[str]) -> tuple[AnySource, Fields]:
+        source = open_source(part.shards, fields or None, options.reading, part.fingerprint)
+        return source, stored_fields(source, options.reading.kinds, fields)
+
+    in_order = [step for steps in by_kind(shared) for step in steps]
+    asked = [wanted(part, [*steps, *in_order]) for part, steps in zip(parts, own, strict=True)]
+    found = list(map(opened, parts, asked))
+    first = bind([fields.reading(()) for _, fields in found], own, shared)
+    for number, part in enumerate(parts):  # A step may have chosen its fields by their kinds.
+        needed = wanted(part, [*first.own[number], *first.on_samples, *first.on_batches])
+        if set(needed) != set(asked[number]):
+            found[number][0].close()
+            found[number] = opened(part, needed)
+    stored = [fields for _, fields in found]
+    return [source for source, _ in found], stored, bind(stored, own, shared)
+
+
+def _input(
+    source: AnySource,
+    stored: Fields,
+    part: MixPart,
+    number: int,
+    own: Chain,
+    later: Chain,
+    options: PipelineOptions,
+    monitor: Monitor,
 ) -> Input:
-    """Open a source for the fields that all steps read, and plan its `own` steps."""
+    """Check that a source suits all steps, and plan its `own` ones."""
     steps = [*own, *later, *options.device_steps]
-    fields = [*fields_to_read(steps), *part.fields, *options.fields]
-    source = open_source(part.shards, fields or None, options.reading, part.fingerprint)
     _check_fit(source, steps, options.name)
-    for error in source.missing([*part.fields, *required_fields(steps)]).values():
-        raise error
-    for column, image, tied in source.aligned_fields():
-        check_alignment(column, image, tied, steps)
+    if missing := source.missing([*part.fields, *required_fields(steps)]):
+        raise next(iter(missing.values()))
+    check_alignment(source.aligned_fields(), stored, steps)
     if not source.indexed:
         return Input(source, PlannedChain(Rows(0, number), rest=own))
-    chain = plan_chain(source.items(number), own, source, monitor)
+    chain = plan_chain(source.items(number), own, source, monitor, options.name)
     if chain.steps and not chain.choice:  # No other step sees a field before the first does.
-        source.allow_runs(takes_runs(chain.steps[0].transform))
+        source.allow_runs([field for one in effects(chain.steps[:1]) for field in one.takes_runs])
     source.close()
     return Input(source, chain)
 
@@ -193,7 +245,8 @@ def _open(
 def _check_fit(source: AnySource, steps: Sequence[Step], split: str) -> None:
     """Refuse a source on which the steps would run without an error, and give wrong data."""
     for effect in effects(steps):
-        for name in source.split_names() & effect.refuses.keys() if effect.refuses else ():
+        if effect.refuses and (refused := source.split_names() & effect.refuses.keys()):
+            name = min(refused)
             raise ConfigError(f"The {split} split is {name!r}: {effect.refuses[name]}")
     needed = needed_fields(steps)
     missing, known = source.missing(needed), source.known_fields()
@@ -205,8 +258,9 @@ def _check_fit(source: AnySource, steps: Sequence[Step], split: str) -> None:
 
 def _check_inputs(inputs: Sequence[Input], options: PipelineOptions, bad: list[str]) -> None:
     first, *others = (one.source.missing(options.fields) for one in inputs)
-    for field in (field for field in first if all(field in other for other in others)):
-        raise first[field]
+    for field, error in first.items():
+        if all(field in other for other in others):
+            raise error
     total = sum(len(one.source) for one in inputs if one.source.indexed)
     for problem in bad:
         log.warning("Left out of the %s split: %s", options.name, problem)
@@ -246,8 +300,9 @@ def _around_batcher(steps: Chain) -> tuple[Chain, Step | None, Chain]:
     """The steps before the first one that forms batches, that one, and those after it."""
     for number, step in enumerate(steps):
         if isinstance(step.transform, Batcher) and still_holds(step.transform, "batches"):
-            for late in (late for late in steps[number + 1 :] if not late.transform.one_to_one):
-                raise ConfigError(f"The {late} is not one-to-one. Move it before the {step}.")
+            for late in steps[number + 1 :]:
+                if not late.transform.one_to_one:
+                    raise ConfigError(f"The {late} is not one-to-one. Move it before the {step}.")
             return steps[:number], step, steps[number + 1 :]
     return steps, None, ()
 

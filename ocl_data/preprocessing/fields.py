@@ -1,7 +1,7 @@
 """Callables on the entries of a sample, whatever they hold. None changes its input."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +19,8 @@ class DropEntries(Deterministic):
     def __init__(self, keys: Iterable[str]) -> None:
         self.keys = names(keys)
 
-    def _values_used(self) -> tuple[str, ...]:
-        return ()
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds=dict.fromkeys(self.keys), uses=())
 
     def __call__(self, sample: Sample) -> Sample:
         return {name: value for name, value in sample.items() if name not in self.keys}
@@ -32,11 +32,9 @@ class RenameFields:
     def __init__(self, mapping: Mapping[str, str]) -> None:
         self.mapping = dict(mapping)
 
-    def _values_used(self) -> tuple[str, ...] | None:
-        return () if type(self) is RenameFields else None  # Only then is `renames` declared.
-
     def __call__(self, sample: Sample) -> Sample:
-        for source in self.mapping.keys() - sample.keys():
+        if absent := self.mapping.keys() - sample.keys():
+            source = min(absent)
             raise MissingFieldError(
                 f"There is no field {source!r} to rename, only {sorted(sample)}."
                 + suggest(source, sample)
@@ -45,7 +43,7 @@ class RenameFields:
         return kept | {target: sample[source] for source, target in self.mapping.items()}
 
     def effect(self) -> Effect:
-        own = replace(CHOOSES, requires=False, renames=self.mapping)
+        own = replace(CHOOSES, requires=False, renames=self.mapping, uses=())
         return own if type(self) is RenameFields else Effect()  # Saved positions rely on this.
 
 
@@ -55,8 +53,8 @@ class AddFields(Deterministic):
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
 
-    def _values_used(self) -> tuple[str, ...]:
-        return tuple(self.values)
+    def effect(self) -> Effect:
+        return replace(super().effect(), uses=tuple(self.values))
 
     def __call__(self, sample: Sample) -> Sample:
         return sample | self.values
@@ -91,6 +89,11 @@ class IsElementOfList(Deterministic):
     def __init__(self, list: Sequence[Any]) -> None:
         self.list = (list,) if isinstance(list, str) else list
 
+    def cache_key(self) -> str | None:
+        is_list = isinstance(self.list, Sequence | Set)
+        is_plain = is_list and all(type(value) in (str, int, float, bool) for value in self.list)
+        return repr(sorted(map(repr, self.list))) if is_plain else None
+
     def __call__(self, value: Any) -> bool:
         return value in self.list
 
@@ -105,6 +108,9 @@ class HasAtMostObjects(Deterministic):
     def __init__(self, count: int, background: bool = True) -> None:
         self.count, self.background = count, background
 
+    def cache_key(self) -> str:
+        return f"{self.count!r} {self.background!r}"
+
     def __call__(self, slots: Any) -> bool:
         used = slots if slots.ndim == 1 else (slots != np.inf).all(axis=(0, 2))
         return bool(used.sum() - self.background <= self.count)
@@ -116,6 +122,9 @@ class KeyInRange(Deterministic):
     def __init__(self, start: int = 0, stop: int | None = None) -> None:
         self.start, self.stop = start, stop
 
+    def cache_key(self) -> str:
+        return f"{self.start!r} {self.stop!r}"
+
     def __call__(self, key: str) -> bool:
         return self.start <= int(key) and (self.stop is None or int(key) < self.stop)
 
@@ -125,6 +134,9 @@ class SampleFramesUsingIndices(Deterministic):
 
     def __init__(self, frame_fields: Iterable[str], index_field: str) -> None:
         self.frame_fields, self.index_field = names(frame_fields), index_field
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds=None)
 
     def __call__(self, sample: Sample) -> Sample:
         return sample | {name: sample[name][sample[self.index_field]] for name in self.frame_fields}

@@ -16,6 +16,7 @@ Size = int | Sequence[int]
 Offset = Literal["even", "floor"]
 LongSide = Literal["floor", "round"]
 INTERPOLATIONS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+MOST_CHANNELS = 128  # That OpenCV takes at once.
 
 
 def pair(size: Size) -> tuple[int, int]:
@@ -122,6 +123,10 @@ def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Arr
     """...,H,W,C without antialiasing. On uint8 it is within one grey level of the float result."""
     if image.shape[-3:-1] == size:
         return image
+    if image.shape[-1] > MOST_CHANNELS:
+        starts = range(0, image.shape[-1], MOST_CHANNELS)
+        groups = (image[..., start : start + MOST_CHANNELS] for start in starts)
+        return np.concatenate([resize_image(group, size, interpolation) for group in groups], -1)
     made = np.empty((*image.shape[:-3], *size, image.shape[-1]), image.dtype)
     for frame in itertools.product(*map(range, image.shape[:-3])):
         method, target = INTERPOLATIONS[interpolation], made[frame]
@@ -131,7 +136,7 @@ def resize_image(image: Array, size: tuple[int, int], interpolation: str) -> Arr
 
 
 def resize_antialiased(image: Array, size: tuple[int, int], interpolation: str) -> Array:
-    """uint8 ...,H,W,C, as the `v2` of torchvision resizes it. Pillow is four times slower."""
+    """...,H,W,C, as the `v2` of torchvision resizes it. Pillow is four times slower."""
     if image.shape[-3:-1] == size:
         return image
     frames = np.require(image, None, ["C", "W"]).reshape(-1, *image.shape[-3:])

@@ -26,14 +26,24 @@ _NO_CROWDS = (
 )
 
 
-def _effect(needed: Sequence[str], source: str, *also: str) -> Effect:
-    needs = dict.fromkeys(needed, f"These masks are made from a labelled split of {source}.")
-    return Effect((*needed, *also), draws=False, keeps_results=False, needs=needs)
-
-
-def _masks_of(effect: Effect) -> tuple[str, ...]:
-    """Of the image, these steps take only the shape."""
-    return tuple(field for field in effect.reads if field != "image")
+def _effect(
+    needed: Sequence[str], source: str, also: Sequence[str], has_classes: bool, has_planes: bool
+) -> Effect:
+    reads = (*needed, *also)
+    kinds = {"instance_mask": "ids", "ignore_mask": "ids"}
+    if has_classes:
+        kinds["class_mask"] = "ids"
+    if has_planes:
+        kinds["instance_planes"] = "planes"
+    return Effect(
+        reads,
+        draws=False,
+        keeps_results=False,
+        needs=dict.fromkeys(needed, f"These masks are made from a labelled split of {source}."),
+        kinds=dict.fromkeys(needed) | kinds,
+        per_frame=dict.fromkeys(kinds, False),
+        uses=tuple(field for field in reads if field != "image"),  # Of that, only the shape.
+    )
 
 
 def _canvas(sample: Sample, key: str, per_object: Sequence[str], grid: MaskGrid | None) -> Canvas:
@@ -110,20 +120,18 @@ class PrepareCocoMasks:
 
     @property
     def _per_object(self) -> list[str]:
-        by_class = bool(self.classes) or self.overlap == "highest_class"
-        return ["instance_iscrowd"] * (not self.crowds) + ["instance_category"] * by_class
+        fields = [] if self.crowds else ["instance_iscrowd"]
+        if self.classes or self.overlap == "highest_class":
+            fields.append("instance_category")
+        return fields
 
     def effect(self) -> Effect:
         source = "dataset=coco, or of your own `ocl-data convert coco-json`"
-        optional = ["instance_class"] * ("instance_category" in self._per_object)
-        own = _effect(["instance_mask", *self._per_object], source, "image", *optional)
-        return replace(own, refuses={"val_nocrowd": _NO_CROWDS} if self.crowds else {})
-
-    def _values_used(self) -> tuple[str, ...]:
-        return _masks_of(self.effect())
-
-    def _takes_runs(self) -> tuple[str, ...]:
-        return ("instance_mask",)
+        also = ["image", "instance_class"] if "instance_category" in self._per_object else ["image"]
+        needed = ["instance_mask", *self._per_object]
+        own = _effect(needed, source, also, bool(self.classes), bool(self.planes))
+        refuses = {"val_nocrowd": _NO_CROWDS} if self.crowds else {}
+        return replace(own, refuses=refuses, takes_runs=("instance_mask",))
 
     def __call__(self, sample: Sample) -> Sample:
         canvas = _canvas(sample, "instance_mask", self._per_object, self.grid)
@@ -182,13 +190,9 @@ class PreparePanopticMasks:
         return ["panoptic_isthing", "panoptic_id"] if by_thing else ["panoptic_iscrowd"]
 
     def effect(self) -> Effect:
-        return _effect(["panoptic_mask", *self._per_object], "dataset=coco_panoptic", "image")
-
-    def _values_used(self) -> tuple[str, ...]:
-        return _masks_of(self.effect())
-
-    def _takes_runs(self) -> tuple[str, ...]:
-        return ("panoptic_mask",)
+        needed = ["panoptic_mask", *self._per_object]
+        own = _effect(needed, "dataset=coco_panoptic", ["image"], False, bool(self.planes))
+        return replace(own, takes_runs=("panoptic_mask",))
 
     def __call__(self, sample: Sample) -> Sample:
         canvas = _canvas(sample, "panoptic_mask", self._per_object, self.grid)
@@ -228,10 +232,8 @@ class PrepareVocMasks:
         require_positive(planes=self.planes)
 
     def effect(self) -> Effect:
-        return _effect([field for _, field in self._FIELDS], "dataset=voc2012_trainaug")
-
-    def _values_used(self) -> tuple[str, ...]:
-        return _masks_of(self.effect())
+        needed = [field for _, field in self._FIELDS]
+        return _effect(needed, "dataset=voc2012_trainaug", (), True, bool(self.planes))
 
     def __call__(self, sample: Sample) -> Sample:
         masks = {}

@@ -1,5 +1,6 @@
 """Images: the fast path from uint8 pixels to a normalised tensor, and OCLF's image steps."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,15 @@ from ocl_data.preprocessing.geometry import LongSide, Offset, Size
 from ocl_data.preprocessing.on_device import WorkersHalf
 from ocl_data.steps import batch_rows
 from ocl_data.steps.effect import Deterministic, Effect
+from ocl_data.steps.fields import FieldInfo
 from ocl_data.types import Array, Sample
+
+
+def _numbers(name: str, given: float | Sequence[float] | None, default: float) -> Array:
+    values = np.ravel(default if given is None else given)
+    if values.dtype.kind not in "iuf" or not values.size:
+        raise ConfigError(f"`{name}` must be a number, or one for each channel, not {given!r}.")
+    return values
 
 
 class NormalizeImage(Deterministic):
@@ -32,7 +41,9 @@ class NormalizeImage(Deterministic):
         std: float | Sequence[float] | None = None,
     ) -> None:
         self.mean, self.std = mean, std
-        given = np.ravel(0.0 if mean is None else mean), np.ravel(1.0 if std is None else std)
+        given = _numbers("mean", mean, 0.0), _numbers("std", std, 1.0)
+        if len({1, *map(len, given)}) > 2:
+            raise ConfigError(f"`mean` and `std` differ in their channels: {mean} and {std}.")
         means, deviations = np.broadcast_arrays(*given)
         require_positive(std=float(deviations.min()))
         self._scales: list[float] = (1 / (255 * deviations)).tolist()
@@ -41,6 +52,10 @@ class NormalizeImage(Deterministic):
     def _deferring(self, decode: bool, is_batch: bool) -> WorkersHalf | None:
         ours = type(self) is NormalizeImage
         return WorkersHalf(self, None, is_batch) if ours and not decode else None
+
+    def is_quick_for(self, channels: int) -> bool:
+        """Whether OpenCV can normalise uint8 with this many channels."""
+        return channels <= geometry.MOST_CHANNELS and len(self._scales) in (1, channels)
 
     def _check(self, image: Array | torch.Tensor) -> None:
         channels = image.shape[-1]
@@ -71,12 +86,28 @@ class NormalizeImage(Deterministic):
             scale, shift = self._scales[at], self._shifts[at]
             cv2.addWeighted(plane, scale, plane, 0, shift, target[channel], cv2.CV_32F)
 
+    def of_floats(self, pixels: Array) -> torch.Tensor:
+        """The same for float32 on a scale of 0 to 1. One grey channel serves for three colours."""
+        channels = pixels.shape[-1]
+        if len(self._scales) not in (1, channels) and channels != 1:
+            raise ConfigError(
+                f"The picture has {channels} bands, and `mean` and `std` are for "
+                f"{len(self._scales)}. Give one number or {channels}, as in `pixels.mean=0.5 "
+                "pixels.std=0.5` with a basic recipe."
+            )
+        scales, shifts = np.array([self._scales, self._shifts])[..., None, None]
+        planes = np.moveaxis(pixels, -1, -3) * (255 * scales).astype(np.float32)
+        return torch.from_numpy(np.ascontiguousarray(planes + shifts.astype(np.float32)))
+
 
 class PrepareImage(Deterministic):
-    """Crops, resizes and flips uint8 H,W,C or T,H,W,C, then normalises it to float32 (T,)C,H,W.
+    """Crops, resizes and flips pixels (T,)H,W,C or H,W, then normalises them to float32 (T,)C,H,W.
 
     It replaces torchvision's `ToTensor`, `Resize`, a clamp, a crop, a flip and
     `Normalize`. It draws the same random numbers, and its pixels are within one grey level.
+
+    Integers of 8 or 16 bits are divided by their type's largest value. Floats are taken as they are
+    if the split stores them so. Other pixels need a `max_value`.
 
     Args:
         size: The short side, or height and width. None keeps the size.
@@ -95,7 +126,10 @@ class PrepareImage(Deterministic):
         long_side: How the long side is rounded: "floor" as torchvision does, or "round".
         flip_first: Mirror before cropping and resizing, not after. It needs `flip`.
         scale_of: Whether `scale` is a share of the "image", or of its largest "square".
+        max_value: The value that becomes 1, such as 4095 for 12 bits that are stored in 16.
     """
+
+    _takes_floats = _grey_video = False
 
     def __init__(
         self,
@@ -113,7 +147,9 @@ class PrepareImage(Deterministic):
         long_side: LongSide = "floor",
         flip_first: bool = False,
         scale_of: Literal["image", "square"] = "image",
+        max_value: float | None = None,
     ) -> None:
+        require_positive(max_value=max_value)
         geometry.require_rounding(offset, long_side)
         require_choice("scale_of", scale_of, ("image", "square"))
         if isinstance(crop_first, str):
@@ -125,12 +161,21 @@ class PrepareImage(Deterministic):
         self.crop, self.flip, self.crop_first, self.scale = crop, flip, crop_first, scale
         self.mean, self.std, self.normalize = mean, std, normalize
         self.antialias, self.offset, self.long_side = antialias, offset, long_side
-        self.flip_first, self.scale_of = flip_first, scale_of
+        self.flip_first, self.scale_of, self.max_value = flip_first, scale_of, max_value
         self._normalize = NormalizeImage(mean, std)
 
     @property
     def keeps_geometry(self) -> bool:
         return self.size is None and self.crop_first is None and not self.flip
+
+    def for_field(self, info: FieldInfo) -> "PrepareImage":
+        takes_floats = "float" in (info.stored_dtype or "")
+        grey_video = bool(info.per_frame) and info.stored_axes == 2
+        if not (takes_floats or grey_video):
+            return self
+        bound = copy.copy(self)
+        bound._takes_floats, bound._grey_video = takes_floats, grey_video
+        return bound
 
     def effect(self) -> Effect:
         return replace(super().effect(), draws=self.flip or self.crop not in (None, "center"))
@@ -172,16 +217,48 @@ class PrepareImage(Deterministic):
 
     def _flip(self, frames: Array) -> Array:
         if self.flip and torch.rand(1).item() < 0.5:
+            if frames.shape[-1] > 4:
+                return frames[..., ::-1, :]
             return cv2.flip(frames.reshape(-1, *frames.shape[-2:]), 1).reshape(frames.shape)
         return frames
 
+    def _scaled(self, frames: Array, is_tensor: bool) -> Array:
+        """As float32, on which 1 is white."""
+        dtype, white = frames.dtype, self.max_value
+        if white is None and dtype.kind in "iu" and dtype.itemsize <= 2:
+            white = np.iinfo(dtype).max
+        elif white is None and (dtype.kind == "b" or (self._takes_floats and not is_tensor)):
+            white = 1
+        if white is None:
+            raise ConfigError(
+                f"PrepareImage does not know the range of {dtype} pixels. Put it before any step "
+                "that makes floats, or give it the value of white as `max_value`, as in "
+                "`pixels.max_value=255` with a basic recipe."
+            )
+        if not self.normalize:
+            raise ConfigError(
+                f"Only uint8 pixels can be normalised on the device, and these are {dtype} "
+                f"{frames.shape} from 0 to {white}. Let PrepareImage normalise them."
+            )
+        return frames.astype(np.float32) / np.float32(white)
+
     def __call__(self, image: Array | torch.Tensor) -> Any:
         frames = np.asarray(image)
-        if frames.dtype != np.uint8 or frames.ndim not in (3, 4):
-            raise ConfigError(
-                f"PrepareImage takes uint8 H,W,C or T,H,W,C, not {frames.dtype} {frames.shape}. "
-                "Put it before any step that makes floats."
-            )
+        if frames.ndim == 2 or (self._grey_video and frames.ndim == 3):
+            frames = frames[..., None]
+        if frames.ndim not in (3, 4):
+            raise ConfigError(f"PrepareImage takes H,W,C or T,H,W,C, not the shape {frames.shape}.")
+        as_bytes = frames.dtype == np.uint8 and self.max_value in (None, 255)
+        if as_bytes and (not self.normalize or self._normalize.is_quick_for(frames.shape[-1])):
+            frames = self._moved(frames)
+            return self._normalize(frames) if self.normalize else np.ascontiguousarray(frames)
+        scaled = self._scaled(frames, isinstance(image, torch.Tensor))
+        moved = self._moved(scaled)
+        if self.interpolation == "bicubic":  # It overshoots at edges.
+            moved = moved.clip(min(scaled.min(), 0), max(scaled.max(), 1))
+        return self._normalize.of_floats(moved)
+
+    def _moved(self, frames: Array) -> Array:
         if self.flip_first:
             frames = self._flip(frames)
         if self.crop_first is not None:
@@ -189,9 +266,7 @@ class PrepareImage(Deterministic):
             frames = frames[..., rows, columns, :]
         if self.size is not None:
             frames = self._resize(frames)
-        if not self.flip_first:
-            frames = self._flip(frames)
-        return self._normalize(frames) if self.normalize else np.ascontiguousarray(frames)
+        return frames if self.flip_first else self._flip(frames)
 
 
 class Denormalize(Deterministic, torch.nn.Module):
@@ -224,8 +299,8 @@ class AddImageSize(Deterministic):
     def __init__(self, key: str = "image", target_key: str = "image_size") -> None:
         self.key, self.target_key = key, target_key
 
-    def _values_used(self) -> tuple[str, ...]:
-        return (self.target_key,)
+    def effect(self) -> Effect:
+        return replace(super().effect(), uses=(self.target_key,))
 
     def __call__(self, sample: Sample) -> Sample:
         return sample | {self.target_key: np.array(sample[self.key].shape[:2], np.int64)}

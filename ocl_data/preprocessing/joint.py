@@ -1,5 +1,6 @@
 """Random crops that move an image together with its masks, boxes and flow."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,19 +13,31 @@ from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.preprocessing.masks import DenseMaskToTensor, ResizeNearestExact
 from ocl_data.steps.effect import Effect
+from ocl_data.steps.fields import Fields
 from ocl_data.types import Array, Sample, names
+
+
+def _of_kind(fields: Fields, kinds: Sequence[str], pictures: Sequence[str]) -> tuple[str, ...]:
+    """Those that are read, but for a step's copies and for what belongs to another picture."""
+    return tuple(
+        name
+        for name, info in fields.items()
+        if info.kind and info.holds(*kinds) and info.kind.of in (None, *pictures)
+        if info.read and not info.copied
+    )
 
 
 class JointAugment:
     """One random crop, resize and flip for all of a sample's fields, in their stored layouts.
 
-    A sample must have the first of `images`. Other fields that it lacks are skipped. All frames
-    of a clip get the same crop and flip.
+    Each of the four lists defaults to the fields of its kinds that are read, and `images` to
+    `image` if there are none. A sample must have the first of `images`. Other fields that it lacks
+    are skipped. All frames of a clip get the same crop and flip.
 
     Args:
         size: Height and width of the result, or one number for both.
-        images: Arrays (T,)H,W,C.
-        masks: Arrays ...,H,W,1 or ...,H,W, resized with `nearest-exact`.
+        images: Arrays (T,)H,W,C or H,W.
+        masks: Ids, planes or depth ...,H,W,1 or ...,H,W, resized with `nearest-exact`.
         boxes: Arrays ...,4 in pixels, clipped to the crop. One that lies outside gets no area,
             so that boxes still line up with masks. Padding of -1 stays.
         flows: Float arrays (T,)H,W,2 in pixels. Their vectors are scaled and mirrored too.
@@ -32,41 +45,82 @@ class JointAugment:
         ratio: The range of the crop's width over its height.
         flip: The chance of mirroring.
         interpolation: For images: "bilinear" or "bicubic".
-        box_format: "xywh", as COCO's are stored, or "xyxy".
-        flow_order: "yx" for (row, column), as MOVi's is stored, or "xy".
+        box_format: "xywh", as COCO's are stored, or "xyxy". A kind does not say which, so
+            boxes that are found by their kind need it. For listed ones it defaults to "xywh".
+        flow_order: "yx" for (row, column), as MOVi's is stored, or "xy". Likewise, "yx".
     """
 
     def __init__(
         self,
         size: Size,
-        images: Iterable[str] = ("image",),
-        masks: Iterable[str] = (),
-        boxes: Iterable[str] = (),
-        flows: Iterable[str] = (),
+        images: Iterable[str] | None = None,
+        masks: Iterable[str] | None = None,
+        boxes: Iterable[str] | None = None,
+        flows: Iterable[str] | None = None,
         scale: Sequence[float] = (0.5, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         flip: float = 0.5,
         interpolation: str = "bilinear",
-        box_format: Literal["xywh", "xyxy"] = "xywh",
-        flow_order: Literal["yx", "xy"] = "yx",
+        box_format: Literal["xywh", "xyxy"] | None = None,
+        flow_order: Literal["yx", "xy"] | None = None,
     ) -> None:
-        require_choice("box_format", box_format, ("xywh", "xyxy"))
-        require_choice("flow_order", flow_order, ("yx", "xy"))
+        require_choice("box_format", box_format, ("xywh", "xyxy", None))
+        require_choice("flow_order", flow_order, ("yx", "xy", None))
         self.size, self.scale, self.ratio, self.flip = geometry.pair(size), scale, ratio, flip
-        self.images, self.masks = names(images), names(masks)
-        self.boxes, self.flows = names(boxes), names(flows)
+        self.images, self.masks = names(images or "image"), names(masks or ())
+        self.boxes, self.flows = names(boxes or ()), names(flows or ())
+        lists = {"images": images, "masks": masks, "boxes": boxes, "flows": flows}
+        self._by_kind = {name for name, listed in lists.items() if listed is None}
+        self._moved: tuple[str, ...] = ()  # Those of the four that the loader reads.
+        self._grey_videos: set[str] = set()
         self.interpolation = geometry.interpolation_name(interpolation)
         self.box_format, self.flow_order = box_format, flow_order
 
+    def for_fields(self, fields: Fields) -> "JointAugment":
+        bound = copy.copy(self)
+        listed = {*self.masks, *self.boxes, *self.flows}
+        if "images" in self._by_kind:
+            found = [name for name in _of_kind(fields, ["image"], ()) if name not in listed]
+            if not found or "image" in found or ("image" in fields and fields["image"].read):
+                found.insert(0, "image")
+            bound.images = tuple(dict.fromkeys(found))
+        listed.update(bound.images)
+        by_kind = {"masks": ["ids", "planes", "depth"], "boxes": ["boxes"], "flows": ["flow"]}
+        for name, kinds in by_kind.items():
+            if name in self._by_kind:
+                found = [f for f in _of_kind(fields, kinds, bound.images) if f not in listed]
+                setattr(bound, name, tuple(found))
+        for name, setting in (("boxes", "box_format"), ("flows", "flow_order")):
+            if name in self._by_kind and getattr(bound, name) and not getattr(self, setting):
+                raise ConfigError(
+                    f"{list(getattr(bound, name))} must move with the picture, in pixels. Give "
+                    f"JointAugment their `{setting}`, or {name}=[] to leave them as they are."
+                )
+        chosen = (*bound.images, *bound.masks, *bound.boxes, *bound.flows)
+        read = {name: fields[name] for name in chosen if name in fields and fields[name].read}
+        bound._moved = tuple(read)
+        bound._grey_videos = {n for n, i in read.items() if i.per_frame and i.stored_axes == 2}
+        return bound
+
+    def _is_grey(self, name: str, image: Any) -> bool:
+        """Whether a picture or a video lacks the axis of channels."""
+        return bool(image.ndim == 2 or (image.ndim == 3 and name in self._grey_videos))
+
     def __call__(self, sample: Sample) -> Sample:
-        extent = tuple(sample[self.images[0]].shape[-3:-1])
+        first = sample[self.images[0]]
+        extent = tuple(
+            first.shape[-2:] if self._is_grey(self.images[0], first) else first.shape[-3:-1]
+        )
         top, left, height, width = geometry.random_box(extent, self.scale, self.ratio)
         step = -1 if torch.rand(1).item() < self.flip else 1
         zoom = np.array([self.size[1] / width, self.size[0] / height], np.float32)  # x, y
         made = dict(sample)
         for name in (n for n in (*self.images, *self.masks, *self.flows) if n in sample):
             value = np.asarray(sample[name])
-            is_plain = name in self.masks and geometry.lacks_channels(value.shape, extent)
+            if name in self.masks:
+                is_plain = geometry.lacks_channels(value.shape, extent)
+            else:
+                is_plain = self._is_grey(name, value)
             value = value[..., None] if is_plain else value
             if value.shape[-3:-1] != extent:
                 raise ConfigError(
@@ -87,25 +141,25 @@ class JointAugment:
         return made
 
     def effect(self) -> Effect:
-        return Effect(keeps_results=False)
+        return Effect(self._moved, keeps_results=False, moves_pixels="together", kinds={})
 
     def _flow(self, name: str, flow: Array, factors: Array) -> Array:
         if flow.dtype.kind != "f":
             raise ConfigError(
                 f"{name!r} is {flow.dtype}, not pixels. Run `Dequantize` on it first."
             )
-        ordered = factors[::-1] if self.flow_order == "yx" else factors
+        ordered = factors if self.flow_order == "xy" else factors[::-1]
         resized = geometry.resize_image(flow.astype(np.float32), self.size, "bilinear")
         return np.asarray(resized * ordered)
 
     def _boxes(self, boxes: Array, origin: tuple[int, int], zoom: Array, flipped: bool) -> Array:
         corners = boxes.astype(np.float32).reshape(*boxes.shape[:-1], 2, 2)
-        if self.box_format == "xywh":
+        if self.box_format != "xyxy":
             corners[..., 1, :] += corners[..., 0, :]
         corners = np.clip((corners - origin) * zoom, 0, self.size[::-1]).astype(np.float32)
         if flipped:
             corners[..., 0] = self.size[1] - corners[..., ::-1, 0]
-        if self.box_format == "xywh":
+        if self.box_format != "xyxy":
             corners[..., 1, :] -= corners[..., 0, :]
         padding = (boxes == -1).all(axis=-1, keepdims=True)
         return np.where(padding, np.float32(-1), corners.reshape(boxes.shape))

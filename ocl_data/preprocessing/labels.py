@@ -1,5 +1,6 @@
 """Steps that know the label conventions of COCO and Pascal VOC."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from ocl_data.preprocessing.geometry import Size
 from ocl_data.preprocessing.masks import PrepareMask, dense_categories, split_dense
-from ocl_data.steps.effect import Deterministic
+from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.types import Array, Sample
 
 _OTHER, _FIRST_STUFF, _VOID = 183, 92, 255
@@ -53,6 +54,9 @@ class MergeCocoThingsAndStuff(Deterministic):
         self.output_key, self.things_key, self.stuff_key = output_key, things_key, stuff_key
         self.include_crowd = include_crowd
 
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds={self.output_key: "planes"})
+
     def __call__(self, sample: Sample) -> Sample:
         stuff = sample[self.stuff_key].max(axis=0, keepdims=True)
         things = np.zeros_like(stuff)
@@ -74,6 +78,9 @@ class ConvertCocoStuff164kMasks(Deterministic):
     ) -> None:
         self.output_key, self.stuffthings_key = output_key, stuffthings_key
         self.ignore_key, self.drop_stuff = ignore_key, drop_stuff
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds={self.output_key: "planes"})
 
     def __call__(self, sample: Sample) -> Sample:
         stored = sample[self.stuffthings_key][None, :, :, :1]
@@ -98,8 +105,9 @@ class VOCInstanceMasksToDenseMasks(Deterministic):
         self.classes_key, self.ignore_mask_key = classes_key, ignore_mask_key
         self.instance_axis = instance_axis
 
-    def _values_used(self) -> tuple[str, ...]:
-        return self.instance_mask_key, self.class_mask_key, self.classes_key, self.ignore_mask_key
+    def effect(self) -> Effect:
+        uses = self.instance_mask_key, self.class_mask_key, self.classes_key, self.ignore_mask_key
+        return replace(super().effect(), uses=uses)
 
     def __call__(self, sample: Sample) -> Sample:
         class_map = np.expand_dims(sample[self.class_mask_key], self.instance_axis)
@@ -144,14 +152,10 @@ class PrepareInstanceMasks(Deterministic):
         self.size, self.crop, self.ignore_key = size, crop, ignore_key
         self._resize = PrepareMask(size, "dense", crop)
 
-    def _values_used(self) -> tuple[str, ...]:
-        return (
-            "instance_mask",
-            "segmentation_mask",
-            "instance_category",
-            "instance_class",
-            *filter(None, [self.ignore_key]),
-        )
+    def effect(self) -> Effect:
+        kinds = {"instance_mask": "planes", "segmentation_mask": "planes"}
+        uses = (*kinds, "instance_category", "instance_class", *filter(None, [self.ignore_key]))
+        return replace(super().effect(), kinds=kinds, uses=uses)
 
     def __call__(self, sample: Sample) -> Sample:
         made = {k: v for k, v in sample.items() if k not in ("instance_category", "instance_class")}

@@ -1,6 +1,8 @@
 """Masks: conversions between ids, planes and bits, and resizing."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,8 +11,11 @@ import torch
 from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
-from ocl_data.steps.effect import Deterministic
+from ocl_data.steps.effect import Deterministic, Effect
+from ocl_data.steps.fields import FieldInfo, Fields
 from ocl_data.types import Array, Sample, names
+
+_MOST_PLANE_PIXELS = 1 << 26  # Of one frame's planes, which then take 256 MiB.
 
 
 def _without_channel(mask: Array) -> Array:
@@ -19,6 +24,20 @@ def _without_channel(mask: Array) -> Array:
             f"Expected a mask with a last axis of size 1, but got {tuple(mask.shape)}."
         )
     return np.asarray(mask)[..., 0]
+
+
+def _as_bytes(ids: Array, copy: bool = True) -> torch.Tensor:
+    is_wide = ids.dtype != np.uint8 and ids.dtype.kind in "iu"
+    if is_wide and (ids.min(initial=0) < 0 or ids.max(initial=0) > 255):
+        raise ConfigError(
+            f"The mask holds ids from {ids.min()} to {ids.max()}, which uint8 would change. Use "
+            "`PrepareMask` with kind='map'."
+        )
+    return torch.from_numpy(ids.astype(np.uint8, copy=copy))
+
+
+def _as_ids(ids: Array, copy: bool) -> torch.Tensor:
+    return torch.from_numpy(ids.astype(np.uint8 if ids.dtype == np.uint8 else np.int64, copy=copy))
 
 
 def split_dense(dense: Array) -> Array:
@@ -89,10 +108,10 @@ class MaskToTensor(Deterministic):
 
 
 class DenseMaskToTensor(Deterministic):
-    """An array ...,1 to uint8 without its last axis, by a plain cast."""
+    """An array ...,1 to uint8 without its last axis. Integers must fit."""
 
     def __call__(self, mask: Array) -> torch.Tensor:
-        return torch.from_numpy(_without_channel(mask).astype(np.uint8))
+        return _as_bytes(_without_channel(mask))
 
 
 class MultiMaskToTensor(Deterministic):
@@ -124,6 +143,10 @@ class IntegerToOneHotMask(Deterministic):
     def framewise(self) -> bool:
         """Without `max_instances`, a frame's planes depend on the other frames' ids."""
         return bool(self.max_instances) and -4 <= self.output_axis < 0
+
+    def effect(self) -> Effect:
+        kind = "planes" if self.ignore_typical_background else "planes:background"
+        return replace(super().effect(), kinds=kind)
 
     def __call__(self, mask: Any) -> Any:
         first = int(self.ignore_typical_background)
@@ -159,35 +182,72 @@ class ResizeNearestExact(Deterministic):
 
 
 class PrepareMask(Deterministic):
-    """Crops and resizes an array ...,H,W,1 with `nearest-exact`, then converts it by `kind`.
+    """Crops and resizes an array ...,H,W,1 or H,W by `nearest-exact`, then converts it by `kind`.
 
     The result has no last axis. It equals that of converting first, bit for bit, which is slower.
+    A declared field may lack that axis also with frames or planes.
 
     Args:
         size: The short side, or height and width. None keeps the size.
         kind: "dense" for `DenseMaskToTensor`, "binary" for `MaskToTensor`, "multi" for
-            `MultiMaskToTensor`, or "ids" for float32 planes of the ids 0 to `max_instances`.
-            Pixels of the void id 255 are in none of those planes.
+            `MultiMaskToTensor`, "map" for the ids as they are, as uint8 or else int64, or "ids"
+            for float32 planes of the ids 0 to `max_instances`. Void pixels are in none of those
+            planes. They are those of the field's declared void value or, without a kind, 255.
         crop: "center" for a square of `size` after resizing.
         crop_first: A centre crop before resizing: a size, or "square" for the largest square.
         max_instances: For "ids". By default, the mask's largest id.
     """
 
+    _void: int | None = 255
+    _needs_channel = True
+
     def __init__(
         self,
         size: Size | None = None,
-        kind: Literal["dense", "binary", "multi", "ids"] = "dense",
+        kind: Literal["dense", "binary", "multi", "ids", "map"] = "dense",
         crop: Literal["center"] | None = None,
         crop_first: Size | Literal["square"] | None = None,
         max_instances: int | None = None,
     ) -> None:
-        require_choice("kind", kind, ("dense", "binary", "multi", "ids"))
+        require_choice("kind", kind, ("dense", "binary", "multi", "ids", "map"))
         require_choice("crop", crop, (None, "center"))
         self.size, self.kind, self.crop = size, kind, crop
         self.crop_first, self.max_instances = crop_first, max_instances
 
+    def for_field(self, info: FieldInfo) -> "PrepareMask":
+        if self.kind in ("ids", "map") and info.holds("planes") and not info.assumed:
+            raise ConfigError(
+                f"The mask holds {info.kind}, not ids. Use kind='multi' or 'binary', as the "
+                "recipes `basic` and `basic_coco` do."
+            )
+        void = info.kind.void if info.kind and info.holds("ids") else 255
+        needs_channel = info.stored_axes != (3 if info.holds("planes") else 2)
+        if (void, needs_channel) == (self._void, self._needs_channel):
+            return self
+        bound = copy.copy(self)
+        bound._void, bound._needs_channel = void, needs_channel
+        return bound
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds="planes:background" if self.kind == "ids" else {})
+
+    def _planes_of(self, ids: Array, whole: Array) -> torch.Tensor:
+        known = np.True_ if self._void is None else ids != self._void
+        last = self.max_instances
+        if not last:
+            counted = np.True_ if self._void is None else whole != self._void
+            last = int(whole.max(where=counted, initial=0))
+            if last > 255 and last * ids.shape[-2] * ids.shape[-1] > _MOST_PLANE_PIXELS:
+                raise ConfigError(
+                    f"The mask holds the id {last}, too large for a plane per id. Keep the ids as "
+                    "they are with kind='map', as recipe=basic_id_map does."
+                )
+        planes = one_hot(ids * known, 0, last, -3)
+        return _floats(planes if self._void is None else planes & np.expand_dims(known, -3))
+
     def __call__(self, mask: Array) -> torch.Tensor:
-        whole = planes = _without_channel(mask)
+        is_plain = mask.ndim == 2 or not (self._needs_channel or mask.shape[-1] == 1)
+        whole = planes = np.asarray(mask) if is_plain else _without_channel(mask)
         if self.kind == "multi" and planes.ndim < 3:
             raise ConfigError(
                 f"The mask has the shape {mask.shape}, so it holds ids and not K,H,W,1 planes. Use "
@@ -204,12 +264,13 @@ class PrepareMask(Deterministic):
             columns = geometry.nearest_exact(width, size[1])
             planes = geometry.pick(planes, rows[kept[0]], columns[kept[1]])
         if self.kind == "dense":
-            is_view = np.may_share_memory(planes, whole)
-            return torch.from_numpy(planes.astype(np.uint8, copy=is_view))
+            return _as_bytes(planes, copy=np.may_share_memory(planes, whole))
+        if self.kind in ("ids", "map") and planes.dtype.kind == "f" and (planes % 1).any():
+            raise ConfigError("The mask holds fractions, which are no ids. Round or threshold it.")
+        if self.kind == "map":
+            return _as_ids(planes, copy=np.may_share_memory(planes, whole))
         if self.kind == "ids":
-            last = self.max_instances or int(whole.max(where=whole != 255, initial=0))
-            known = np.expand_dims(planes != 255, -3)
-            return _floats(one_hot(planes * (planes != 255), 0, last, -3) & known)
+            return self._planes_of(planes, whole)
         return _floats(planes > 0 if self.kind == "binary" else _argmax_planes(planes, -3))
 
 
@@ -239,6 +300,20 @@ class PrepareClipMasks(Deterministic):
             raise ConfigError(f"crop={crop!r} needs a `size`. Give one, or leave out `crop`.")
         self.size, self.crop, self.keys, self.video_key = size, crop, names(keys), video_key
 
+    def for_fields(self, fields: Fields) -> "PrepareClipMasks":
+        for key in self.keys:
+            if (
+                (info := fields.get(key))
+                and info.read
+                and info.holds("planes")
+                and not info.assumed
+            ):
+                raise ConfigError(
+                    f"{key!r} holds {info.kind}, not ids. Use `PrepareMask` on it, as "
+                    "recipe=basic_video_planes does."
+                )
+        return self
+
     def __call__(self, sample: Sample) -> Sample:
         keys = (key for key in self.keys if key in sample)
         return sample | {k: self._prepare(k, sample[k], sample[self.video_key].shape) for k in keys}
@@ -246,7 +321,7 @@ class PrepareClipMasks(Deterministic):
     def _prepare(self, key: str, mask: Array, video: tuple[int, ...]) -> torch.Tensor:
         ids = np.asarray(mask)
         ids = ids[..., 0] if ids.shape[3:] == (1,) else ids
-        fits = ids.ndim == 3 and len(video) == 4 and len(ids) == video[0]
+        fits = ids.ndim == 3 and len(video) in (3, 4) and len(ids) == video[0]
         if not (fits and ids.dtype.kind in "biu" and geometry.is_scaled(ids.shape[1:], video[1:3])):
             raise ConfigError(
                 f"{key!r} is {ids.dtype} {tuple(mask.shape)}, and must be integer ids T,H,W with "
@@ -258,12 +333,14 @@ class PrepareClipMasks(Deterministic):
         rows = geometry.nearest_exact(ids.shape[1], size[0])[kept[0]]
         columns = geometry.nearest_exact(ids.shape[2], size[1])[kept[1]]
         picked = geometry.pick(ids, rows, columns)
-        dtype = np.uint8 if ids.dtype == np.uint8 else np.int64
-        return torch.from_numpy(picked.astype(dtype, copy=picked is ids))
+        return _as_ids(picked, copy=picked is ids)
 
 
 class CompressMask(Deterministic):
     """An array T,K,H,W to T,H,W in which plane j is bit j. Empty trailing planes are cut first."""
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds="array")
 
     def __call__(self, mask: Array) -> Array:
         on = mask != 0
@@ -280,6 +357,9 @@ class CompressMask(Deterministic):
 class CompressedMaskToTensor(Deterministic):
     """`CompressMask`'s (T,)H,W to float32 (T,)K,H,W, with as many planes as the top bit needs."""
 
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds="planes")
+
     def __call__(self, packed: Array) -> torch.Tensor:
         bits = np.arange(max(int(packed.max()).bit_length(), 1), dtype=packed.dtype)
         return _floats(np.expand_dims(packed, -3) >> bits.reshape(-1, 1, 1) & 1)
@@ -291,8 +371,8 @@ class AddEmptyMasks(Deterministic):
     def __init__(self, mask_keys: str | Iterable[str], take_size_from: str = "image") -> None:
         self.mask_keys, self.take_size_from = names(mask_keys), take_size_from
 
-    def _values_used(self) -> tuple[str, ...]:
-        return self.mask_keys
+    def effect(self) -> Effect:
+        return replace(super().effect(), uses=self.mask_keys)
 
     def __call__(self, sample: Sample) -> Sample:
         shape = (1, *sample[self.take_size_from].shape[:2], 1)
@@ -322,6 +402,9 @@ class AddSegmentationMaskFromInstanceMask(Deterministic):
         self, instance_mask_key: str = "instance_mask", target_key: str = "segmentation_mask"
     ) -> None:
         self.instance_mask_key, self.target_key = instance_mask_key, target_key
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), kinds={self.target_key: "planes"})
 
     def __call__(self, sample: Sample) -> Sample:
         if self.instance_mask_key not in sample:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from ocl_data.errors import ConfigError, import_extra
 from ocl_data.types import Array
@@ -57,6 +58,10 @@ class Tokenize:
                     "`transformers` saves a SentencePiece model as one."
                 ) from error
         self.tokenizer, self.add_special_tokens = tokenizer, add_special_tokens
+
+    def current_revision(self) -> str:
+        """What a derived column knows the tokenizer by."""
+        return xxhash.xxh3_64_hexdigest(self.tokenizer.to_str().encode())
 
     def __call__(self, text: str) -> Array:
         ids = self.tokenizer.encode(text, add_special_tokens=self.add_special_tokens).ids

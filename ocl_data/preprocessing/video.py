@@ -1,12 +1,13 @@
 """Videos, optical flow and depth."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ocl_data.errors import MissingFieldError
-from ocl_data.steps.effect import Deterministic
+from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.types import Array, Sample, names
 
 
@@ -21,6 +22,9 @@ class VideoToTensor(Deterministic):
 
 class ToSingleFrameVideo(Deterministic):
     """A tensor C,H,W to 1,C,H,W."""
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), per_frame=True)
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         return image.unsqueeze(0)

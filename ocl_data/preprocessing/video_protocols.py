@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import cv2
@@ -11,7 +12,7 @@ import torch
 
 from ocl_data.errors import ConfigError, DataError, require_choice, require_count, require_positive
 from ocl_data.preprocessing import geometry
-from ocl_data.steps.effect import Deterministic
+from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.types import Array, Sample
 
 
@@ -87,6 +88,12 @@ class PrepareVideoTruth(Deterministic):
         if size is None or isinstance(planes, bool):
             raise ConfigError(f"`size` and `planes` are numbers, not {size!r} and {planes!r}.")
         self.size, self.kind, self.short_side, self.planes = size, kind, short_side, planes
+
+    def effect(self) -> Effect:
+        kinds = {"segmentations": "ids", "labelled": "array"}
+        if self.planes is not None:
+            kinds["segmentation_planes"] = "planes:background" if self.kind == "ids" else "planes"
+        return replace(super().effect(), kinds=kinds, per_frame=dict.fromkeys(kinds, True))
 
     def _picked(self, masks: Array) -> Array:
         """T,H,W to T,S,S. Both resizes and the crop only choose pixels, so they are one look-up."""

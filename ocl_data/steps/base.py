@@ -10,6 +10,7 @@ from ocl_data.errors import ConfigError, MissingFieldError, suggest
 from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Items
 from ocl_data.steps.effect import Effect
+from ocl_data.steps.fields import Fields
 from ocl_data.steps.pipe import Pipe
 from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.types import Sample
@@ -53,14 +54,12 @@ class Transform(ABC):
     fields: tuple[str, ...] = ()
     is_batch_transform: bool = False
     one_to_one: bool = False
-    # A stream ends at its first error, so samples that lack `fields` are skipped before it.
-    _needs_its_fields = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if (call := vars(cls).get("__call__")) is None:
             return
-        cls.one_to_one = vars(cls).get("one_to_one", False)  # The parent's is of other code.
+        cls.one_to_one = vars(cls).get("one_to_one", False)  # The parent's was for its own.
 
         @functools.wraps(call)
         def on_pipes(self: Transform, input_pipe: Iterable[Sample]) -> Pipe:
@@ -79,13 +78,17 @@ class Transform(ABC):
         """What it does to a sample. It may give one effect for each field that it reads."""
         return Effect()
 
+    def for_fields(self, fields: Fields) -> "Transform | None":
+        """The step to run on a split with these fields: itself, a changed copy, or None for none.
+
+        It is asked twice. The first time no stored field counts as `read`, and the answer's
+        `fields` say what to read.
+        """
+        return self
+
     def plan(self, items: Items, stored: StoredFields) -> Items | Frames | Buckets | None:
         """The items after this step, which is then not run. None to have it run on the samples."""
         return None
-
-    def _prepared(self, sample: Sample) -> Sample:
-        """Work on one sample that may find it bad. The loader does it before the stream too."""
-        return sample
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(fields={list(self.fields)})"

@@ -52,15 +52,15 @@ def deferring(declarer: Any, decode: bool, is_batch: bool) -> Any:
 def values_used(declarer: Any, declared: Collection[str] = ()) -> set[str] | None:
     """The fields whose values a step or a function uses or replaces. None stands for any.
 
-    To rename, copy or drop a field, or to take its `shape`, is no use. The answer is that of a
-    method `_values_used`, or else follows from the effects and the `declared` fields.
+    To rename, copy or drop a field, or to take its `shape`, is no use. The answer is the
+    effects' `uses`, or else follows from what they read and write and the `declared` fields.
     """
-    if declares(declarer, "_values_used", 0):
-        used = declarer._values_used()
-        return None if used is None else set(used)
     found = set[str]()
     for effect in effects_of(declarer):
-        if effect.writes is None:
+        if effect.uses is not None:
+            found.update(effect.uses)
+        elif effect.writes is None:
             return None
-        found |= {*(effect.reads or declared), *effect.writes}
+        else:
+            found |= {*(effect.reads or declared), *effect.writes}
     return found

@@ -1,9 +1,11 @@
 """How a step or a function tells the loader what it does, so that none is known by its class."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from ocl_data.types import Kind, Sample
 
 
 @dataclass(frozen=True)
@@ -11,7 +13,8 @@ class Effect:
     """What a step or a function does to a sample. Return it from a method `effect()`.
 
     By default it may change any field, draw, keep arrays and move pixels. A subclass that replaces
-    `__call__` gets the defaults again, unless it has an `effect` of its own.
+    `__call__` gets the defaults again, unless it has an `effect` of its own. Any other subclass
+    without one may draw and keep arrays. `effect = Parent.effect` says that it does as its parent.
 
     Attributes:
         reads: The fields that it reads. By default, the step's `fields`.
@@ -29,6 +32,16 @@ class Effect:
         needs: Fields that a sample may lack, but not a whole split, each with advice for the error.
             They must be stored, unless an earlier step declares that it makes them.
         refuses: Names of splits on which its result would be wrong, each with the reason.
+        kinds: The kinds of the fields that it makes or converts. All others keep theirs, so {}
+            says that none changes. A function of one value gives just the kind of its result.
+            By default, kinds are only assumed to stay.
+        per_frame: Likewise, for fields that gain or lose the axis of the frames.
+        uses: The fields whose values it uses or replaces, if those are fewer than it reads and
+            writes. To rename, copy or drop a field, or to take its `shape`, is no use.
+        takes_runs: Planes of objects that it uses up, and also takes as `Runs` if it comes first.
+        screen: A stream ends at its first error, so with on_error="skip", True has samples that
+            lack the step's `fields` skipped before it. A function is first called on each sample
+            too, and returns the sample to go on with or raises a `DataError`.
     """
 
     reads: tuple[str, ...] = ()
@@ -44,6 +57,11 @@ class Effect:
     endless: bool | None = None
     needs: Mapping[str, str] = field(default_factory=dict)
     refuses: Mapping[str, str] = field(default_factory=dict)
+    kinds: Mapping[str, str | Kind | None] | str | Kind | None = None
+    per_frame: Mapping[str, bool] | bool | None = None
+    uses: tuple[str, ...] | None = None
+    takes_runs: tuple[str, ...] = ()
+    screen: bool | Callable[[Sample], Sample] = False
 
 
 # Of a step that only chooses samples or their order.
@@ -56,10 +74,15 @@ def _by_attributes(function: object) -> Effect:
 
 
 class Deterministic:
-    """A function that draws no random numbers and keeps no result."""
+    """A function that draws no random numbers, keeps no result and changes no field's kind."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if Deterministic in cls.__bases__ and "effect" not in vars(cls):
+            cls.effect = Deterministic.effect  # type: ignore[method-assign]
 
     def effect(self) -> Effect:
-        return replace(_by_attributes(self), draws=False, keeps_results=False)
+        return replace(_by_attributes(self), draws=False, keeps_results=False, kinds={})
 
 
 def has_method(declarer: object, name: str, arguments: int) -> bool:
@@ -87,11 +110,6 @@ def declares(declarer: object, method: str, arguments: int) -> bool:
     return has_method(declarer, method, arguments) and still_holds(declarer, method)
 
 
-def takes_runs(declarer: Any) -> tuple[str, ...]:
-    """The planes of objects that a step or a function also takes as `Runs`, and uses up."""
-    return tuple(declarer._takes_runs()) if declares(declarer, "_takes_runs", 0) else ()
-
-
 def effects_of(declarer: Any) -> list[Effect]:
     """What a step or a function does, in one effect or in one for each of its fields."""
     kind, default = type(declarer), _by_attributes(declarer)
@@ -103,9 +121,9 @@ def effects_of(declarer: Any) -> list[Effect]:
         inherited = default.framewise and "framewise" not in vars(declarer)
         if inherited and not still_holds(declarer, "framewise"):
             default = replace(default, framewise="inherited")
-        kept = ("reads", "counts_split", "endless", "needs", "refuses")  # These are safe.
+        kept = ("reads", "counts_split", "endless", "needs", "refuses", "screen")  # Still safe.
         return [replace(default, **{name: getattr(one, name) for name in kept}) for one in effects]
-    if "effect" in vars(kind) or kind.__module__.startswith("ocl_data."):
+    if "effect" in vars(kind):
         return effects
-    # A user's subclass may do either in any method that it has replaced.
+    # A subclass may do either in any method that it has replaced.
     return [replace(one, draws=True, keeps_results=True) for one in effects]

@@ -8,6 +8,8 @@ from ocl_data.steps.base import Batcher as Batcher
 from ocl_data.steps.base import Frames as Frames
 from ocl_data.steps.base import Transform as Transform
 from ocl_data.steps.effect import Effect as Effect
+from ocl_data.steps.fields import FieldInfo as FieldInfo
+from ocl_data.steps.fields import Fields as Fields
 from ocl_data.steps.pipe import Pipe as Pipe
 from ocl_data.steps.stored_fields import StoredFields as StoredFields
 from ocl_data.transforms.balance import Balance as Balance
@@ -25,6 +27,7 @@ from ocl_data.transforms.functions import Map as Map
 from ocl_data.transforms.functions import SimpleTransform as SimpleTransform
 from ocl_data.transforms.functions import Stream as Stream
 from ocl_data.transforms.orientation import PickOrientation as PickOrientation
+from ocl_data.transforms.picking import PickField as PickField
 from ocl_data.transforms.repeat import Repeat as Repeat
 from ocl_data.transforms.require import RequireShapes as RequireShapes
 from ocl_data.transforms.sample_slices import SampleSlices as SampleSlices

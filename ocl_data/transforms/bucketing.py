@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -32,8 +33,6 @@ class Bucket(Batcher):
         n_buckets: When planned: the size classes, within each of which samples are shuffled.
         buffer_size: When streamed: the samples that are sorted at a time.
     """
-
-    _needs_its_fields = True
 
     def __init__(
         self,
@@ -106,7 +105,7 @@ class Bucket(Batcher):
         return None if self.budget else self.batch_size or usual
 
     def effect(self) -> Effect:
-        return CHOOSES
+        return replace(CHOOSES, screen=True)
 
     def plan(self, items: Items, stored: StoredFields) -> Buckets | None:
         if (sizes := stored.measure(self.fields[0], self.measure)) is None:

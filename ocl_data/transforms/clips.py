@@ -1,9 +1,10 @@
 """Steps that cut videos into clips, which may start at any frame."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ocl_data.plan.items import Items
 from ocl_data.plan.seeds import derive_seed, permute
 from ocl_data.steps.base import Finish, Frames, get_field
 from ocl_data.steps.effect import Effect
+from ocl_data.steps.fields import Fields
 from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.transforms.slicer import Slicer, take
 from ocl_data.types import Sample, names
@@ -23,7 +25,8 @@ def _require_one_length(lengths: Mapping[str, int]) -> None:
     if len(set(lengths.values())) > 1:
         raise DataError(
             f"Its fields have different numbers of frames, {lengths}, so their clips would "
-            "not match. Cut only fields that have one entry for each frame."
+            "not match. Cut only fields that have one entry for each frame, and name the others in "
+            "`whole`, as in `clips.whole=[NAME]` with recipe=basic_video."
         )
 
 
@@ -35,6 +38,7 @@ class _Clips(Slicer):
         n_frames: int | None,
         fields: Sequence[str],
         optional: Sequence[str],
+        whole: Sequence[str],
         stride: int,
         pads: bool,
         buffer: int,
@@ -43,7 +47,26 @@ class _Clips(Slicer):
         require_count(n_frames=n_frames, stride=stride)
         require_positive(n_frames=n_frames, stride=stride)
         self.n_frames, self.stride, self._pads = n_frames, stride, pads
-        self.optional = tuple(field for field in names(optional) if field not in self.fields)
+        self.whole = names(whole)
+        if both := [field for field in self.whole if field in self.fields]:
+            raise ConfigError(f"{both[0]!r} is in `fields` and in `whole`. Remove it from one.")
+        self.optional = tuple(f for f in names(optional) if f not in (*self.fields, *self.whole))
+
+    def for_fields(self, fields: Fields) -> "_Clips":
+        named = (*self.fields, *self.optional, *self.whole)
+        others = {name: info for name, info in fields.items() if info.read and name not in named}
+        for name, info in others.items():
+            if not info.per_frame and info.kind and info.kind.of in self.fields:
+                raise ConfigError(
+                    f"{name!r} moves with the video {info.kind.of!r}, but is not stored per frame. "
+                    "Name it in `optional` to cut it with the clip, or in `whole` to leave it. "
+                    f"With recipe=basic_video, add it to `clips.optional` or `clips.whole`."
+                )
+        if not (per_frame := [name for name, info in others.items() if info.per_frame]):
+            return self
+        step = copy.copy(self)
+        step.optional = (*self.optional, *per_frame)
+        return step
 
     def _to_cut(self, sample: Sample) -> Sequence[str]:
         return *self.fields, *(field for field in self.optional if field in sample)
@@ -55,8 +78,8 @@ class _Clips(Slicer):
     def _from(self, start: int, length: int) -> tuple[int, range]:
         return start, range(start, length, self.stride)[: self.n_frames]
 
-    def _prepared(self, sample: Sample) -> Sample:
-        sample = super()._prepared(sample)
+    def _with_videos(self, sample: Sample) -> Sample:
+        sample = super()._with_videos(sample)
         _require_one_length({f: len(get_field(sample, f)) for f in self._to_cut(sample)})
         return sample
 
@@ -64,34 +87,38 @@ class _Clips(Slicer):
         count = len(clip[self.fields[0]])
         places = np.arange(self.n_frames or count if self._pads else count, dtype=np.int64)
         kept = np.minimum(places, count - 1)
-        made: Sample = {"padding": places >= count} if self._pads else {}
-        if "frame_index" not in self._to_cut(
-            clip
-        ):  # Else it is that of an earlier step, cut in turn.
+        cut, made = self._to_cut(clip), dict[str, Any]()
+        if len(places) > count:
+            for field in cut:
+                value = clip[field]
+                made[field] = [value[n] for n in kept] if isinstance(value, list) else value[kept]
+        if self._pads:
+            earlier = clip["padding"][kept] if "padding" in cut else False
+            made["padding"] = earlier | (places >= count)
+        if "frame_index" not in cut:  # Else it is that of an earlier step, cut in turn.
             made["frame_index"] = label + self.stride * kept
-        for field in self._to_cut(clip) if len(places) > count else ():
-            value = clip[field]
-            made[field] = [value[n] for n in kept] if isinstance(value, list) else value[kept]
         return clip | made
 
     def effect(self) -> Effect:
         reads = (*self.fields, *self.optional)
-        writes = ("__key__", *reads, "frame_index", *["padding"] * self._pads)
-        return replace(super().effect(), reads=reads, writes=writes)
+        padding = ["padding"] if self._pads else []
+        writes = ("__key__", *reads, "frame_index", *padding)
+        per_frame = dict.fromkeys([*reads, *padding], True)
+        return replace(super().effect(), reads=reads, writes=writes, per_frame=per_frame)
 
     def plan(self, items: Items, stored: StoredFields) -> Frames:
         """An optional field that not every video has stored is read whole, and then cut."""
-        whole = [field for field in self.optional if stored.measure(field, len) is None]
-        fields = [field for field in (*self.fields, *self.optional) if field not in whole]
-        return Frames(fields, functools.partial(self._choose_beside, whole), self.count)
+        late = [field for field in self.optional if stored.measure(field, len) is None]
+        fields = [field for field in (*self.fields, *self.optional) if field not in late]
+        return Frames(fields, functools.partial(self._choose_beside, late), self.count)
 
     def _choose_beside(
-        self, whole: Sequence[str], key: str, length: int, slot: int, seed: int
+        self, late: Sequence[str], key: str, length: int, slot: int, seed: int
     ) -> tuple[range, Finish]:
         frames, finish = self._choose(key, length, slot, seed)
 
         def finish_all(clip: Sample) -> Sample:
-            found = {field: clip[field] for field in whole if field in clip}
+            found = {field: clip[field] for field in late if field in clip}
             _require_one_length({self.fields[0]: length} | {f: len(v) for f, v in found.items()})
             return finish(clip | {f: take(value, frames, 0, True) for f, value in found.items()})
 
@@ -110,7 +137,10 @@ class SampleClips(_Clips):
             frame, and gives every clip the field `padding`, which is true for those repeats.
         optional: Further fields, which are read and cut if a video has them.
         step: Starts are multiples of this.
+        whole: Per-frame fields to leave uncut. All others that are read are cut too.
     """
+
+    effect = _Clips.effect
 
     def __init__(
         self,
@@ -121,6 +151,7 @@ class SampleClips(_Clips):
         short: Literal["error", "skip", "pad"] = "error",
         optional: Sequence[str] = (),
         step: int = 1,
+        whole: Sequence[str] = (),
     ) -> None:
         require_choice("short", short, ("error", "skip", "pad"))
         require_count(clips_per_video=clips_per_video, step=step)
@@ -128,7 +159,7 @@ class SampleClips(_Clips):
         if n_frames is None:
             raise ConfigError("`n_frames` must be a number. `SplitClips` can give whole videos.")
         buffer = _STREAM_BUFFER if clips_per_video > 1 else 1
-        super().__init__(n_frames, fields, optional, stride, short == "pad", buffer)
+        super().__init__(n_frames, fields, optional, whole, stride, short == "pad", buffer)
         self.clips_per_video, self.short, self.step = clips_per_video, short, step
 
     def count(self, length: int) -> int:
@@ -162,7 +193,10 @@ class SplitClips(_Clips):
             "pad" fills it with its last frame, and gives every clip the field `padding`, which
             is true for those repeats.
         optional: Further fields, which are read and cut if a video has them.
+        whole: Per-frame fields to leave uncut. All others that are read are cut too.
     """
+
+    effect = _Clips.effect
 
     def __init__(
         self,
@@ -172,6 +206,7 @@ class SplitClips(_Clips):
         step: int | None = None,
         remainder: Literal["drop", "keep", "pad"] = "drop",
         optional: Sequence[str] = (),
+        whole: Sequence[str] = (),
     ) -> None:
         require_choice("remainder", remainder, ("drop", "keep", "pad"))
         require_count(step=step)
@@ -179,7 +214,7 @@ class SplitClips(_Clips):
         if n_frames is None and step is not None:
             raise ConfigError("A whole video is one clip, so it has no `step`. Give `n_frames`.")
         buffer = _STREAM_BUFFER if n_frames else 1
-        super().__init__(n_frames, fields, optional, stride, remainder == "pad", buffer)
+        super().__init__(n_frames, fields, optional, whole, stride, remainder == "pad", buffer)
         self.step, self.remainder = step, remainder
 
     @property

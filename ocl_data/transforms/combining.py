@@ -12,6 +12,8 @@ from ocl_data.steps.effect import Effect
 from ocl_data.transforms.functions import Stream
 from ocl_data.types import Sample
 
+_COMBINES = Effect(requires=True, draws=False, screen=True)
+
 
 def _floats(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
@@ -20,14 +22,7 @@ def _floats(value: Any) -> Any:
     return array if array.dtype.kind == "f" else array.astype(np.float32)
 
 
-class _Combining(Stream):
-    _needs_its_fields = True
-
-    def effect(self) -> Effect:
-        return Effect(requires=True, draws=False)
-
-
-class Mixup(_Combining):
+class Mixup(Stream):
     """Blends each training sample's `fields` with those of a random earlier sample.
 
     It adds the sample's own share as `mixup_weight`, and the other's key as `mixup_key`. The
@@ -48,6 +43,9 @@ class Mixup(_Combining):
             raise ConfigError(f"`p` is a chance from 0 to 1, but it is {p!r}.")
         super().__init__(self._blend, fields)
         self.alpha, self.buffer_size, self.p = alpha, buffer_size, p
+
+    def effect(self) -> Effect:
+        return _COMBINES
 
     def _blend(
         self, samples: Iterator[Sample], rng: np.random.Generator, training: bool
@@ -70,7 +68,7 @@ class Mixup(_Combining):
             yield sample | mixed | {"mixup_weight": np.float32(weight), "mixup_key": key}
 
 
-class ConcatSequences(_Combining):
+class ConcatSequences(Stream):
     """Joins consecutive samples along axis 0 of `fields`, as long as the first fits `max_length`.
 
     Keys are joined by "+", and `lengths` lists the parts' lengths. Texts are joined by a space.
@@ -81,6 +79,9 @@ class ConcatSequences(_Combining):
         require_positive(max_length=max_length)
         super().__init__(self._pack, fields)
         self.max_length = max_length
+
+    def effect(self) -> Effect:
+        return _COMBINES
 
     def _pack(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         group: list[Sample] = []

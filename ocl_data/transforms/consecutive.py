@@ -10,6 +10,8 @@ from ocl_data.transforms.slicer import Slicer
 class SplitConsecutive(Slicer):
     """Cuts `dim` into clips of `n_consecutive`. `drop_last` drops a shorter one at the end."""
 
+    effect = Slicer.effect
+
     def __init__(
         self,
         n_consecutive: int,
@@ -31,6 +33,8 @@ class SplitConsecutive(Slicer):
 
 class SampleConsecutive(SplitConsecutive):
     """One of the full clips of `SplitConsecutive`, each as likely as any other."""
+
+    effect = Slicer.effect
 
     def __init__(self, n_consecutive: int, fields: Sequence[str], dim: int = 0) -> None:
         super().__init__(n_consecutive, fields, dim, shuffle_buffer_size=1)

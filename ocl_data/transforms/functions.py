@@ -8,17 +8,27 @@ from typing import Any
 from ocl_data.steps.base import OneToOne, Transform, get_field, require_sample
 from ocl_data.steps.context import Asking
 from ocl_data.steps.deferred import deferring, values_used
-from ocl_data.steps.effect import Effect, effects_of, takes_runs
+from ocl_data.steps.effect import CHOOSES, Effect, effects_of
+from ocl_data.steps.fields import FieldInfo, Fields, for_field, for_fields
 from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample, names
 
 
 class SimpleTransform(OneToOne):
-    """Replaces the value of each field in `transforms` by its function's result."""
+    """Replaces the value of each field in `transforms` by its function's result.
+
+    Those in `optional` are left out for a split that does not have them.
+    """
+
+    optional: tuple[str, ...] = ()
 
     def __init__(
-        self, transforms: Mapping[str, Callable[[Any], Any]], batch_transform: bool
+        self,
+        transforms: Mapping[str, Callable[[Any], Any]],
+        batch_transform: bool,
+        optional: Sequence[str] = (),
     ) -> None:
+        self.optional = names(optional)
         self.transforms = {field: fn for field, fn in transforms.items() if fn is not None}
         self.fields = tuple(self.transforms)
         self.is_batch_transform = batch_transform
@@ -26,9 +36,24 @@ class SimpleTransform(OneToOne):
     def apply(self, sample: Sample) -> Sample:
         return sample | {f: fn(get_field(sample, f)) for f, fn in self.transforms.items()}
 
+    def for_fields(self, fields: Fields) -> "SimpleTransform":
+        absent = {field for field in self.optional if fields.lacks(field)}
+        bound = {
+            field: for_field(function, fields.get(field, FieldInfo()))
+            for field, function in self.transforms.items()
+            if field not in absent
+        }
+        if all(bound.get(field) is function for field, function in self.transforms.items()):
+            return self
+        step = copy.copy(self)
+        step.transforms = bound
+        step.fields = tuple(field for field in self.fields if field not in absent)
+        return step
+
     def effect(self) -> list[Effect]:
+        of_a_value: dict[str, Any] = {"renames": {}, "uses": None, "takes_runs": ()}
         return [
-            replace(effect, reads=(field,), writes=(field,), requires=True, renames={})
+            replace(effect, reads=(field,), writes=(field,), requires=True, **of_a_value)
             for field, function in self.transforms.items()
             for effect in effects_of(function)
         ]
@@ -57,17 +82,19 @@ class DuplicateFields(OneToOne):
         return sample
 
     def effect(self) -> Effect:
-        return Effect(copies=self.mapping, draws=False, keeps_results=False, moves_pixels=False)
+        return replace(CHOOSES, requires=False, writes=None, copies=self.mapping, kinds={}, uses=())
 
-    def _values_used(self) -> tuple[str, ...]:
-        return ()
+
+def _is_compose(function: Any) -> bool:
+    kind = type(function)
+    return (kind.__module__, kind.__name__) == ("torchvision.transforms.transforms", "Compose")
 
 
 def _used_by(function: Any, declared: Sequence[str]) -> set[str] | None:
     """Renames inside torchvision's `Compose` are not followed, so they count as uses."""
-    kind, used = type(function), set[str]()
-    if (kind.__module__, kind.__name__) != ("torchvision.transforms.transforms", "Compose"):
+    if not _is_compose(function):
         return values_used(function, declared)
+    used = set[str]()
     for inner in function.transforms:
         if (own := _used_by(inner, declared)) is None:
             return None
@@ -94,15 +121,24 @@ class Map(OneToOne):
         result: Sample = self._asking(dict(sample) if isinstance(sample, dict) else sample)
         return result if self.is_batch_transform else require_sample(result, "Map's function")
 
+    def for_fields(self, fields: Fields) -> "Map | None":
+        function = for_fields(self.transform, fields)
+        if function is None:
+            return None
+        if function is self.transform:
+            return self
+        step = copy.copy(self)
+        step.transform, step._asking = function, Asking(function)
+        return step
+
     def effect(self) -> list[Effect]:
         effects = effects_of(self.transform)
+        if (
+            _is_compose(self.transform)
+            and (used := _used_by(self.transform, self.fields)) is not None
+        ):
+            effects = [replace(one, uses=tuple(used)) for one in effects]
         return [replace(one, draws=True) for one in effects] if self._asking.wants_rng else effects
-
-    def _values_used(self) -> set[str] | None:
-        return _used_by(self.transform, self.fields)
-
-    def _takes_runs(self) -> tuple[str, ...]:
-        return takes_runs(self.transform)
 
 
 class Stream(Transform):

@@ -37,7 +37,6 @@ class PickOrientation(Slicer):
     """
 
     keeps_axis = False
-    masks: tuple[str, ...] = ()  # For pickles of the first release.
 
     def __init__(
         self,
@@ -90,4 +89,5 @@ class PickOrientation(Slicer):
     def effect(self) -> Effect:
         fields = (*self.fields, *self.mirror, *self.masks)
         writes = ("__key__", *fields)
-        return replace(super().effect(), reads=fields, writes=writes, draws=self.one_to_one)
+        own = replace(super().effect(), reads=fields, writes=writes)
+        return replace(own, draws=self.one_to_one, per_frame=None)

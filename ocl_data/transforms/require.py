@@ -67,10 +67,12 @@ class RequireShapes(OneToOne):
 
     def apply(self, sample: Sample) -> Sample:
         key = str(sample.get("__key__"))
-        for field in (field for field in self.shapes if not hasattr(sample.get(field), "shape")):
-            raise self._missing(f"Sample {key!r}", field)
-        for field in (field for field in self.without if field in sample):
-            raise self._unwanted(field)
+        for field in self.shapes:
+            if not hasattr(sample.get(field), "shape"):
+                raise self._missing(f"Sample {key!r}", field)
+        for field in self.without:
+            if field in sample:
+                raise self._unwanted(field)
         self._check(key, [tuple(sample[field].shape) for field in self.shapes])
         return sample
 

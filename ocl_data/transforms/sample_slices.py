@@ -30,6 +30,7 @@ class SampleSlices(Slicer):
     """
 
     keeps_axis = False
+    effect = Slicer.effect
 
     def __init__(
         self,

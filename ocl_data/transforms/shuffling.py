@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ocl_data.errors import require_positive
 from ocl_data.steps.base import Transform, get_field, require_sample
-from ocl_data.steps.effect import CHOOSES, Deterministic, Effect
+from ocl_data.steps.effect import CHOOSES, Effect
 from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample
 
@@ -23,7 +23,7 @@ class Shuffle(Transform):
         return CHOOSES
 
 
-class Unbatch(Deterministic, Transform):
+class Unbatch(Transform):
     """Makes a sample of each dict in the list `field`, keyed `{key}_{position}`.
 
     The list is shuffled when the split is. The other fields go to every new sample.
@@ -31,6 +31,9 @@ class Unbatch(Deterministic, Transform):
 
     def __init__(self, field: str) -> None:
         self.fields = (field,)
+
+    def effect(self) -> Effect:
+        return Effect(draws=False, keeps_results=False)
 
     def _expand(self, sample: Sample) -> Pipe:
         field = self.fields[0]

@@ -44,7 +44,6 @@ class Slicer(Transform):
     """
 
     keeps_axis = True
-    _needs_its_fields = True
 
     def __init__(self, fields: Sequence[str], dim: int, shuffle_buffer_size: int) -> None:
         self.fields, self.dim = names(fields), dim
@@ -85,7 +84,7 @@ class Slicer(Transform):
     def _finished(self, clip: Sample, label: int) -> Sample:
         return clip
 
-    def _prepared(self, sample: Sample) -> Sample:
+    def _with_videos(self, sample: Sample) -> Sample:
         """A video file without a packet table comes as bytes, under a name such as `video.mp4`."""
         made, absent = dict(sample), set(self.fields).difference(sample)
         for name, data in sample.items() if absent else ():
@@ -99,7 +98,7 @@ class Slicer(Transform):
         return made
 
     def _pieces(self, sample: Sample) -> Iterator[Sample]:
-        sample = self._prepared(sample)
+        sample = self._with_videos(sample)
         length, seed = length_of(get_field(sample, self.fields[0]), self.dim), current().next_seed()
         for slot in range(self.count(length)):
             yield self.cut(sample, *self.piece(str(sample["__key__"]), length, slot, seed))
@@ -108,8 +107,16 @@ class Slicer(Transform):
         return Pipe(input_pipe).flatmap(self._pieces).shuffle(max(self.shuffle_buffer_size, 1))
 
     def effect(self) -> Effect:
-        changed = ("__key__", *self.fields)
-        return Effect(writes=changed, draws=False, keeps_results=False, moves_pixels="together")
+        on_frames = self.dim == 0
+        return Effect(
+            writes=("__key__", *self.fields),
+            draws=False,
+            keeps_results=False,
+            moves_pixels="together",
+            kinds={},
+            per_frame=dict.fromkeys(self.fields, self.keeps_axis) if on_frames else None,
+            screen=self._with_videos,
+        )
 
     def plan(self, items: Items, stored: StoredFields) -> Frames:
         return Frames(self.fields, self._choose, self.count, self.dim)

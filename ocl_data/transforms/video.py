@@ -34,8 +34,10 @@ class VideoDecoder(Deterministic, OneToOne):
         require_positive(stride=stride)
         self.fields, self.stride, self.split_extension = names(fields), stride, split_extension
         self.video_reader_kwargs = dict(video_reader_kwargs or {})
-        for name in set(self.video_reader_kwargs) - set(_READER_OPTIONS):
-            raise ConfigError(f"`video_reader_kwargs` takes {_READER_OPTIONS[:3]}, not {name!r}.")
+        for name in self.video_reader_kwargs:
+            if name not in _READER_OPTIONS:
+                known = _READER_OPTIONS[:3]
+                raise ConfigError(f"`video_reader_kwargs` takes {known}, not {name!r}.")
 
     def _choose(self, length: int) -> tuple[int | None, range]:
         """The label for the key, and the frames."""
@@ -78,7 +80,7 @@ class DecodeRandomWindow(VideoDecoder):
         self.n_consecutive_frames = n_consecutive_frames
 
     def effect(self) -> Effect:
-        return Effect(keeps_results=False)
+        return Effect(keeps_results=False, kinds={})
 
     def _draw(self, choices: int, length: int) -> int:
         if choices < 1:
@@ -98,6 +100,8 @@ class DecodeRandomWindow(VideoDecoder):
 
 class DecodeRandomStridedWindow(DecodeRandomWindow):
     """Decodes a random one, j, of the back-to-back windows that fit. Keyed `{key}_{j}`."""
+
+    effect = DecodeRandomWindow.effect
 
     def _choose(self, length: int) -> tuple[int | None, range]:
         span = self.n_consecutive_frames * self.stride

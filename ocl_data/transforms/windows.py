@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ocl_data.errors import ConfigError
 from ocl_data.steps.base import Transform, get_field
-from ocl_data.steps.effect import Deterministic
+from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Array, Sample, names
 
@@ -33,8 +34,6 @@ class SpatialSlidingWindow(Deterministic, Transform):
         expected_n_windows: Refuse any other count.
     """
 
-    _needs_its_fields = True
-
     def __init__(
         self,
         window_size: Sequence[int],
@@ -45,6 +44,9 @@ class SpatialSlidingWindow(Deterministic, Transform):
     ) -> None:
         self.window_size, self.stride, self.padding = window_size, stride, padding
         self.fields, self.expected_n_windows = names(fields), expected_n_windows
+
+    def effect(self) -> Effect:
+        return replace(super().effect(), screen=True)
 
     def _padded(self, value: Array) -> Array:
         left, top, right, bottom = self.padding

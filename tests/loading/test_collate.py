@@ -92,7 +92,7 @@ def test_an_absent_json_key_is_none_and_nan_is_a_number():
     [
         ("left", np.ones((4, 5, 3), np.uint8)),
         ("x", torch.full((2, 3, 8, 8), 0.5)),
-        ("grey_image", np.ones((4, 5))),
+        ("sandbox_mask", np.ones((4, 5, 1), np.uint8)),
     ],
 )
 def test_padding_makes_no_picture(name, value):
@@ -101,7 +101,7 @@ def test_padding_makes_no_picture(name, value):
 
 
 def test_three_masks_and_points_are_no_picture():
-    full = {"objects": torch.ones(3, 8, 8), "points": np.ones((2, 17, 3))}
-    full["image_mask"] = np.ones((4, 5, 3), np.uint8)
+    full = {"objects": torch.ones(3, 8, 8), "points": np.ones((17, 3))}
+    full["image"] = np.ones((3, 4, 5, 1), np.uint8)
     batch = collate_with_autopadding([{}, full])
     assert [batch[name].flatten(1).any(1).tolist() for name in full] == [[False, True]] * 3

@@ -3,6 +3,13 @@ defaults:
   - video@_here_
   - _self_
 
+kinds:
+  video: image
+  segmentations: ids
+  depth: depth:of=video
+  forward_flow: flow:of=video
+  backward_flow: flow:of=video
+  instance_bboxes: boxes:of=video
 eval_transforms:
   00_2_adapt_mask_format:
     _target_: ocl_data.transforms.SimpleTransform
