@@ -22,7 +22,7 @@ from benchmarks.data import plain_members
 from benchmarks.measure import apart, cpu_seconds, table
 from ocl_data.convert.conversion import prepare
 from ocl_data.convert.executors import Executor
-from ocl_data.convert.formats.coco_format import Annotations
+from ocl_data.convert.formats.coco_format import CocoAnnotations
 from ocl_data.convert.published.multi_object import Clevr
 from ocl_data.types import Sample
 
@@ -166,7 +166,7 @@ def memory(coco: Path, root: Path, scale: float) -> dict[str, Any]:
         path = raw / "annotations/instances_train2017.json"
         results[f"{count:,}"] = {
             "json_mb": path.stat().st_size / 1e6,
-            "loading_mb": apart(lambda: peak(lambda: Annotations().add(path.read_text(), ""))),
+            "loading_mb": apart(lambda: peak(lambda: CocoAnnotations().add(path.read_text(), ""))),
             "converting_mb": apart(
                 lambda: peak(lambda: _convert("coco", raw, out, 2, None, annotations="instances"))
             ),

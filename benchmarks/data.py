@@ -16,7 +16,7 @@ from PIL import Image
 
 import ocl_data
 from ocl_data.convert.files import Files
-from ocl_data.convert.formats.coco_format import Annotations, MakeSample, with_runs
+from ocl_data.convert.formats.coco_format import CocoAnnotations, MakeCocoSample, with_runs
 from ocl_data.types import Array, Sample
 
 _DISTINCT = 100
@@ -25,12 +25,12 @@ _DISTINCT = 100
 def coco_samples(folder: Path) -> list[Sample]:
     samples: list[Sample] = []
     for subset in ("val2017", "train2017"):
-        annotations = Annotations()
+        annotations = CocoAnnotations()
         for kind, prefix in (("instances", "instance"), ("stuff", "stuff"), ("captions", "")):
             if (path := folder / f"annotations/{kind}_{subset}.json").exists():
                 annotations.add(path.read_text(), str(path), prefix)
         records = annotations.records(list(annotations.images.values()))
-        samples += map(MakeSample(Files(folder), subset), records[: _DISTINCT - len(samples)])
+        samples += map(MakeCocoSample(Files(folder), subset), records[: _DISTINCT - len(samples)])
         if len(samples) == _DISTINCT:
             break
     if not samples:

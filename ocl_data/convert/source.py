@@ -47,6 +47,7 @@ class Source:
         raw_may_be_url: It reads `raw.given` itself, so `--raw` need not be a local folder.
         picture_options: Those of `exif` and `mask_values` that it takes from `raw`.
         example: The options that `--help` shows in its example.
+        field_kinds: What its fields hold, for each `Job.kinds`, if that is known ahead.
         kinds: What the user declared with `--kind NAME=KIND`. These win over each `Job.kinds`.
     """
 
@@ -61,6 +62,7 @@ class Source:
     example: ClassVar[str] = "--out outputs --workers 8"
     _column: ClassVar[str] = ""  # The column that it adds, if it writes no split of its own.
     _keep_shards: ClassVar[tuple[str, ...]] = ()  # Options that change no shard which is finished.
+    field_kinds: ClassVar[Mapping[str, str]] = {}
     kinds: ClassVar[Mapping[str, Kind]] = {}  # No field, as it is no option. See `with_kinds`.
 
     def with_kinds(self, kinds: Mapping[str, str | Kind]) -> "Source":

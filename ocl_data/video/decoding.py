@@ -18,6 +18,8 @@ from ocl_data.video.containers import declared_size, gif_pixels
 
 # Otherwise a decoder keeps columns that the stream crops on the left, to keep its rows aligned.
 EXACT_CROP = {"flags": "+unaligned"}
+# swscale's BILINEAR, ACCURATE_RND and BITEXACT, by number, as PyAV 17 names only the first.
+EXACT_BILINEAR = 0x2 | 0x40000 | 0x80000
 # Tags need not be UTF-8. PyAV 19 allows for that, and no longer takes the argument.
 _ANY_TAGS: dict[str, Any] = (
     {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}

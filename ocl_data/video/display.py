@@ -4,7 +4,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
 from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array
@@ -19,7 +19,6 @@ _LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _TO_BT709 = np.array(  # From BT.2020's primaries, by ITU-R BT.2407.
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
-_EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 
 
 class Display(NamedTuple):
@@ -58,7 +57,7 @@ def tone_mapped(frame: Any, turn: decoding.Upright, hdr: str, size: tuple[int, i
     """An HDR frame as upright uint8 H,W,3 of this size, for a BT.709 display."""
     rows, columns = turn.size(*size)
     wide = VideoReformatter().reformat(
-        frame, columns, rows, "rgb48le", interpolation=_EXACT, threads=1
+        frame, columns, rows, "rgb48le", interpolation=decoding.EXACT_BILINEAR, threads=1
     )
     light = _light(turn(wide.to_ndarray()) / np.float32(65535), hdr) / _WHITE
     if frame.color_primaries == _BT2020:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 from PIL import Image
 
 from ocl_data.errors import ConfigError, DataError
@@ -27,7 +27,6 @@ _X264 = {
     "x264-params": "keyint=8:scenecut=0:bframes=0:threads=1:cpu-independent=1",
 }
 _BT709, _LIMITED_RANGE = 1, 1
-_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 _BEST_PSNR = 99.0
 
 
@@ -128,7 +127,7 @@ def reencode(frames: Iterable[Array], short_side: int, times: Array | None = Non
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=_LIMITED_RANGE,
-                interpolation=_EXACT,
+                interpolation=decoding.EXACT_BILINEAR,
                 threads=1,
             )
             seconds = number * gap if times is None else times[number] - times[0]

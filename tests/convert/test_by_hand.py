@@ -17,8 +17,8 @@ def planned(name, raw):
 @pytest.mark.parametrize(
     ("name", "wanted", "other"),
     [
-        ("movi_solid", ["MOVi-Solid.tar.gz"], "solid.tgz"),
-        ("movi_tex", ["MOVi-Tex.tar.gz"], "tex/train/0/00000000_image.png"),
+        ("ytvis2019", ["train.zip"], "train_all_frames/JPEGImages/a/0.jpg"),
+        ("movi_tex", ["MOVi-Tex.tar.gz"], "MOVi-Tex/train/0/00000000_image.png"),
         ("ovis", ["train.zip", "annotations_train.json"], "train_images/a/0.jpg"),
         (
             "hq_ytvis",

@@ -8,16 +8,13 @@ import zipfile
 import numpy as np
 import pytest
 from PIL import Image
-from pycocotools import mask as coco_mask
 
 from ocl_data import from_config, open_shards
-from ocl_data.convert.conversion import converted_splits
 from ocl_data.convert.files import Files
 from ocl_data.convert.formats.tables import read_truths
 from ocl_data.convert.published import physion
-from ocl_data.convert.published.clevrer_masks import ClevrerMasks
 from ocl_data.errors import DataError
-from tests.support.data import cli, convert, make_tar, picture, snapshot, write
+from tests.support.data import convert, make_tar, picture, write
 from tests.support.videos import encode, moving, played
 
 HEADER = ",ground truth outcome\n"
@@ -178,19 +175,20 @@ def movi_files(planes):
 
 
 @pytest.mark.parametrize("name", ["movi_solid", pytest.param("movi_tex", marks=pytest.mark.slow)])
-def test_movi_keeps_all_ten_planes_from_any_archive(tmp_path, out, name):
+def test_movi_keeps_all_ten_planes(tmp_path, out, name):
     planes = np.random.default_rng(0).integers(0, 2, (24, 10, 16, 16), np.uint8)
     planes[:, 8], planes[:, 9] = 1, 0
     raw, files = tmp_path / "raw", movi_files(planes)
     assert "drive.google.com" in convert(name, False, raw=raw, out=out)
     if name == "movi_tex":
         write(raw / "MOVi-Tex", files)
-        assert "another dataset" in convert("movi_solid", False, raw=raw, out=out)
+        assert "MOVi-Solid.tar.gz" in convert("movi_solid", False, raw=raw, out=out)
     else:
-        make_tar(raw / "any.tar.gz", {f"top/{path}": v for path, v in files.items()}, "w:gz")
+        make_tar(raw / "MOVi-Solid.tar.gz", {f"top/{path}": v for path, v in files.items()}, "w:gz")
     convert(name, raw=raw, out=out)
     test = open_shards(out / name / "test")[0]
     assert np.array_equal(test["segmentations"], planes[..., None]) and len(test["video"]) == 24
+    assert open_shards(out / name / "test").kinds == {"video": "image", "segmentations": "planes"}
     assert "segmentations" not in open_shards(out / name / "val")[0]
     found = batch(name, "basic_video_planes", "val")
     assert np.array_equal(found["segmentations"][0], planes[:4])
@@ -201,68 +199,10 @@ def test_movi_keeps_all_ten_planes_from_any_archive(tmp_path, out, name):
 
 def test_movi_refuses_short_videos_and_absent_or_grey_masks(tmp_path, out):
     files = movi_files(np.ones((2, 10, 16, 16), np.uint8))
-    raw, mask = write(tmp_path / "raw", files), "test/00000007/00000001_mask_04.png"
+    raw, mask = tmp_path / "raw", "MOVi-Tex/test/00000007/00000001_mask_04.png"
+    write(raw / "MOVi-Tex", files)
     assert "lacks frame 2" in convert("movi_tex", False, raw=raw, out=out)
     write(raw, {mask: png(np.full((16, 16), 7, np.uint8))})
     assert "no binary mask" in convert("movi_tex", False, raw=raw, out=out, partial=True)
     (raw / mask).unlink()
     assert f"{mask} is missing" in convert("movi_tex", False, raw=raw, out=out, partial=True)
-
-
-def clevrer_files(raw, number, frames):
-    files = {"video": encode(frames), "annotation": json.dumps({"scene_index": number}).encode()}
-    for (kind, data), extension in zip(files.items(), ("mp4", "json"), strict=True):
-        write(raw, {f"{kind}_00000-01000/{kind}_{number:05d}.{extension}": data})
-    return {"raw": raw, "splits": "train", "partial": True}
-
-
-def test_clevrers_masks_are_a_column_placed_by_frame_index(tmp_path, out):
-    masks = np.random.default_rng(0).integers(0, 2, (2, 16, 16), np.uint8)
-    runs = [coco_mask.encode(np.asfortranarray(mask)) for mask in masks]
-    objects = [{"mask": run | {"counts": run["counts"].decode()}} for run in runs]
-    frames = [{"frame_index": 2, "objects": objects}, {"frame_index": 1, "objects": objects[1:]}]
-    how = clevrer_files(tmp_path / "raw", 5, moving(4, 16, 16)) | {"out": out}
-
-    def save(frames):
-        text = json.dumps({"video_index": 5, "frames": frames})
-        make_zip(how["raw"] / "derender_proposals.zip", {"any/proposal_00005.json": text})
-
-    save(frames)
-    assert "ocl-data convert clevrer " in convert("clevrer_masks", False, **how)
-    convert("clevrer", **how)
-    split = out / "clevrer/train"
-    tars = {name: md5 for name, md5 in snapshot(split).items() if name.endswith(".tar")}
-    assert converted_splits(ClevrerMasks(), str(out)) == []
-    convert("clevrer_masks", raw=how["raw"], out=out, splits="train")  # Another size only warns.
-    assert converted_splits(ClevrerMasks(), str(out)) == ["train"]
-    after = snapshot(split)
-    convert("clevrer+clevrer_masks", **how)
-    assert tars.items() <= after.items() and snapshot(split) == after
-    wanted = np.stack([0 * masks[0], masks[1], np.where(masks[0], 1, 2 * masks[1]), 0 * masks[0]])
-    sample = open_shards(split)[0]
-    assert np.array_equal(sample["proposal_ids"], wanted[..., None])
-    assert sample["proposals"]["frames"] == frames
-    cli("index", split)
-    found = batch("clevrer_masks", "basic_clevrer_masks", "train")
-    assert np.array_equal(found["proposal_ids"][0], wanted) and "segmentations" not in found
-    released = batch("clevrer", "savi_clevrer", "train", WINDOW)
-    assert released["video"].shape[1] == 2 and "proposal_ids" not in released
-    save([*frames, {"frame_index": 4, "objects": []}])
-    assert "frames 0 to 3" in convert("clevrer_masks", False, **how)
-
-
-WINDOW = "dataset.train_transforms={02_decode_video:{n_consecutive_frames:2}}"
-
-
-def test_clevrers_real_masks(shared, tmp_path, out):
-    how = clevrer_files(tmp_path / "raw", 0, moving(12, 320, 480))
-    data = (shared / "clevrer-masks/proposal_00000.json").read_bytes()
-    write(how["raw"], {"derender_proposals/proposal_00000.json": data})
-    convert("clevrer+clevrer_masks", out=out, **how)
-    expected = json.loads((shared / "clevrer-masks/expected.json").read_text())
-    for number, ids in enumerate(open_shards(out / "clevrer/train")[0]["proposal_ids"][..., 0]):
-        wanted = expected.get(str(number), {"areas": [], "boxes": []})
-        assert np.bincount(ids.ravel())[1:].tolist() == wanted["areas"]
-        for place, box in enumerate(wanted["boxes"], 1):
-            y, x = np.nonzero(ids == place)
-            assert [x.min(), y.min(), np.ptp(x) + 1, np.ptp(y) + 1] == box

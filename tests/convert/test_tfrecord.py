@@ -242,8 +242,15 @@ def test_wrong_rows_and_frames_are_refused():
             decode(tfds.Leaf("Video", "", (), ()), {"n": records.field(1, records.field(1, png))})
 
 
-def test_a_wrong_length_with_a_right_crc_allocates_little(tmp_path):
+def test_a_record_past_the_limit_is_not_read(tmp_path):
     length = (1 << 31).to_bytes(8, "little")
+    (path := tmp_path / "a").write_bytes(length + tfrecord.masked_crc(length))
+    with pytest.raises(DataError, match="past the limit member_bytes"):
+        next(tfrecord.read_records(path))
+
+
+def test_a_wrong_length_with_a_right_crc_allocates_little(tmp_path):
+    length = (1 << 30).to_bytes(8, "little")
     (path := tmp_path / "a").write_bytes(length + tfrecord.masked_crc(length) + b"x")
     by_range = map(tfrecord.RecordFile(Store(), str(path), 1).read, [0])
     tracemalloc.start()

@@ -113,7 +113,12 @@ FRAMES = {"a/0.jpg": picture(), "a/1.jpg": picture()}
         (FRAMES | {"a/0_mask.png": mask(1)}, None, {}, "not named as two frames"),
         (FRAMES | {"a/2.jpg": picture(8, 8)}, None, {}, "2.jpg is 8x8"),
         (FRAMES | {"a/2.jpg": picture()[:400]}, None, {}, "2.jpg cannot be read"),
-        (FRAMES | {"masks/a/0.png": mask(1)}, None, {}, "is named as masks"),
+        (FRAMES | {"masks/a/0.png": mask(1)}, None, {}, "may hold masks"),
+        (FRAMES | {"seg/0.png": mask(1)}, None, {}, "`--masks none`"),
+        (FRAMES | {"a/preview.mp4": CLIP}, None, {}, "in no folder of a video's frames"),
+        (FRAMES | {"b/0.heic": b""}, None, {}, "--ignore '*.heic'"),
+        ({f"a/v{v}_{n}.jpg": picture() for v in "12" for n in "01"}, None, {}, "--join-frames"),
+        ({"a.mp4": CLIP}, {f"a/{n}.png": mask(1) for n in range(5)}, {}, "at a lower rate"),
         (FRAMES, None, {"fps": 5}, "needs the frames' times"),
         ({"0.jpg": picture()}, None, {}, "name the folder around it"),
         ({"a.mp4": CLIP, "a.mov": CLIP}, None, {}, "both have the key 'a'"),
@@ -129,6 +134,31 @@ FRAMES = {"a/0.jpg": picture(), "a/1.jpg": picture()}
 )
 def test_doubtful_input_is_refused(tmp_path, files, masks, options, message):
     assert message in " ".join(run(tmp_path, files, masks, ok=False, **options).split())
+
+
+def test_a_flag_settles_each_doubt(tmp_path):
+    stamps = {f"a/{time}.png": mask(n) for n, time in enumerate(["9-59", "10-00", "10-01"])}
+    files = stamps | {"b.mp4": CLIP, "b.jpg": picture(), "b.srt": b""}
+    write(tmp_path / "raw", files)
+    convert("videos", raw=tmp_path / "raw", out=tmp_path / "out", masks="none", join_frames=True)
+    assert read(tmp_path / "out")["a"]["video"][:, 0, 0, 0].tolist() == [0, 1, 2]
+    masks = {f"{n}.png": mask(1) for n in range(2)}
+    run(tmp_path / "first", {"a.mp4": CLIP}, masks, first_frame=0)
+    assert read(tmp_path / "first/out")["a"]["labelled"].sum() == 2
+
+
+def test_the_frames_of_one_video_may_lie_directly_in_jpegimages(tmp_path):
+    files = {f"JPEGImages/{n}.jpg": picture() for n in range(2)}
+    run(tmp_path, files | {"Annotations/1.png": mask(3, 12, 16), "Annotations/1.xml": b""})
+    assert read(tmp_path / "out")["JPEGImages"]["segmentations"][:, 0, 0, 0].tolist() == [255, 3]
+    assert ocl_data.open_shards(tmp_path / "out").kinds["segmentations"] == "ids"
+
+
+def test_frames_without_a_mask_get_the_declared_void(tmp_path):
+    files, masks = {"a.mp4": CLIP}, {"a/0.png": mask(300)}
+    assert "no void value" in run(tmp_path, files, masks, ok=False, kind="segmentations=ids")
+    run(tmp_path, files, masks, kind="segmentations=ids:void=-1")
+    assert read(tmp_path / "out")["a"]["segmentations"][:2, 0, 0, 0].tolist() == [300, -1]
 
 
 def test_splits_come_from_folders_or_ratios(tmp_path):

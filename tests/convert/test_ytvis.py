@@ -8,7 +8,7 @@ from pycocotools import mask as coco_mask
 
 from ocl_data import from_config, open_shards
 from ocl_data.convert.files import Files
-from ocl_data.convert.formats.ytvis_format import Annotations, MakeSample
+from ocl_data.convert.formats.ytvis_format import MakeYtvisSample, YtvisAnnotations
 from tests.support.data import assert_same, convert, picture, snapshot, write
 
 BLOCK = np.zeros((12, 16), np.uint8)
@@ -105,6 +105,13 @@ def test_the_samples_are_those_of_ytvis2021(tmp_path):
             assert_same(got[field], sample[field])
 
 
+def test_ytvis2019_takes_the_archive_of_all_frames(raw):
+    pack(raw / "train_all_frames.zip", frames("train_all_frames/JPEGImages/"))
+    write(raw, {"train.json": dump(labels())})
+    convert("ytvis2019", raw=raw, partial=True, splits="train")
+    assert open_shards(raw.parent / "ytvis2019/train")[0]["video"].shape == (4, 12, 16, 3)
+
+
 def test_workers_write_the_same_bytes(tmp_path):
     for workers in (0, 1):
         own(tmp_path / str(workers), labels(), workers=workers)
@@ -135,7 +142,7 @@ def test_tracks_of_boxes_need_fill_boxes(tmp_path, outlines):
         ("videos", {"file_names": ["v2/0.jpg", "v2/7.jpg", "v2/8.jpg"]}, "v2/7.jpg is missing"),
         ("annotations", {"video_id": 9}, "unlisted video 9"),
         ("annotations", {"segmentations": [RUNS]}, "covers 1 of 4 frames"),
-        ("annotations", {"bboxes": [BOX] * 5}, "covers 5 of 4 frames"),
+        ("annotations", {"bboxes": [None, BOX, None, None, BOX]}, "covers 5 of 4 frames"),
         ("annotations", {"segmentations": None}, "has no `segmentations`"),
         ("annotations", {"segmentations": [None, {"counts": [5]}] * 2}, "(at v1/1.jpg)"),
     ],
@@ -160,8 +167,8 @@ def test_the_masks_of_a_long_video_are_not_held(tmp_path):
     write(tmp_path, {"0.jpg": picture(100, 100)})
     video = {"id": 1, "height": 100, "width": 100, "file_names": ["0.jpg"] * 100}
     track = {"video_id": 1, "category_id": 1, "segmentations": [None] * 100}
-    found = Annotations(json.dumps({"videos": [video], "annotations": [track] * 30}), "")
-    make, [record] = MakeSample(Files(tmp_path), "", None), found.records(True)
+    found = YtvisAnnotations(json.dumps({"videos": [video], "annotations": [track] * 30}), "")
+    make, [record] = MakeYtvisSample(Files(tmp_path), "", None), found.records(True)
     make(record._replace(tracks=[]))  # Imports are not measured.
     tracemalloc.start()
     make(record)
@@ -180,7 +187,7 @@ def test_ytvis2022_takes_its_labels_from_the_ground_truth(raw, packed):
     assert "valid/gt.json" in said and "test/test_gt.json" in said and "valid.zip" not in said
     truth = {"gt.json": dump(labels("valid")), "gt_short.json": dump(labels("valid", 9))}
     if packed:
-        pack(raw / "validation_gt.zip", {f"any/{name}": data for name, data in truth.items()})
+        pack(raw / "validation_gt.zip", truth)
     else:
         write(raw / "valid", truth)
     place = raw if packed else raw / "test"
@@ -212,16 +219,15 @@ def test_hq_ytvis_takes_all_frames_from_2019s_train(raw, place):
 
 @pytest.mark.parametrize(
     ("archive", "folder"),
-    [("", "{}/"), ("", "{}_images/"), ("", "{0}/{0}/"), ("{}.zip", "{}_images/"), ("{}.zip", "")],
+    [("", "{}/"), ("", "{}_images/"), ("{}.zip", "{}/"), ("{}_images.zip", "{}_images/")],
 )
-def test_ovis_has_labels_only_in_train(raw, caplog, archive, folder):
+def test_ovis_has_labels_only_in_train(raw, archive, folder):
     for name in ("train", "valid", "test"):
         content = labels(name) | ({} if name == "train" else {"annotations": None})
         write(raw, {f"annotations_{name}.json": dump(content)})
         files = frames(folder.format(name), name)
         pack(raw / archive.format(name), files) if archive else write(raw, files)
-    said = convert("ovis", raw=raw, splits="train,val,test")
-    assert "others report 607" in said + caplog.text
+    convert("ovis", raw=raw, splits="train,val,test")
     assert_tracks(open_shards(raw.parent / "ovis/train"))
     assert "segmentations" not in open_shards(raw.parent / "ovis/val").by_key("1")
     assert batch("ovis", "train")["image"].shape == (2, 2, 3, 12, 12)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -78,13 +79,13 @@ def as_converted(video: Blob, others: Iterable[Blob]) -> Blob:
     return video
 
 
-def _listed_frames(data: Data, table: Table) -> Iterator[Array]:
-    """In one decode from front to back. After `--fps`, the table lists only some."""
+def listed_frames(data: Data, table: Table) -> Iterator[Any]:
+    """PyAV's frames, in one decode from front to back. After `--fps`, the table lists only some."""
     listed = set(table.frames["packet"].tolist())
     with decoding.opened(data) as stream:
         for number, frame in enumerate(decoding.frames_of(stream)):
             if (frame.pts if table.header.codec else number) in listed:
-                yield decoding.to_rgb(frame, table.header.turn)
+                yield frame
 
 
 def stored_frames(member: Blob) -> tuple[Iterable[Array], Array | None]:
@@ -93,7 +94,8 @@ def stored_frames(member: Blob) -> tuple[Iterable[Array], Array | None]:
         table = Table.parse((member if member.frames else video.describe(member.data)).setup)
         if table.header.problem:
             raise DataError(table.header.problem)
-        return _listed_frames(member.data, table), table.frames["time"]
+        frames = listed_frames(member.data, table)
+        return (decoding.to_rgb(one, table.header.turn) for one in frames), table.frames["time"]
     codec, limits = codec_of(member.name), Limits()
     if not member.frames:
         return codec.decode_blob(member, limits), None

@@ -60,17 +60,22 @@ def _runs(counts: Any, pixels: int) -> Array:
     return runs
 
 
-def _from_polygons(polygons: list[Any], height: int, width: int) -> Any:
-    from pycocotools import mask as coco_mask
-
-    nested = polygons if isinstance(polygons[0], list) else [polygons]
+def polygons_of(polygons: list[Any]) -> list[Array]:
+    """The x, y pairs of each polygon that encloses something, flat."""
+    nested = polygons if polygons and isinstance(polygons[0], list) else [polygons]
     parts = [_numbers(polygon, "a polygon").reshape(-1) for polygon in nested]
     parts = [part for part in parts if len(part) >= _SHORTEST_POLYGON]
     if any(len(part) % 2 or not np.abs(part).max() < _LARGEST_COORDINATE for part in parts):
         raise ValueError("a polygon is not a list of x, y pairs in pixels")
     if any(np.abs(part[2:] - part[:-2]).sum() > _LONGEST_OUTLINE for part in parts):
         raise ValueError(f"a polygon's outline is longer than {_LONGEST_OUTLINE:,.0f} pixels")
-    if not parts:
+    return parts
+
+
+def _from_polygons(polygons: list[Any], height: int, width: int) -> Any:
+    from pycocotools import mask as coco_mask
+
+    if not (parts := polygons_of(polygons)):
         return None
     return coco_mask.merge(coco_mask.frPyObjects([part.tolist() for part in parts], height, width))
 

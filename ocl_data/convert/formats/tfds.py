@@ -13,6 +13,7 @@ from ocl_data.shards.limits import Limits
 from ocl_data.types import Array
 
 _CYCLE = _BLOCK = 16
+_PNG_CHANNELS = {2: 3, 3: 3, 4: 2, 6: 4}  # By the colour type in the header.
 
 
 class Leaf(NamedTuple):
@@ -65,11 +66,16 @@ def _only(values: Any, key: str) -> Any:
     return values[0]
 
 
-def _frame(png: memoryview) -> Array:
-    if bytes(png[:4]) != b"\x89PNG" or bytes(png[12:16]) != b"IHDR":
-        raise ValueError("a frame is not a PNG file")
-    Limits().check("image_pixels", math.prod(image_size(png)))
-    return decode_png(png)
+def _frames(pngs: Sequence[memoryview]) -> Array:
+    limits, size = Limits(), 0
+    for png in pngs:
+        if bytes(png[:4]) != b"\x89PNG" or bytes(png[12:16]) != b"IHDR":
+            raise ValueError("a frame is not a PNG file")
+        limits.check("image_pixels", pixels := math.prod(image_size(png)))
+        depth, colours = png[24:26]
+        size += pixels * _PNG_CHANNELS.get(colours, 1) * max(depth // 8, 1)
+    limits.check("member_bytes", size)
+    return np.stack(list(map(decode_png, pngs)))
 
 
 def decode(features: Mapping[str, Feature], key: str, leaf: Leaf) -> Any:
@@ -81,7 +87,7 @@ def decode(features: Mapping[str, Feature], key: str, leaf: Leaf) -> Any:
         return Ragged(flat, rows)
     feature = features[key]
     if leaf.kind in ("Video", "Image"):  # The bit depth is the PNG's; definitions may lack it.
-        frames = np.stack(list(map(_frame, feature.strings())))
+        frames = _frames(feature.strings())
         return frames if leaf.kind == "Video" or leaf.lengths else _only(frames, key)
     if leaf.kind == "Text":
         texts = [str(text, "utf-8") for text in feature.strings()]

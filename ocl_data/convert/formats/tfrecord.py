@@ -11,7 +11,7 @@ from isal import igzip, isal_zlib
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs.compression import BROKEN
-from ocl_data.shards.limits import LimitError
+from ocl_data.shards.limits import LimitError, Limits
 from ocl_data.storage import Store, urls
 from ocl_data.storage.store import as_file
 from ocl_data.types import Array
@@ -42,6 +42,10 @@ def _length(header: bytes, where: str, number: int, offset: int) -> int:
     length = int.from_bytes(header[:8], "little")
     if masked_crc(header[:8]) != header[8:] or length > _MAX_RECORD:
         raise damaged(where, number, f"its length at byte {offset} is corrupt")
+    try:
+        Limits().check("member_bytes", length)
+    except LimitError as error:
+        raise LimitError(f"{urls.redact(where)}, record {number}: {error}") from None
     return length
 
 

@@ -1,5 +1,6 @@
 """YouTube-VIS's annotation format, shared by the published datasets and by users' exports."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated as Bounded
@@ -10,14 +11,13 @@ import numpy as np
 
 from ocl_data.convert import notes
 from ocl_data.convert.files import Files
-from ocl_data.convert.formats import rle
+from ocl_data.convert.formats import outlines, rle
 from ocl_data.convert.formats.coco_format import (
     Category,
     CategoryId,
     Id,
-    box_of,
-    fill_box,
-    is_outline,
+    category_names,
+    require_room,
 )
 from ocl_data.convert.formats.frame_members import array_member
 from ocl_data.convert.formats.pictures import Annotated, read_picture, video_entry
@@ -26,8 +26,15 @@ from ocl_data.convert.source import Job, as_key
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.types import Array, Sample
 
+KINDS = {
+    "video": "image",
+    "segmentations": "planes",
+    "instance_bbox": "boxes:of=video",
+    "instance_category": "label",
+}
 
-class Video(msgspec.Struct):
+
+class YtvisVideo(msgspec.Struct):
     id: Id
     height: int
     width: int
@@ -41,30 +48,34 @@ class Track(msgspec.Struct):
     bboxes: list[tuple[float, float, float, float] | None] | None = None
     iscrowd: bool | float | None = None
 
-    def has_only_boxes(self) -> bool:
-        return any(self.bboxes or ()) and not any(map(is_outline, self.segmentations or ()))
+    def has_bare_box(self) -> bool:
+        """Whether some frame has a box of it, and no outline."""
+        pairs = zip(self.bboxes or (), self.segmentations or itertools.repeat(None), strict=False)
+        return any(
+            box and any(box) and not (text and outlines.is_outline(text)) for box, text in pairs
+        )
 
 
-class _File(msgspec.Struct):
-    videos: list[Video]
+class _YtvisFile(msgspec.Struct):
+    videos: list[YtvisVideo]
     annotations: list[Track] | None = None
     categories: list[Category] | None = None
 
 
-class Record(NamedTuple):
-    video: Video
+class YtvisRecord(NamedTuple):
+    video: YtvisVideo
     tracks: list[Track] | None  # None in an unlabelled split.
     category_dtype: str
 
 
-class Annotations:
+class YtvisAnnotations:
     """The videos and tracks of one file. It is unlabelled if it has no track at all."""
 
     def __init__(self, text: str, where: str) -> None:
-        file: _File = read_json(text, where, _File)
+        file: _YtvisFile = read_json(text, where, _YtvisFile)
         self.where, self.videos, self.tracks = where, file.videos, file.annotations or []
         self.has_annotations = file.annotations is not None
-        self.categories = {category.id: category.name or "" for category in file.categories or ()}
+        self.categories = category_names(file.categories or (), where)
         self._by_video: dict[str, list[Track]] = {}
         if not self.videos:
             raise DataError(f"{where} lists no videos. Check that it is the right file.")
@@ -79,16 +90,18 @@ class Annotations:
                 )
             self._by_video[str(track.video_id)].append(track)
 
-    def records(self, labelled: bool) -> list[Record]:
+    def records(self, labelled: bool) -> list[YtvisRecord]:
         ids = {track.category_id for track in self.tracks} | self.categories.keys()
         dtype = "uint8" if all(0 <= number <= 255 for number in ids) else "int64"
         return [
-            Record(video, self._by_video[str(video.id)] if labelled else None, dtype)
+            YtvisRecord(video, self._by_video[str(video.id)] if labelled else None, dtype)
             for video in self.videos
         ]
 
-    def job(self, split: str, records: Sequence[Record], make: "MakeSample", inputs: Any) -> Job:
-        def checked() -> Sequence[Record]:
+    def job(
+        self, split: str, records: Sequence[YtvisRecord], make: "MakeYtvisSample", inputs: Any
+    ) -> Job:
+        def checked() -> Sequence[YtvisRecord]:
             """A missing frame stops a split before it starts, and not hours into it."""
             files, paths = make.files, (p for one in records for p in make.paths(one.video))
             if missing := [path for path in paths if not files.exists(files.spelled(path))]:
@@ -107,11 +120,12 @@ class Annotations:
             samples_per_shard=32,
             frame_fields=("segmentations",) if labelled else (),
             labels={"instance_category": {str(n): name for n, name in self.categories.items()}},
+            kinds=KINDS,
         )
 
 
 @dataclass(frozen=True)
-class MakeSample:
+class MakeYtvisSample:
     """Makes a sample of a record, whose frames lie in `folder` of `files`."""
 
     files: Files
@@ -119,12 +133,13 @@ class MakeSample:
     exif: str | None
     fill_boxes: bool = False  # Where a track has a box and no outline, the box is its mask.
     inspects: bool = True  # Take a missing box from the mask, and note a polygon without pixels.
+    checks: bool = False  # Refuse coordinates that are not as the format defines them.
 
-    def paths(self, video: Video) -> list[str]:
+    def paths(self, video: YtvisVideo) -> list[str]:
         names = (name.replace("\\", "/").removeprefix("./") for name in video.file_names)
         return [f"{self.folder}/{name}" if self.folder else name for name in names]
 
-    def __call__(self, record: Record) -> Sample:
+    def __call__(self, record: YtvisRecord) -> Sample:
         video, paths = record.video, self.paths(record.video)
         annotated = [Annotated("its annotation", (video.height, video.width))]
         frames = [read_picture(self.files, path, self.exif, annotated) for path in paths]
@@ -134,6 +149,7 @@ class MakeSample:
         if record.tracks is not None:
             tracks = record.tracks or [Track(video.id, 0, [msgspec.Raw(b"null")] * len(frames))]
             boxes = np.zeros((len(frames), len(tracks), 4), np.float32)
+            require_room((len(tracks), video.height, video.width), self.files.where(folder))
             masks = self._masks(video, tracks, boxes, noted)
             categories = [track.category_id for track in tracks]
             sample |= {
@@ -145,7 +161,7 @@ class MakeSample:
         return sample | {"__origin__": notes.origin(folder, *noted)}
 
     def _masks(
-        self, video: Video, tracks: Sequence[Track], boxes: Array, noted: list[str]
+        self, video: YtvisVideo, tracks: Sequence[Track], boxes: Array, noted: list[str]
     ) -> Iterator[Array]:
         """K,H,W,1 for one frame at a time. It fills `boxes` and adds to `noted` as it goes."""
         for frame, name in enumerate(video.file_names):
@@ -169,11 +185,23 @@ class MakeSample:
                 raise ValueError(f"it covers {len(entries)} of {len(boxes)} frames")
         outline = msgspec.json.decode(track.segmentations[frame]) if track.segmentations else None
         rle.draw(outline, mask)
-        if track.bboxes and (box := track.bboxes[frame]):
+        box = track.bboxes[frame] if track.bboxes else None
+        if self.checks:
+            outlines.check(outline, box, mask)
+            if (
+                any(outline or ())
+                and not outlines.encloses(outline)
+                and not (self.fill_boxes and box)
+            ):
+                raise ValueError(
+                    "its polygon has fewer than three points, and only --fill-boxes would take a "
+                    "box as its mask"
+                )
+        if box:
             boxes[frame] = box
-            if self.fill_boxes and outline in (None, [], [[]]):
-                fill_box(boxes[frame], mask)
+            if self.fill_boxes and not outlines.encloses(outline):
+                outlines.fill_box(boxes[frame], mask)
         elif self.inspects and outline and mask.any():
-            boxes[frame] = box_of(mask)
+            boxes[frame] = outlines.box_of(mask)
         is_polygon = self.inspects and isinstance(outline, list) and any(outline)
-        return notes.NO_PIXELS * (is_polygon and not mask.any())
+        return notes.NO_PIXELS if is_polygon and not mask.any() else ""

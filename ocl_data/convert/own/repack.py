@@ -3,8 +3,9 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ocl_data.convert.source import Job, OwnSource, Raw, option
 from ocl_data.errors import ConfigError, suggest
@@ -40,6 +41,16 @@ def _repack(videos: Sequence[str] | None, sample: Encoded) -> Encoded:
                 raise codec.undecodable(sample.origin, error) from error
         blobs.append(blob)
     return sample._replace(blobs=blobs)
+
+
+def _merged(tables: Iterable[Mapping[str, Any]], what: str) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for name, value in (entry for table in tables for entry in table.items()):
+        if merged.setdefault(name, value) != value:
+            raise ConfigError(
+                f"The splits of --raw differ in the {what} of {name!r}. Convert each by itself."
+            )
+    return merged
 
 
 @dataclass(frozen=True)
@@ -79,22 +90,33 @@ class Repack(OwnSource):
                     key = f"{key}~{seen[key]}"
                 blobs = [scan.blob_of(name, groups[name]) for name in sorted(kept)]
                 yield Encoded(key, blobs, origin)
-        for name in sorted(unmatched):
-            log.warning(
-                "--fields names %r, which no sample has. The tars hold %s.%s",
-                *(name, sorted(present), suggest(name, present)),
+        if unmatched:
+            raise ConfigError(
+                f"--fields names {min(unmatched)!r}, which no sample has. The tars hold "
+                f"{sorted(present)}.{suggest(min(unmatched), present)}"
             )
 
-    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
-        files, kept = self._tars(raw), set[str]()
-        for folder in set(map(urls.parent, files)):
-            found = manifest.load(raw.store, folder, hidden_is_absent=True)
-            if found and [shard.path for shard in found.base.shards] != found.names:
+    def _manifests(self, raw: Raw, files: Sequence[str]) -> Iterator[manifest.Manifest]:
+        for folder in sorted(set(map(urls.parent, files))):
+            if (found := manifest.load(raw.store, folder, hidden_is_absent=True)) is None:
+                continue
+            if [shard.path for shard in found.base.shards] != found.names:
                 raise ConfigError(
                     f"{urls.redact(folder)} has updates. Run `ocl-data compact` first."
                 )
-            if found and found.base.video_members:  # Their tables would be lost otherwise.
-                kept.update(found.base.frame_fields)
+            if found.columns and not self.fields:
+                raise ConfigError(
+                    f"{urls.redact(folder)} has the columns {list(found.columns)}, which are not "
+                    f"repacked. To go on without them, pass --fields {','.join(found.base.fields)}."
+                )
+            yield found
+
+    def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
+        files = self._tars(raw)
+        found = list(self._manifests(raw, files))
+        kept = {name for one in found for name in one.base.frame_fields}
+        kinds = _merged((one.base.kinds for one in found), "kind")
+        labels = _merged((one.source.get("labels", {}) for one in found), "class names")
         if self.fields:
             asked = {name.partition(".")[0] for name in self.fields.split(",")}
             if "source_frame" in kept - asked and "video" in asked:
@@ -111,4 +133,6 @@ class Repack(OwnSource):
         first = next(records(), None)
         size = sum(len(blob.data) for blob in first.blobs) if first else 0
         per_shard = min(max(int(1e8 / max(size, 1)), 1), 10_000)
-        yield Job.of("", records, make, inputs, per_shard, frame_fields=tuple(videos or ()))
+        yield Job.of(
+            "", records, make, inputs, per_shard, tuple(videos or ()), labels=labels, kinds=kinds
+        )

@@ -1,22 +1,18 @@
 """Pairs a video's mask files with its frames, and stores them as one array."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ocl_data.convert import notes
 from ocl_data.convert.files import Files
 from ocl_data.convert.formats.frame_members import array_member
 from ocl_data.convert.formats.masks import MaskReader
 from ocl_data.convert.formats.pictures import Size
-from ocl_data.convert.own.video_survey import Video, stem
+from ocl_data.convert.own.video_survey import VideoPaths, stem
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import Blob
 from ocl_data.types import Array, Sample
-from ocl_data.video.encoding import resized_ids
-
-VOID = 255
 
 
 def _distinct(files: Files, pairs: Sequence[tuple[int, str]]) -> dict[int, str]:
@@ -30,28 +26,28 @@ def _distinct(files: Files, pairs: Sequence[tuple[int, str]]) -> dict[int, str]:
     return found
 
 
-def by_stem(files: Files, video: Video) -> dict[int, str]:
+def by_stem(files: Files, video: VideoPaths) -> dict[int, str]:
     """The masks of a folder of frames, by the position of the frame that has the same name."""
     positions = {stem(path): number for number, path in enumerate(video.frames)}
-    for path in (path for path in video.masks if stem(path) not in positions):
+    if alone := [path for path in video.masks if stem(path) not in positions]:
         raise DataError(
-            f"{files.where(path)} has no frame of the same name in {video.path}, whose first is "
-            f"{stem(video.frames[0])}. Rename it, or leave it out with --ignore."
+            f"{files.where(alone[0])} has no frame of the same name in {video.path}, whose first "
+            f"is {stem(video.frames[0])}. Rename it, or leave it out with --ignore."
         )
     return _distinct(files, [(positions[stem(path)], path) for path in video.masks])
 
 
-def by_name_number(files: Files, video: Video) -> dict[int, str]:
+def by_name_number(files: Files, video: VideoPaths) -> dict[int, str]:
     """The masks of a video file, by the last number in their names."""
     numbers = {path: re.findall(r"\d+", stem(path)) for path in video.masks}
-    for path in (path for path, found in numbers.items() if not found):
+    if unnumbered := [path for path, found in numbers.items() if not found]:
         raise DataError(
-            f"{files.where(path)} has no frame number in its name. Name it as in 00000.png."
+            f"{files.where(unnumbered[0])} has no frame number in its name. Name it like 0.png."
         )
     return _distinct(files, [(int(found[-1]), path) for path, found in numbers.items()])
 
 
-def by_frame(files: Files, video: Video, count: int, first: int | None) -> dict[int, str]:
+def by_frame(files: Files, video: VideoPaths, count: int, first: int | None) -> dict[int, str]:
     """The masks of a file of `count` frames, whose first has the number `first`, if known."""
     named = by_name_number(files, video)
     if first is None and named and sorted(named) != list(range(1, count + 1)):
@@ -61,7 +57,8 @@ def by_frame(files: Files, video: Video, count: int, first: int | None) -> dict[
             "--first-frame 1."
         )
     first = 1 if first is None else first
-    for number in (n for n in sorted(named) if not first <= n < first + count):
+    if outside := [number for number in named if not first <= number < first + count]:
+        number = min(outside)
         raise DataError(
             f"{files.where(named[number])} is the mask of frame {number}, but {video.path} has "
             f"the frames {first} to {first + count - 1}. Correct --first-frame or the masks' names."
@@ -69,9 +66,15 @@ def by_frame(files: Files, video: Video, count: int, first: int | None) -> dict[
     return {number - first: path for number, path in named.items()}
 
 
-def note_on(masks: Mapping[int, str], count: int) -> str:
+def require_one_rate(masks: Mapping[int, str], count: int, video: str) -> None:
     """Masks 0 to 9 of a file of 30 frames may have been drawn on every third."""
-    return notes.FIRST_FRAMES * (1 < len(masks) < count and max(masks) == len(masks) - 1)
+    if 1 < len(masks) < count and max(masks) == len(masks) - 1:
+        raise DataError(
+            f"{video} has {count} frames, and masks that are numbered as its first {len(masks)}. "
+            "If they were drawn on frames taken at a lower rate, give them those frames' numbers "
+            "in the file. If they do belong to the first frames, pass --first-frame with the "
+            "number of the first mask."
+        )
 
 
 class _LargeIdError(Exception):
@@ -79,16 +82,26 @@ class _LargeIdError(Exception):
 
 
 def mask_fields(
-    read: MaskReader, paths: Sequence[str | None], size: Size, short_side: int | None, video: str
+    read: MaskReader,
+    paths: Sequence[str | None],
+    size: Size,
+    resize: Callable[[Array], Array] | None,
+    void: int | None,
+    video: str,
 ) -> tuple[Sample, list[str]]:
     """`segmentations` and `labelled`, from each frame's mask or None, and notes on them."""
     noted: dict[str, None] = {}
+    if void is None and None in paths:
+        raise DataError(
+            f"{video} has frames without a mask, and its ids have no void value to mark them with. "
+            "Name an unused id, as in `--kind segmentations=ids:void=-1`."
+        )
 
     def ids_of(path: str) -> Array:
         ids, _, note = read(path)
         noted[note] = None
         if ids.shape[:2] != size:
-            turned = " Masks must lie on the upright frames." * (ids.shape[1::-1] == size)
+            turned = " Masks must lie on the upright frames." if ids.shape[1::-1] == size else ""
             raise DataError(
                 f"{read.files.where(path)} is {ids.shape[1]}x{ids.shape[0]}, but {video} is "
                 f"{size[1]}x{size[0]}.{turned} Save the masks at that size."
@@ -99,11 +112,11 @@ def mask_fields(
 
     def frames(dtype: type[np.integer]) -> Iterator[Array]:
         def stored(ids: Array) -> Array:
-            if dtype is np.uint8 and not 0 <= ids.min() <= ids.max() <= VOID:
+            if dtype is np.uint8 and not 0 <= ids.min() <= ids.max() <= 255:
                 raise _LargeIdError
-            return (resized_ids(ids, short_side) if short_side else ids).astype(dtype)
+            return (resize(ids) if resize else ids).astype(dtype)
 
-        unlabelled = stored(np.full((*size, 1), VOID, np.uint8))
+        unlabelled = stored(np.full((*size, 1), void if None in paths else 0, np.int32))
         return (unlabelled if path is None else stored(ids_of(path)) for path in paths)
 
     try:
@@ -114,7 +127,7 @@ def mask_fields(
     return {"segmentations": member, "labelled.npy": labelled}, list(noted)
 
 
-def planes_member(read: MaskReader, video: Video, count: int, size: Size) -> Blob:
+def planes_member(read: MaskReader, video: VideoPaths, count: int, size: Size) -> Blob:
     """Planes of 0 and 1, from `video.masks`, which lists each frame's binary masks in turn."""
 
     def plane(path: str) -> Array:

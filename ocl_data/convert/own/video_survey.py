@@ -1,27 +1,32 @@
 """Finds the videos in a user's folder, with their splits and the files of their masks."""
 
+import contextlib
 import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ocl_data.convert.files import Files, is_junk
+from ocl_data.convert.formats import pictures
 from ocl_data.convert.own import layouts, sequences, split_folders
 from ocl_data.convert.own.survey import matches, split_depth
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 from ocl_data.shards.codecs.video import EXTENSIONS
+from ocl_data.storage import urls
 
 # Containers that FFmpeg reads, but readers of shards do not take for videos.
 _OTHER_VIDEOS = ("flv", "wmv", "asf", "ogv", "3gp", "3g2", "mxf", "vob", "y4m", "h264", "hevc")
 _FRAMES, _ANNOTATIONS = "JPEGImages", "Annotations"  # As in DAVIS and YouTube-VOS.
-_MASK_FOLDER = re.compile(r"(.*[_ -])?(mask|annotation|segmentation|label|gt)s?", re.IGNORECASE)
+_MASK_WORD = re.compile(r"(^|[/_ -])(mask|annotation|segmentation|label|gt)s?(/|$)", re.IGNORECASE)
+# Sound, subtitles and arrays. Like documents, they cannot be a video or a frame.
+_COMPANIONS = ("wav", "mp3", "m4a", "aac", "flac", "srt", "vtt", "npy", "npz", "pkl", "h5", "hdf5")
 
 
-class Video(NamedTuple):
+class VideoPaths(NamedTuple):
     """Paths are relative to `--raw`, and those of masks to the folder of masks."""
 
     key: str
@@ -35,7 +40,7 @@ class Video(NamedTuple):
 class VideoSurvey:
     files: Files
     mask_files: Files | None = None
-    videos: list[Video] = field(default_factory=list)
+    videos: list[VideoPaths] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # By reason.
     hidden: int = 0
     ignored: int = 0
@@ -62,7 +67,9 @@ def _is_in(folder: str, path: str) -> bool:
 
 
 def _without(folder: str, path: str) -> str:
-    return "/".join(part for part in path.split("/") if part != folder)
+    """A video's path without a folder of the DAVIS layout, unless that is the video's own."""
+    *above, name = path.split("/")
+    return "/".join([*(part for part in above if part != folder), name])
 
 
 def _folder(given: Path, flag: str) -> Files:
@@ -97,7 +104,24 @@ def _in_order(files: Files, paths: Sequence[str]) -> list[str]:
     return [by_stem[name] for name in sequences.in_order(by_stem)]
 
 
-def _videos(found: VideoSurvey, paths: Sequence[str], any_container: bool) -> list[Video]:
+def varying_numbers(frames: Sequence[str]) -> list[tuple[int, ...]]:
+    """For each number that changes in the names of a folder's frames, its values."""
+    numbers = (map(int, re.findall(r"\d+", stem(path))) for path in frames)
+    return [values for values in zip(*numbers, strict=False) if len(set(values)) > 1]
+
+
+def require_one_sequence(files: Files, videos: Iterable[VideoPaths]) -> None:
+    for video in videos:
+        if len(varying_numbers(video.frames)) > 1:
+            raise ConfigError(
+                f"The frames in {files.where(video.path)}, from {stem(video.frames[0])} to "
+                f"{stem(video.frames[-1])}, differ in several numbers. If they are several videos, "
+                "give each its own folder. If they are one, as with dates and times, pass "
+                "--join-frames to order them by all numbers from left to right."
+            )
+
+
+def _videos(found: VideoSurvey, paths: Sequence[str], any_container: bool) -> list[VideoPaths]:
     files, videos = found.files, []
     for path in filter(_is_file_of_video, paths):
         if _extension(path) in _OTHER_VIDEOS and not any_container:
@@ -105,40 +129,81 @@ def _videos(found: VideoSurvey, paths: Sequence[str], any_container: bool) -> li
                 f"{files.where(path)} is in a container that cannot be stored as it is. Pass "
                 "--reencode, copy its stream into an MKV file, or leave it out with --ignore."
             )
-        videos.append(Video(_without(_FRAMES, layouts.split_extension(path)[0]), path, ()))
+        videos.append(VideoPaths(_without(_FRAMES, layouts.split_extension(path)[0]), path, ()))
     beside_videos = {"", *(_parent(video.path) for video in videos)}
-    rest = [path for path in paths if not _is_file_of_video(path)]
-    found.left_out["is no video or frame"] += [p for p in rest if not layouts.is_picture(p)]
-    for folder, pictures in _by_folder(filter(layouts.is_picture, rest)).items():
-        if folder in beside_videos or not _without(_FRAMES, folder):
-            found.left_out["lies in no folder of a video's frames"] += pictures
+    named_as_video = {layouts.split_extension(video.path)[0] for video in videos}
+    rest, loose = [path for path in paths if not _is_file_of_video(path)], list[str]()
+    for path in (path for path in rest if not layouts.is_picture(path)):
+        if not (layouts.is_document(path) or _extension(path).removesuffix(".gz") in _COMPANIONS):
+            raise DataError(
+                f"{files.where(path)} is of no format that is known for videos or frames. Save it "
+                f"in one, or leave it out with --ignore '*.{path.rpartition('.')[2]}'."
+            )
+        found.left_out["is no video or frame"].append(path)
+    for folder, own in _by_folder(filter(layouts.is_picture, rest)).items():
+        if folder in beside_videos:
+            found.left_out["is the cover of a video"] += own
+            loose += [p for p in own if layouts.split_extension(p)[0] not in named_as_video]
         else:
-            videos.append(Video(_without(_FRAMES, folder), folder, _in_order(files, pictures)))
-    return sorted(videos)
-
-
-def _refuse_doubts(files: Files, videos: Sequence[Video]) -> None:
+            videos.append(VideoPaths(_without(_FRAMES, folder), folder, _in_order(files, own)))
     if not videos:
         raise DataError(
             f"{files.root} holds no video file, and no subfolder of frames. If its pictures are "
             "the frames of one video, name the folder around it."
         )
+    if loose:
+        raise DataError(
+            f"{files.where(loose[0])} lies in no folder of a video's frames. Give frames a "
+            "subfolder that holds no video file, or leave it out with --ignore."
+        )
+    return sorted(videos)
+
+
+def _require_distinct_keys(files: Files, videos: Sequence[VideoPaths]) -> None:
     for one, other in itertools.pairwise(videos):
         if one.key == other.key:
             raise DataError(
                 f"{files.where(one.path)} and {other.path} would both have the key {one.key!r}. "
                 "Rename one, or leave it out with --ignore."
             )
-    masks = [v for v in videos if any(map(_MASK_FOLDER.fullmatch, v.key.split("/")))]
-    for video in masks if len(masks) < len(videos) else ():
-        if video.frames and _extension(video.frames[0]) == "png":
+
+
+def _has_one_channel(files: Files, video: VideoPaths) -> bool:
+    with (
+        contextlib.suppress(DataError),  # Raised when the video is converted.
+        pictures.opened(files.read(video.frames[0]), video.path) as image,
+    ):
+        return len(image.getbands()) == 1
+    return False
+
+
+def _refuse_masks_among(files: Files, videos: Sequence[VideoPaths], by_channels: bool) -> None:
+    """Some folders look like masks, by their names or their palette or grey files, and some not."""
+    folders = [v for v in videos if v.frames and _extension(v.frames[0]) not in ("jpg", "jpeg")]
+    named = [v for v in folders if _MASK_WORD.search(v.key)]
+    plain = [video for video in folders if by_channels and _has_one_channel(files, video)]
+    for doubtful in named, plain:
+        if 0 < len(doubtful) < len(videos):
             raise ConfigError(
-                f"{files.where(video.path)} is named as masks, but would be stored as a video. "
-                "Name the masks' folder with --masks, leave it out with --ignore, or rename it."
+                f"{files.where(doubtful[0].path)} may hold masks, but would be stored as a video. "
+                "Name the masks' folder with --masks, or leave it out with --ignore. If there are "
+                "no masks, pass `--masks none`."
             )
 
 
-def _with_masks(found: VideoSurvey, paths: Sequence[str], ignored: Sequence[str]) -> list[Video]:
+def _key_of_masks(folder: str, keys: Collection[str]) -> str:
+    if not folder and len(keys) == 1:  # The masks of the only video need no subfolder.
+        return next(iter(keys))
+    if folder in keys:
+        return folder
+    if folder.rpartition("/")[2] == _ANNOTATIONS:  # The frames lie directly in theirs too.
+        return folder.removesuffix(_ANNOTATIONS) + _FRAMES
+    return _without(_ANNOTATIONS, folder)
+
+
+def _with_masks(
+    found: VideoSurvey, paths: Sequence[str], ignored: Sequence[str]
+) -> list[VideoPaths]:
     """The masks of `a/b.mp4`, or of the frames in `a/b`, are in the folder `a/b`."""
     assert found.mask_files is not None
     files, by_key = found.mask_files, {video.key: video for video in found.videos}
@@ -149,7 +214,7 @@ def _with_masks(found: VideoSurvey, paths: Sequence[str], ignored: Sequence[str]
     if not masks:
         raise DataError(f"{files.root} holds no masks. They are pictures or .npy files.")
     for folder, own in _by_folder(masks).items():
-        key = folder if folder in by_key else _without(_ANNOTATIONS, folder)
+        key = _key_of_masks(folder, by_key)
         if key in by_key:
             kept = [p for p in own if not by_key[key].frames or f"{key}/{stem(p)}" not in unwanted]
             by_key[key] = by_key[key]._replace(masks=kept)
@@ -163,7 +228,7 @@ def _with_masks(found: VideoSurvey, paths: Sequence[str], ignored: Sequence[str]
     return list(by_key.values())
 
 
-def _in_splits(files: Files, videos: Sequence[Video], wanted: bool | None) -> list[Video]:
+def _in_splits(files: Files, videos: Sequence[VideoPaths], wanted: bool | None) -> list[VideoPaths]:
     depth = split_depth(files, [f"{video.key}.mp4" for video in videos], None, wanted)
     placed = []
     for video in videos:
@@ -177,32 +242,36 @@ def _in_splits(files: Files, videos: Sequence[Video], wanted: bool | None) -> li
 
 
 def survey_videos(
-    root: Path, masks: Path | None, ignore: Sequence[str], splits: bool | None, any_container: bool
+    root: Path, masks: str | None, ignore: Sequence[str], splits: bool | None, any_container: bool
 ) -> VideoSurvey:
     """Each file is in a video, in `left_out`, or counted as hidden or ignored."""
     found = VideoSurvey(_folder(root, "--raw"))
     everything = found.files.walk()[0]
     visible = [path for path in everything if not is_junk(path)]
     mask_paths = []
-    if masks is not None:
-        found.mask_files = _folder(masks, "--masks")
-        if (inside := os.path.relpath(masks.resolve(), root.resolve())) == ".":
+    found.hidden = len(everything) - len(visible)
+    if masks not in (None, "none"):
+        found.mask_files = _folder(Path(urls.normalise(str(masks))), "--masks")
+        if (inside := os.path.relpath(found.mask_files.root.resolve(), root.resolve())) == ".":
             raise ConfigError("--masks is the folder of --raw. Give the masks one of their own.")
         mask_paths = found.mask_files.list()
-    found.hidden = len(everything) - len(visible)
-    if masks is not None:
         visible = [path for path in visible if not path.startswith(f"{inside}/")]
     ignored = [path for path in visible if matches(ignore, path)] if ignore else []
     paths = sorted(set(visible) - set(ignored))
     if any(_is_in(_FRAMES, path) for path in paths):
-        if masks is None and (mask_paths := [p for p in paths if _is_in(_ANNOTATIONS, p)]):
-            found.mask_files = found.files
+        if masks is None:
+            mask_paths = [
+                p for p in paths if _is_in(_ANNOTATIONS, p) and not layouts.is_document(p)
+            ]
+            found.mask_files = found.files if mask_paths else None
         outside = {p for p in paths if not _is_in(_FRAMES, p) and not _is_file_of_video(p)}
         taken = mask_paths if masks is None else ()
         found.left_out[f"lies outside {_FRAMES}"] += sorted(outside.difference(taken))
         paths = [path for path in paths if path not in outside]
     found.videos = _videos(found, paths, any_container)
-    _refuse_doubts(found.files, found.videos)
+    _require_distinct_keys(found.files, found.videos)
+    if masks != "none":
+        _refuse_masks_among(found.files, found.videos, by_channels=found.mask_files is None)
     wanted = [path for path in mask_paths if not matches(ignore, path)]
     found.ignored = len(ignored) + len(mask_paths) - len(wanted)
     if found.mask_files is not None:

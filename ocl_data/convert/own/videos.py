@@ -7,19 +7,25 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import ClassVar
 
 from rich.filesize import decimal as size_text
 
 from ocl_data.convert import splitting
 from ocl_data.convert.notes import some
 from ocl_data.convert.own import layouts
-from ocl_data.convert.own.video_survey import Video, VideoSurvey, survey_videos
+from ocl_data.convert.own.video_survey import (
+    VideoPaths,
+    VideoSurvey,
+    require_one_sequence,
+    survey_videos,
+)
 from ocl_data.convert.source import PICTURES_AND_MASKS, Job, OwnSource, Raw, as_key, option
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.shards import manifest
 from ocl_data.shards.read.catalog import open_index
 from ocl_data.storage import urls
+from ocl_data.types import Kind
 
 log = logging.getLogger(__name__)
 _SHARD_BYTES = 100e6
@@ -33,9 +39,11 @@ class Videos(OwnSource):
     """Your own videos, as files or as a folder of frames each, with masks for any frames."""
 
     name, picture_options, _keep_shards = "videos", PICTURES_AND_MASKS, ("skip_damaged",)
+    revision = 2
+    field_kinds: ClassVar[Mapping[str, str]] = {"video": "image", "segmentations": "ids:void=255"}
     example = "--raw clips --out outputs/mine --ratios train=0.9,val=0.1 --reencode 256"
 
-    masks: str | None = option(None, "A folder with a subfolder of masks for each video.")
+    masks: str | None = option(None, "A folder with a subfolder of masks for each video, or none.")
     ratios: str | None = option(None, "Divide the videos into splits, such as train=0.9,val=0.1.")
     seed: int = option(0, "The seed of that division.")
     group: str | None = option(None, splitting.GROUP_HELP)
@@ -45,6 +53,8 @@ class Videos(OwnSource):
     first_frame: int | None = option(None, "The number of a file's first frame in masks' names.")
     ignore: str | None = option(None, "Leave out these, such as 'old,*.gif'.")
     skip_damaged: bool = option(False, "Leave out videos that cannot be read, and list them.")
+    keep_pixels: bool = option(False, "Take HDR and non-square pixels as stored.", added=True)
+    join_frames: bool = option(False, "A folder is one video, whatever its numbers.", added=True)
 
     def _check_options(self) -> None:
         from ocl_data.video.encoding import require_short_side  # It loads FFmpeg.
@@ -60,12 +70,16 @@ class Videos(OwnSource):
         if "survey" not in raw.found:
             self._check_options()
             ignore = [pattern.strip() for pattern in (self.ignore or "").split(",") if pattern]
-            masks = Path(urls.normalise(self.masks)) if self.masks else None
-            found = survey_videos(raw.root, masks, ignore, self.split_folders, bool(self.reencode))
-            for video in (video for video in found.videos if video.frames and self.fps):
+            found = survey_videos(
+                raw.root, self.masks, ignore, self.split_folders, bool(self.reencode)
+            )
+            folders = [video for video in found.videos if video.frames]
+            if not self.join_frames:
+                require_one_sequence(found.files, folders)
+            if self.fps and folders:
                 raise ConfigError(
-                    f"--fps needs the frames' times, and {found.files.where(video.path)} is a "
-                    "folder of pictures. Leave it out, and give clips a `stride` instead."
+                    f"--fps needs the frames' times, and {found.files.where(folders[0].path)} is "
+                    "a folder of pictures. Leave it out, and give clips a `stride` instead."
                 )
             if raw.choices.get("mask_values") and not found.mask_files:
                 raise ConfigError("--mask-values says how to read masks. Name them with --masks.")
@@ -74,16 +88,18 @@ class Videos(OwnSource):
         result: VideoSurvey = raw.found["survey"]
         return result
 
-    def _divided(self, videos: list[Video]) -> list[Video]:
+    def _divided(self, videos: list[VideoPaths]) -> list[VideoPaths]:
         if folders := sorted({video.split for video in videos} - {""}):
-            log.warning("--ratios pools the folders %s and divides them anew.", folders)
-            videos = sorted(video._replace(key=f"{video.split}/{video.key}") for video in videos)
+            raise ConfigError(
+                f"--ratios would mix the videos of the split folders {folders}. To divide just one "
+                "of them, name it with --raw. To pool them all, pass --no-split-folders."
+            )
         ratios = splitting.parse_ratios(self.ratios or "")
         groups = splitting.groups_of([video.key for video in videos], self.group or "none")
         splits = splitting.assign_groups(groups, ratios, self.seed)
-        for split in sorted(ratios.keys() - set(splits)):
+        if empty := sorted(ratios.keys() - set(splits)):
             raise ConfigError(
-                f"--ratios leaves none of the {len(videos)} video(s) for the split {split!r}. "
+                f"--ratios leaves none of the {len(videos)} video(s) for the split {empty[0]!r}. "
                 "Give it a larger share."
             )
         return [video._replace(split=split) for video, split in zip(videos, splits, strict=True)]
@@ -114,7 +130,7 @@ class Videos(OwnSource):
         if found.mask_files:
             counts = [len(video.masks) for video in found.videos if video.masks]
             first = self._first_frame(found)
-            numbered = f", counting frames from {first}" * (first is not None)
+            numbered = "" if first is None else f", counting frames from {first}"
             yield f"Masks: {sum(counts):,}, for {len(counts):,} video(s){numbered}"
         for split in self.splits_in(raw):
             count = sum(video.split == split for video in found.videos)
@@ -123,7 +139,7 @@ class Videos(OwnSource):
             yield f"Left out: {found.hidden:,} hidden files, and {found.ignored:,} by --ignore"
         for reason, paths in found.left_out.items():
             if paths:
-                more = f", as are {some(paths[1:])}" * (len(paths) > 1)
+                more = f", as are {some(paths[1:])}" if len(paths) > 1 else ""
                 log.warning("%s %s and is left out%s.", paths[0], reason, more)
 
     def jobs(self, raw: Raw, splits: Sequence[str]) -> Iterator[Job]:
@@ -131,19 +147,32 @@ class Videos(OwnSource):
         from ocl_data.convert.own.video_sample import MakeVideo, size_of
 
         found, masks = self._survey(raw), None
-        inputs, fields = [found.files.stamp()], ["video", *[SOURCE_FRAME] * bool(self.fps)]
+        inputs, fields = [found.files.stamp()], ["video", SOURCE_FRAME] if self.fps else ["video"]
+        ids = Kind.parse(self.kinds.get("segmentations", self.field_kinds["segmentations"]))
         if found.mask_files:
             masks = raw.mask_reader(found.mask_files, [p for v in found.videos for p in v.masks])
-            inputs.append(found.mask_files.stamp())
+            inputs += [found.mask_files.stamp(), str(ids)]
             fields += ["segmentations", "labelled"]
-        how = self.fps, self.reencode, self._first_frame(found), self.skip_damaged
-        make = MakeVideo(found.files, masks, raw.exif, *how)
+        make = MakeVideo(
+            found.files,
+            raw.exif,
+            self.skip_damaged,
+            keep_pixels=self.keep_pixels,
+            fps=self.fps,
+            short_side=self.reencode,
+            masks=masks,
+            void=ids.void,
+            first_frame=self._first_frame(found),
+            first_frame_given=self.first_frame is not None,
+        )
         for split in splits:
             videos = [video for video in found.videos if video.split == split]
             size = sum(size_of(found.files, video) for video in videos)
             shards = max(size / _SHARD_BYTES, _FEWEST_SHARDS)
             per_shard = min(math.ceil(len(videos) / shards), 1000)
-            yield Job.of(split, videos.copy, make, inputs, per_shard, tuple(fields))
+            yield Job.of(
+                split, videos.copy, make, inputs, per_shard, tuple(fields), kinds=self.field_kinds
+            )
 
     def _conclude(self, raw: Raw, folders: Mapping[str, str]) -> Iterator[str]:
         from ocl_data.convert.own.video_sample import REENCODED

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 from ocl_data.convert.files import Files
 from ocl_data.convert.formats.text import as_utf8_json
@@ -33,6 +34,7 @@ class Clevrer(Source):
     """CLEVRER's videos, with their annotations."""
 
     name, splits, on_request = "clevrer", tuple(_NUMBERS), ("test",)
+    field_kinds: ClassVar[Mapping[str, str]] = {"video": "image"}
 
     def downloads(self, split: str) -> Sequence[Download]:
         first = f"{_NUMBERS[split][0]:05d}-{_NUMBERS[split][1000]:05d}"
@@ -54,4 +56,6 @@ class Clevrer(Source):
             raw.expect(len(paths), len(_NUMBERS[split]), str(videos.root))
             make = functools.partial(_make, videos, rest[0] if rest else None)
             inputs = [files.stamp() for files in opened]
-            yield Job.of(split, list(enumerate(paths)).copy, make, inputs, samples_per_shard=64)
+            yield Job.of(
+                split, list(enumerate(paths)).copy, make, inputs, 64, kinds=self.field_kinds
+            )

@@ -1,7 +1,7 @@
 """ClevrTex (Karazija, Laina and Rupprecht, 2021)."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from ocl_data.convert import notes
@@ -29,6 +29,7 @@ class ClevrTex(Source):
     """ClevrTex, in its authors' splits."""
 
     name, aliases, picture_options = "clevrtex", ("clevrtex_full",), PICTURES_AND_MASKS
+    field_kinds: ClassVar[Mapping[str, str]] = {"image": "image", "mask": "ids"}
     variant: ClassVar[str] = "clevrtex_full"
     count: ClassVar[int] = 50_000
 
@@ -54,7 +55,7 @@ class ClevrTex(Source):
         inputs = [files.stamp(self.variant) for files in parts]
         for split in splits:
             chosen = shares[split] if len(self.splits) > 1 else scenes
-            yield Job.of(split, chosen.copy, _make, inputs, samples_per_shard=500)
+            yield Job.of(split, chosen.copy, _make, inputs, 500, kinds=self.field_kinds)
 
 
 class ClevrTexCamo(ClevrTex):

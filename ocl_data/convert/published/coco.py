@@ -11,7 +11,7 @@ from typing import Any
 
 from ocl_data.convert.files import Files
 from ocl_data.convert.formats import coco_format
-from ocl_data.convert.formats.coco_format import Annotations, Image, MakeSample, Record
+from ocl_data.convert.formats.coco_format import CocoAnnotations, CocoRecord, Image, MakeCocoSample
 from ocl_data.convert.formats.pictures import Annotated, read_picture
 from ocl_data.convert.formats.text import decode_text
 from ocl_data.convert.source import PICTURES, Download, Job, Raw, Source, choose, option
@@ -70,7 +70,7 @@ def in_oclf_order(images: Iterable[Image]) -> list[Image]:
     return ordered
 
 
-def _make_with_class_map(make: MakeSample, maps: Files, record: Record) -> Sample:
+def _make_with_class_map(make: MakeCocoSample, maps: Files, record: CocoRecord) -> Sample:
     image = record.image
     size = (image.height, image.width) if image.height and image.width else None
     path = f"val2017/{image.file_name.rpartition('.')[0]}.png"
@@ -88,6 +88,7 @@ class Coco(Source):
     splits = ("train", "val", "val_nocrowd", "test", "unlabeled")
     on_request = ("unlabeled",)
     picture_options = PICTURES
+    field_kinds = coco_format.KINDS | {"stuffthings_mask": "ids:void=255"}
 
     annotations: str | None = option(
         None, "Any of instances,stuff,captions, or none. Default: all that can be had."
@@ -132,7 +133,7 @@ class Coco(Source):
                 elif kind != "image_info":
                     log.warning("%s has no %s; converting without it.", raw.root, file.provides)
             inputs = [images.stamp(subset), {k: f.stamp(path) for k, (f, path) in found.items()}]
-            make: Any = MakeSample(images, subset, raw.exif)
+            make: Any = MakeCocoSample(images, subset, raw.exif)
             if split == "val_nocrowd" and raw.has(_MAPS):
                 maps = raw.open(_MAPS)
                 make = functools.partial(_make_with_class_map, make, maps)
@@ -144,7 +145,16 @@ class Coco(Source):
             labels: dict[str, Any] = {}  # Filled when the annotations are read, which is slow.
             records = functools.partial(self._records, raw, split, images, found, labels)
             metadata = coco_format.METADATA
-            yield Job.of(split, records, make, inputs, 500, metadata_fields=metadata, labels=labels)
+            yield Job.of(
+                split,
+                records,
+                make,
+                inputs,
+                500,
+                metadata_fields=metadata,
+                labels=labels,
+                kinds=self.field_kinds,
+            )
 
     def _records(
         self,
@@ -153,8 +163,8 @@ class Coco(Source):
         images: Files,
         found: dict[str, tuple[Files, str]],
         labels: dict[str, Any],
-    ) -> list[Record]:
-        subset, annotations = self._subset(split), Annotations()
+    ) -> list[CocoRecord]:
+        subset, annotations = self._subset(split), CocoAnnotations()
         for kind, (files, path) in found.items():
             prefix = "stuff" if kind == "stuff" else "instance"
             crowds, where = split != "val_nocrowd", files.where(path)

@@ -1,17 +1,17 @@
 """COCO panoptic 2017 (Kirillov et al., 2019), with the field names of CTRL-O."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated as Bounded
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ocl_data.convert import notes
 from ocl_data.convert.files import Files, extract
-from ocl_data.convert.formats.coco_format import Id, Image, with_runs
+from ocl_data.convert.formats.coco_format import Id, Image, require_room, with_runs
 from ocl_data.convert.formats.pictures import Annotated, opened, read_picture
 from ocl_data.convert.formats.text import decode_text, read_json
 from ocl_data.convert.published.coco import COUNTS, coco_zip, in_oclf_order
@@ -43,13 +43,13 @@ class _Category(msgspec.Struct):
     isthing: bool
 
 
-class _File(msgspec.Struct):
+class _PanopticFile(msgspec.Struct):
     images: list[Image]
     annotations: list[_Annotation]
     categories: list[_Category]
 
 
-class _Record(NamedTuple):
+class _PanopticRecord(NamedTuple):
     image: Image
     annotation: _Annotation
     isthing: list[bool]  # For each segment.
@@ -64,6 +64,7 @@ def _segment_ids(data: bytes, where: str) -> Array:
 
 def _planes(pixels: Array, ids: Array, where: str) -> Array:
     """A boolean plane for each of `ids`, which must be exactly the ids that `pixels` holds."""
+    require_room((len(ids), *pixels.shape), where)
     planes = pixels == ids[:, None, None]
     faults = {
         "has the segment ids {}, which its `segments_info` does not list": np.unique(
@@ -82,7 +83,7 @@ def _planes(pixels: Array, ids: Array, where: str) -> Array:
     return np.asarray(planes)
 
 
-def _make(images: Files, subset: str, pngs: Files, folder: str, record: _Record) -> Sample:
+def _make(images: Files, subset: str, pngs: Files, folder: str, record: _PanopticRecord) -> Sample:
     image, segments = record.image, record.annotation.segments_info
     png = f"{folder}/{record.annotation.file_name}"
     pixels, where = pngs.parse(png, _segment_ids), pngs.where(png)
@@ -109,7 +110,7 @@ def _make(images: Files, subset: str, pngs: Files, folder: str, record: _Record)
     }
 
 
-def _joined(file: _File, where: str) -> list[_Record]:
+def _joined(file: _PanopticFile, where: str) -> list[_PanopticRecord]:
     """Each image with its one annotation, in the order that `convert coco` gives."""
     remedy = "Correct it, or fetch the file again."
     annotations = {str(entry.image_id): entry for entry in file.annotations}
@@ -126,12 +127,12 @@ def _joined(file: _File, where: str) -> list[_Record]:
                 f"{where} gives {entry.file_name} the categories {sorted(unknown)}, which "
                 f"`categories` does not list. {remedy}"
             )
-        records.append(_Record(image, entry, [isthing[s.category_id] for s in segments]))
+        records.append(_PanopticRecord(image, entry, [isthing[s.category_id] for s in segments]))
     used = {id(record.annotation) for record in records}
-    for entry in (entry for entry in file.annotations if id(entry) not in used):
+    if unused := [entry for entry in file.annotations if id(entry) not in used]:
         raise DataError(
-            f"{where} has an annotation of image {entry.image_id}, which has another one or is "
-            f"not in `images`. {remedy}"
+            f"{where} has an annotation of image {unused[0].image_id}, which has another one or "
+            f"is not in `images`. {remedy}"
         )
     return records
 
@@ -159,6 +160,12 @@ class CocoPanoptic(Source):
     folder = "coco2017_panoptic"
     raw_folder = "coco"  # The images are those of `convert coco`.
     splits = ("train", "val")
+    field_kinds: ClassVar[Mapping[str, str]] = {
+        "image": "image",
+        "panoptic_mask": "planes",
+        "panoptic_bbox": "boxes:of=image",
+        "panoptic_category": "label",
+    }
 
     def downloads(self, split: str) -> Sequence[Download]:
         subset = f"{split}2017"
@@ -186,13 +193,14 @@ class CocoPanoptic(Source):
                 samples_per_shard=500,
                 metadata_fields=_METADATA,
                 labels=labels,
+                kinds=self.field_kinds,
             )
 
     def _records(
         self, raw: Raw, files: Files, json: str, count: int, labels: dict[str, Any]
-    ) -> list[_Record]:
+    ) -> list[_PanopticRecord]:
         where = files.where(json)
-        file: _File = read_json(files.parse(json, decode_text), where, _File)
+        file: _PanopticFile = read_json(files.parse(json, decode_text), where, _PanopticFile)
         labels["panoptic_category"] = {str(one.id): one.name for one in file.categories}
         raw.expect(len(file.images), count, where)
         return _joined(file, where)

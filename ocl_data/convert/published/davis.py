@@ -1,7 +1,7 @@
 """DAVIS 2017 at 480p (Perazzi et al., 2016; Pont-Tuset et al., 2017)."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -40,6 +40,7 @@ class Davis(Source):
     """DAVIS 2017 with the masks of its semi-supervised task."""
 
     name, splits, picture_options = "davis", tuple(_COUNTS), PICTURES_AND_MASKS
+    field_kinds: ClassVar[Mapping[str, str]] = {"video": "image", "segmentations": "ids:void=255"}
     archive: ClassVar[Download] = Download(
         f"{_HOST}/DAVIS-2017-trainval-480p.zip",
         832766765,
@@ -58,7 +59,9 @@ class Davis(Source):
             path = f"DAVIS/ImageSets/2017/{split}.txt"
             sequences = files.parse(path, read_list)
             raw.expect(len(sequences), _COUNTS[split], files.where(path))
-            yield Job.of(split, sequences.copy, make, inputs, 10, frame_fields=("segmentations",))
+            yield Job.of(
+                split, sequences.copy, make, inputs, 10, ("segmentations",), kinds=self.field_kinds
+            )
 
 
 class DavisUnsupervised(Davis):

@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ocl_data.convert.published.ytvis_splits import Part, YtvisSplits
+from ocl_data.convert.published.ytvis_splits import SplitFiles, YtvisSplits
 from ocl_data.convert.source import Download
 
 _LABELS = "https://drive.google.com/drive/folders/1ZU8_qO8HnJ_-vvxIAn8-_kJ4xtOdkefh"
 _LOGIN = "https://youtube-vos.org/dataset/vis/ (CodaLab, the 2019 version)"
-_FRAMES = (  # Of all three splits. The first has the most frames.
-    Download("train_all_frames.zip", provides="train_all_frames/JPEGImages", login=_LOGIN),
-    Download("train.zip", provides="train/JPEGImages", login=_LOGIN),
-    Download("train.zip", provides="JPEGImages", login=_LOGIN),
+_FRAMES = Download(  # Of all three splits.
+    "train_all_frames.zip",
+    provides="train_all_frames/JPEGImages",
+    login=_LOGIN,
+    alternatives=(
+        Download("train.zip", provides="train/JPEGImages"),
+        Download("JPEGImages.zip", provides="JPEGImages"),
+    ),
 )
 
 
@@ -19,7 +23,7 @@ class HqYtvis(YtvisSplits):
     """HQ-YTVIS, on the frames of YouTube-VIS 2019. It must be fetched by hand."""
 
     name = "hq_ytvis"
-    parts: ClassVar[Mapping[str, Part]] = {
-        split: Part(_FRAMES, Download(f"ytvis_hq-{split}.json", by_hand=_LABELS))
+    files: ClassVar[Mapping[str, SplitFiles]] = {
+        split: SplitFiles(_FRAMES, Download(f"ytvis_hq-{split}.json", by_hand=_LABELS))
         for split in YtvisSplits.splits
     }

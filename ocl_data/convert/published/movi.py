@@ -70,6 +70,14 @@ def _make(leaves: Mapping[str, tfds.Leaf], record: tuple[int, RecordFile, int]) 
 class _Movi(Source):
     resolutions: ClassVar[tuple[int, ...]] = (128, 256)
     example = "--resolution 256 --fields video,segmentations"
+    field_kinds: ClassVar[Mapping[str, str]] = {
+        "video": "image",
+        "segmentations": "ids",
+        "depth": "depth:of=video",
+        "forward_flow": "flow:of=video",
+        "backward_flow": "flow:of=video",
+        "instance_bboxes": "boxes:of=video",
+    }
 
     resolution: int = option(128, "Other than 128, it names the folder, as in movi_c_256.")
     fields: str | None = option(None, "Convert only these, such as video,segmentations.")
@@ -163,6 +171,7 @@ class _Movi(Source):
                 frame_fields=tuple(name for name in _VIDEOS if name in leaves),
                 metadata_fields=("metadata", "background"),
                 labels=labels,
+                kinds=self.field_kinds,
             )
 
 

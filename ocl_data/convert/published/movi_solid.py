@@ -1,5 +1,8 @@
 """MOVi-Solid and MOVi-Tex (Singh, Wu and Ahn, 2022), which are not in Kubric's format."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 from ocl_data.convert.published.published_videos import FrameFolders
 from ocl_data.convert.source import PICTURES_AND_MASKS, Download
 
@@ -7,15 +10,16 @@ _PAGE = "https://drive.google.com/drive/folders/1R-2M4V1MeFu5Ycig1ofynbxxmLKc3wg
 
 
 def _archive(name: str) -> Download:
-    """The published name is not known. So this one is optional, and any other will do."""
-    return Download(f"{_PAGE}/{name}.tar.gz", provides=name, optional=True, by_hand=_PAGE)
+    """The published name is not known, so the user gives the archive or its folder this one."""
+    return Download(f"{_PAGE}/{name}.tar.gz", provides=name, by_hand=_PAGE)
 
 
 class MoviSolid(FrameFolders):
     """MOVi-Solid, with ten mask planes a frame. It must be fetched by hand."""
 
     name, picture_options = "movi_solid", PICTURES_AND_MASKS
-    archive, not_in = _archive("MOVi-Solid"), "movi.?tex"
+    archive = _archive("MOVi-Solid")
+    field_kinds: ClassVar[Mapping[str, str]] = {"video": "image", "segmentations": "planes"}
     frame, length, labelled = r"(?P<frame>\d{8})_image\.png", 24, ("test",)
     planes = tuple(f"{{frame:08d}}_mask_{plane:02d}.png" for plane in range(10))
 
@@ -23,4 +27,4 @@ class MoviSolid(FrameFolders):
 class MoviTex(MoviSolid):
     """MOVi-Tex, with ten mask planes a frame. It must be fetched by hand."""
 
-    name, archive, not_in = "movi_tex", _archive("MOVi-Tex"), "movi.?solid"
+    name, archive = "movi_tex", _archive("MOVi-Tex")

@@ -17,7 +17,7 @@ from ocl_data.types import Sample
 _BUCKET = "https://storage.googleapis.com/multi-object-datasets"
 _OCLF_SEED = 837452923
 _CONSECUTIVE = {"train": 0.8, "val": 0.1, "test": 0.1}
-Shapes = Mapping[str, tuple[int, ...]]
+FieldShapes = Mapping[str, tuple[int, ...]]
 
 
 class Group(NamedTuple):
@@ -30,10 +30,11 @@ class Group(NamedTuple):
 
 
 class _MultiObject(Source):
+    field_kinds: ClassVar[Mapping[str, str]] = {"image": "image", "mask": "planes:background"}
     groups: ClassVar[Sequence[Group]]
-    pixels: ClassVar[Shapes]  # The uint8 fields, in their published shapes.
-    floats: ClassVar[Shapes] = {}
-    axes: ClassVar[Shapes] = {}  # For fields that must be transposed, the new order of axes.
+    pixels: ClassVar[FieldShapes]  # The uint8 fields, in their published shapes.
+    floats: ClassVar[FieldShapes] = {}
+    axes: ClassVar[FieldShapes] = {}  # For fields that must be transposed, the new order of axes.
     videos: ClassVar[tuple[str, ...]] = ()
     samples_per_shard: ClassVar[int] = 2500
 
@@ -52,6 +53,7 @@ class _MultiObject(Source):
                     samples_per_shard=self.samples_per_shard,
                     frame_fields=self.videos,
                     metadata_fields=("visibility", "shape"),
+                    kinds=self.field_kinds,
                 )
 
     def _records(
@@ -92,7 +94,7 @@ def _wrong_count(path: Path, problem: str, count: int) -> DataError:
     )
 
 
-def _per_slot(*names: str) -> Shapes:
+def _per_slot(*names: str) -> FieldShapes:
     return dict.fromkeys(names, (-1,))
 
 
@@ -109,12 +111,12 @@ class Clevr(_MultiObject):
             _OCLF_SEED,
         ),
     )
-    pixels: ClassVar[Shapes] = {
+    pixels: ClassVar[FieldShapes] = {
         "image": (240, 320, 3),
         "mask": (11, 240, 320, 1),
         **_per_slot("color", "material", "shape", "size"),
     }
-    floats: ClassVar[Shapes] = {
+    floats: ClassVar[FieldShapes] = {
         "pixel_coords": (11, 3),
         **_per_slot("x", "y", "z", "rotation", "visibility"),
     }
@@ -135,12 +137,14 @@ class Cater(_MultiObject):
         Group(_cater_files("train"), 39_364, {"train": 0.9, "val": 0.1}, _OCLF_SEED),
         Group(_cater_files("test"), 17_100, {"test": 1}),
     )
-    pixels: ClassVar[Shapes] = {"image": (33, 64, 64, 3), "mask": (33, 11, 64, 64, 1)}
-    floats: ClassVar[Shapes] = {"camera_matrix": (33, 4, 4), "object_positions": (11, 33, 3)}
-    axes: ClassVar[Shapes] = {"object_positions": (1, 0, 2)}
+    pixels: ClassVar[FieldShapes] = {"image": (33, 64, 64, 3), "mask": (33, 11, 64, 64, 1)}
+    floats: ClassVar[FieldShapes] = {"camera_matrix": (33, 4, 4), "object_positions": (11, 33, 3)}
+    axes: ClassVar[FieldShapes] = {"object_positions": (1, 0, 2)}
 
 
-def _sprites(variant: str, slots: int, channels: int) -> tuple[Sequence[Group], Shapes, Shapes]:
+def _sprites(
+    variant: str, slots: int, channels: int
+) -> tuple[Sequence[Group], FieldShapes, FieldShapes]:
     return (
         [Group([f"multi_dsprites/multi_dsprites_{variant}.tfrecords"], 1_000_000, _CONSECUTIVE)],
         {"image": (64, 64, channels), "mask": (64, 64, slots, 1)},
@@ -156,7 +160,7 @@ class MultiDsprites(_MultiObject):
 
     name, aliases = "multi_dsprites", ("multi_dsprites_colored_on_colored",)
     groups, pixels, floats = _sprites("colored_on_colored", 5, 3)
-    axes: ClassVar[Shapes] = {"mask": (2, 0, 1, 3)}
+    axes: ClassVar[FieldShapes] = {"mask": (2, 0, 1, 3)}
 
 
 class MultiDspritesOnGrey(MultiDsprites):
@@ -187,7 +191,7 @@ class ObjectsRoom(_MultiObject):
             for r in _ROOMS
         ),
     )
-    pixels: ClassVar[Shapes] = {"image": (64, 64, 3), "mask": (-1, 64, 64, 1)}
+    pixels: ClassVar[FieldShapes] = {"image": (64, 64, 3), "mask": (-1, 64, 64, 1)}
 
 
 class Tetrominoes(_MultiObject):
@@ -195,5 +199,5 @@ class Tetrominoes(_MultiObject):
 
     name, samples_per_shard = "tetrominoes", 10_000
     groups = (Group(["tetrominoes/tetrominoes_train.tfrecords"], 1_000_000, _CONSECUTIVE),)
-    pixels: ClassVar[Shapes] = {"image": (35, 35, 3), "mask": (4, 35, 35, 1)}
-    floats: ClassVar[Shapes] = {"color": (4, 3), **_per_slot("x", "y", "shape", "visibility")}
+    pixels: ClassVar[FieldShapes] = {"image": (35, 35, 3), "mask": (4, 35, 35, 1)}
+    floats: ClassVar[FieldShapes] = {"color": (4, 3), **_per_slot("x", "y", "shape", "visibility")}

@@ -1,12 +1,13 @@
 """Physion (Bear et al., 2021), in the splits of SlotFormer and SlotDiffusion."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from ocl_data.convert.files import Files
 from ocl_data.convert.formats.tables import read_truths
-from ocl_data.convert.own.video_survey import Video
+from ocl_data.convert.own.video_survey import VideoPaths
 from ocl_data.convert.published.published_videos import PublishedVideos, WithFields, find
 from ocl_data.convert.source import Download, Job, Raw
 from ocl_data.errors import DataError
@@ -34,9 +35,16 @@ class Physion(PublishedVideos):
     """Physion's training videos, and its test videos with their outcomes."""
 
     name, raw_folder, subset = "physion", "physion", "training"
+    field_kinds: ClassVar[Mapping[str, str]] = {
+        "video": "image",
+        "scenario": "label",
+        "label": "label",
+    }
 
     def downloads(self, split: str) -> Sequence[Download]:
-        return [_TEST] if split == "test" else [_TRAIN, *[_LABELS] * (self.subset == "readout")]
+        if split == "test":
+            return [_TEST]
+        return [_TRAIN, _LABELS] if self.subset == "readout" else [_TRAIN]
 
     def _job(self, raw: Raw, split: str) -> Job:
         subset = "test" if split == "test" else self.subset
@@ -66,11 +74,13 @@ class Physion(PublishedVideos):
                     raise DataError(f"{holder.where(table)} has no row for {trial}. Restore it.")
                 fields["label"] = int(labels[trial])
             fields |= {"bad_stimulus": trial in bad} if subset == "test" else {}
-            records.append((Video(f"{subset}_{trial}", match[0], ()), fields))
+            records.append((VideoPaths(f"{subset}_{trial}", match[0], ()), fields))
         inputs = [files.stamp(top.rstrip("/")), labels and holder.stamp(table)]
         make = WithFields(self._reader(raw, files))
         names = {"scenario": {str(number): name for number, name in enumerate(_SCENARIOS)}}
-        return Job.of(split, records.copy, make, inputs, 500, ("video",), labels=names)
+        return Job.of(
+            split, records.copy, make, inputs, 500, ("video",), labels=names, kinds=self.field_kinds
+        )
 
 
 class PhysionReadout(Physion):

@@ -1,4 +1,4 @@
-"""What the published video datasets share, whose archives' top folders or names are not known."""
+"""Published datasets of videos: what `convert videos` stores, from stated layouts."""
 
 import math
 import re
@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from ocl_data.convert.files import Files, unpack
+from ocl_data.convert.files import Files
 from ocl_data.convert.own import sequences
-from ocl_data.convert.own.video_survey import Video
+from ocl_data.convert.own.video_survey import VideoPaths
 from ocl_data.convert.source import Download, Job, Raw, Source, option
 from ocl_data.errors import DataError, NotFoundError
 from ocl_data.types import Sample
@@ -17,41 +17,27 @@ from ocl_data.types import Sample
 if TYPE_CHECKING:
     from ocl_data.convert.own.video_sample import MakeVideo
 
-_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
 _SHARD_BYTES = 100e6
 Found = tuple[Files, str, list[re.Match[str]]]
 
 
-def _places(raw: Raw, file: Download) -> list[tuple[Files, list[str]]]:
-    """The paths in the named archive or folder. Without those, in all that the user has."""
-    if raw.has(file):
-        files = raw.open(file)
-        return [(files, files.list(file.provides if raw.unpacked(file) else ""))]
-    loose = [path for path in Files(raw.root).list() if ".unpacked/" not in path]
-    packed = [raw.root / path for path in loose if path.endswith(_ARCHIVES) and "/" not in path]
-    opened = [Files(unpack(p, file.keep) if p.suffix.endswith("gz") else p) for p in packed]
-    return [(Files(raw.root), loose), *((files, files.list()) for files in opened)]
-
-
 def find(raw: Raw, file: Download, pattern: str) -> Found:
-    """The paths that end in `pattern`, with the one archive and top folder that hold them."""
-    if file not in raw.found.setdefault("places", {}):
-        raw.found["places"][file] = _places(raw, file)
+    """The paths of a download that end in `pattern`, and the one top folder that holds them."""
+    files = raw.open(file)
+    if file not in raw.found.setdefault("paths", {}):
+        raw.found["paths"][file] = files.list(file.provides if raw.unpacked(file) else "")
     whole, tops = re.compile(f"(?P<top>(?:.*/)?){pattern}"), defaultdict(list)
-    for files, paths in raw.found["places"][file]:
-        for match in filter(None, map(whole.fullmatch, paths)):
-            tops[files, match["top"]].append(match)
-    if not tops and not raw.has(file):
-        raise raw.absent(file)
+    for match in filter(None, map(whole.fullmatch, raw.found["paths"][file])):
+        tops[match["top"]].append(match)
     if not tops:
         raise NotFoundError(
             f"{raw.unpacked(file) or raw.packed(file)} has no files that are named as {pattern}. "
             "Restore them, or choose other --splits."
         )
     if len(tops) > 1:
-        both = " and ".join(files.where(found[0][0]) for (files, _), found in tops.items())
+        both = " and ".join(files.where(found[0][0]) for found in tops.values())
         raise DataError(f"The same split seems to be there twice: {both}. Move one away.")
-    [((files, top), matches)] = tops.items()
+    [(top, matches)] = tops.items()
     return files, top, matches
 
 
@@ -60,12 +46,13 @@ class PublishedVideos(Source):
     """A dataset whose videos are stored as `convert videos` stores them."""
 
     _keep_shards = ("skip_damaged",)
+    field_kinds: ClassVar[Mapping[str, str]] = {"video": "image"}
     skip_damaged: bool = option(False, "Leave out videos that cannot be read, with a warning.")
 
     def _reader(self, raw: Raw, files: Files) -> "MakeVideo":
         from ocl_data.convert.own.video_sample import MakeVideo  # It loads FFmpeg.
 
-        return MakeVideo(files, None, raw.exif, None, None, None, self.skip_damaged)
+        return MakeVideo(files, raw.exif, self.skip_damaged, keep_pixels=True)
 
     def _job(self, raw: Raw, split: str) -> Job:
         raise NotImplementedError
@@ -78,9 +65,9 @@ class PublishedVideos(Source):
 class WithFields:
     """Makes a sample from a video and its other fields, such as labels."""
 
-    make: Callable[[Video], Sample | None]
+    make: Callable[[VideoPaths], Sample | None]
 
-    def __call__(self, record: tuple[Video, Mapping[str, object]]) -> Sample | None:
+    def __call__(self, record: tuple[VideoPaths, Mapping[str, object]]) -> Sample | None:
         return (sample := self.make(record[0])) and {**sample, **record[1]}
 
 
@@ -96,7 +83,6 @@ class FrameFolders(PublishedVideos):
         length: The frames of each video, if that is known.
         planes: The names of a frame's binary masks, with `{frame}` for its number.
         labelled: The splits that must have masks. In others, all videos have them or none.
-        not_in: A pattern for the names of archives and top folders of another, similar dataset.
     """
 
     archive: ClassVar[Download]
@@ -106,18 +92,13 @@ class FrameFolders(PublishedVideos):
     length: ClassVar[int | None] = None
     planes: ClassVar[tuple[str, ...]] = ()
     labelled: ClassVar[tuple[str, ...]] = ()
-    not_in: ClassVar[str] = ""
 
     def downloads(self, split: str) -> Sequence[Download]:
         return [self.archive]
 
-    def _unmet(self, raw: Raw, split: str) -> Mapping[Download, str]:
-        """Any folder or archive may hold the videos."""
-        others = (path.is_dir() or path.name.endswith(_ARCHIVES) for path in raw.root.glob("*"))
-        is_unmet = self.archive.optional and not any(others)
-        return {self.archive: str(raw.absent(self.archive))} if is_unmet else {}
-
-    def _video(self, raw: Raw, files: Files, matches: list[re.Match[str]], masked: bool) -> Video:
+    def _video(
+        self, raw: Raw, files: Files, matches: list[re.Match[str]], masked: bool
+    ) -> VideoPaths:
         folder = matches[0][0].rpartition("/")[0]
         frames = sorted((int(m["frame"]), m[0]) for m in matches if m["frame"])
         numbers = [number for number, _ in frames]
@@ -129,13 +110,14 @@ class FrameFolders(PublishedVideos):
                 f"{files.where(folder)} {problem}, and should have the frames {wanted[0]} to "
                 f"{max(wanted[-1], *numbers, 0) if absent else wanted[-1]}. Restore the folder."
             )
-        names = [name.format(frame=number) for number in numbers for name in self.planes * masked]
+        planes = self.planes if masked else ()
+        names = [name.format(frame=number) for number in numbers for name in planes]
         masks, present = [f"{folder}/{name}" for name in names], {m[0] for m in matches}
-        for path in (path for path in masks if path not in present):
-            raise NotFoundError(f"{files.where(path)} is missing. Restore it.")
-        for path in sorted(present - {*masks, *(path for _, path in frames)}):
-            raise DataError(f"{files.where(path)} is no known frame or mask. Move it away.")
-        return Video(matches[0]["video"], folder, [path for _, path in frames], masks)
+        if lacking := [path for path in masks if path not in present]:
+            raise NotFoundError(f"{files.where(lacking[0])} is missing. Restore it.")
+        if unknown := present - {*masks, *(path for _, path in frames)}:
+            raise DataError(f"{files.where(min(unknown))} is no known frame or mask. Move it away.")
+        return VideoPaths(matches[0]["video"], folder, [path for _, path in frames], masks)
 
     def _job(self, raw: Raw, split: str) -> Job:
         from ocl_data.convert.formats.masks import MaskReader
@@ -143,22 +125,25 @@ class FrameFolders(PublishedVideos):
 
         pattern = rf"{split}/(?P<video>{self.video})/(?:{self.frame}|[^/]+\.png)"
         files, top, matches = find(raw, self.archive, pattern)
-        if self.not_in and re.search(self.not_in, f"{files.root.name}/{top}", re.IGNORECASE):
-            raise DataError(
-                f"{files.where(top + split)} is named as another dataset than {self.name}. "
-                "Correct --raw, or rename it."
-            )
         by_video = defaultdict(list)
         for match in matches:
             by_video[match["video"]].append(match)
         masked = split in self.labelled or not all(match["frame"] for match in matches)
         names = sequences.in_order(by_video)
         videos = [self._video(raw, files, by_video[name], masked) for name in names]
-        make: Callable[[Video], Sample | None] = self._reader(raw, files)
+        make: Callable[[VideoPaths], Sample | None] = self._reader(raw, files)
         if videos[0].masks:
             values = raw.choices.get("mask_values", "ids")
             make = WithPlanes(make, MaskReader.of(files, [], raw.exif, values))
         size = sum(len(files.read(path)) for path in videos[0].frames)
         per_shard = min(math.ceil(_SHARD_BYTES / (size or 1)), 1000)
-        fields = "video", *["segmentations"] * bool(videos[0].masks)
-        return Job.of(split, videos.copy, make, files.stamp(top + split), per_shard, fields)
+        fields = ("video", "segmentations") if videos[0].masks else ("video",)
+        return Job.of(
+            split,
+            videos.copy,
+            make,
+            files.stamp(top + split),
+            per_shard,
+            fields,
+            kinds=self.field_kinds,
+        )

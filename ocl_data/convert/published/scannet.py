@@ -1,7 +1,7 @@
 """ScanNet and YCB, as cut to 128x128 by Yang and Yang (2022) for UnsupObjSeg."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import ClassVar
 
@@ -37,6 +37,7 @@ class ScanNet(Source):
     """UnsupObjSeg's ScanNet, with a black background. It must be fetched by hand."""
 
     name, splits, picture_options = "scannet", tuple(_COUNTS), PICTURES_AND_MASKS
+    field_kinds: ClassVar[Mapping[str, str]] = {"image": "image", "mask": "ids"}
     title: ClassVar[str] = "ScanNet"
 
     def downloads(self, split: str) -> Sequence[Download]:
@@ -52,7 +53,7 @@ class ScanNet(Source):
                 raise NotFoundError(f"{files.where(folders[0])} has no pictures. Restore them.")
             raw.expect(len(names), _COUNTS[split], files.where(split))
             make = functools.partial(_make, raw.mask_reader(files, files.list(folders[1])), split)
-            yield Job.of(split, names.copy, make, files.stamp(*folders))
+            yield Job.of(split, names.copy, make, files.stamp(*folders), kinds=self.field_kinds)
 
 
 class Ycb(ScanNet):

@@ -2,8 +2,9 @@
 
 import colorsys
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -30,10 +31,15 @@ def _outline(shape: int, size: int, rng: np.random.Generator) -> Array:
 
 
 @dataclass(frozen=True)
-class Shapes(Source):
+class GeneratedShapes(Source):
     """Generated coloured shapes with masks; needs no download."""
 
     name = "shapes"
+    field_kinds: ClassVar[Mapping[str, str]] = {
+        "image": "image",
+        "mask": "planes:background",
+        "shape": "label",
+    }
 
     samples: int = option(8000, "Training samples. Validation and test get a 16th each.")
     size: int = option(64, "Height and width in pixels.")
@@ -46,7 +52,7 @@ class Shapes(Source):
         for split in splits:
             count = self.samples if split == "train" else max(self.samples // 16, 1)
             records, make = functools.partial(range, count), functools.partial(self._draw, split)
-            yield Job.of(split, records, make, labels={"shape": _SHAPES})
+            yield Job.of(split, records, make, labels={"shape": _SHAPES}, kinds=self.field_kinds)
 
     def _draw(self, split: str, number: int) -> Sample:
         rng = np.random.default_rng([self.seed, self.splits.index(split), number])

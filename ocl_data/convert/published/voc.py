@@ -131,7 +131,7 @@ def _sbd_mask(sbd: Files, kind: str, image_id: str) -> Mask:
 
 
 @dataclass(frozen=True)
-class _MakeSample:
+class _MakeVocSample:
     voc: Files
     root: str
     labelled: bool
@@ -172,6 +172,12 @@ class _MakeSample:
 
 class _Voc(Source):
     picture_options = PICTURES_AND_MASKS
+    field_kinds: ClassVar[Mapping[str, str]] = {
+        "image": "image",
+        "image-filename": "text",
+        **dict.fromkeys(("segmentation-class", "segmentation-instance"), "ids:void=255"),
+        **dict.fromkeys(("labels", "labels_no_difficult"), "label"),
+    }
     root: ClassVar[str] = "VOCdevkit/VOC2012"
     task: ClassVar[str] = "Segmentation"
     counts: ClassVar[Mapping[str, int]]
@@ -204,10 +210,11 @@ class _Voc(Source):
             yield Job.of(
                 split,
                 functools.partial(self._records, raw, voc, sbd, split),
-                _MakeSample(voc, self.root, labelled, raw.official, raw.exif, readers),
+                _MakeVocSample(voc, self.root, labelled, raw.official, raw.exif, readers),
                 inputs=[voc.stamp(self.root), sbd and sbd.stamp(_SBD_ROOT)],
                 metadata_fields=("labels", "labels_no_difficult"),
                 labels={"labels": _CLASSES, "objects.pose": _POSES},
+                kinds=self.field_kinds,
             )
 
     def _records(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ocl_data.convert.published.ytvis_splits import Part, YtvisSplits
+from ocl_data.convert.published.ytvis_splits import SplitFiles, YtvisSplits
 from ocl_data.convert.source import Download
 
 _PAGE = "https://codalab.lisn.upsaclay.fr/competitions/3410"
@@ -18,21 +18,20 @@ class Ytvis2022(YtvisSplits):
 
     name = "ytvis2022"
     # `valid` and `test` hold an `instances.json` too, which has no labels.
-    parts: ClassVar[Mapping[str, Part]] = {
-        "train": Part(
-            (_file("train.zip", "train/JPEGImages"),),
+    files: ClassVar[Mapping[str, SplitFiles]] = {
+        "train": SplitFiles(
+            _file("train.zip", "train/JPEGImages"),
             _file("train.zip", "train/instances.json"),
             2985,
         ),
-        "val": Part(
-            (_file("valid.zip", "valid/JPEGImages"),),
+        "val": SplitFiles(
+            _file("valid.zip", "valid/JPEGImages"),
             _file("validation_gt.zip", "gt.json", into="valid"),
             492,
         ),
-        "test": Part(
-            (_file("test.zip", "test/JPEGImages"),),
+        "test": SplitFiles(
+            _file("test.zip", "test/JPEGImages"),
             _file("test_gt.json", "test_gt.json", into="test"),
-            542,
-            certain=False,  # Its archive has 569 folders.
+            None,  # 542 are documented, and its archive has 569 folders.
         ),
     }

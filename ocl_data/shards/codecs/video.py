@@ -3,6 +3,7 @@
 Without a table such a member is bytes, so this codec is not found by its extension alone.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -30,18 +31,19 @@ class VideoFile(Codec):
     has_frames = True
     has_packets = True
 
-    def describe(self, data: Data) -> Blob:
-        """It decodes the file twice, and raises if it is damaged."""
+    def describe(self, data: Data, limits: Limits | None = None) -> Blob:
+        """It decodes the file twice, and raises if it is damaged or past the limits."""
         from ocl_data.video.indexing import index_video
 
-        return self.with_table(data, index_video(data))
+        check = functools.partial((limits or Limits()).check, "image_pixels")
+        return self.with_table(data, index_video(data, check))
 
     def with_table(self, data: Data, indexed: "Indexed") -> Blob:
         layout = format_layout(np.dtype(np.uint8), indexed.table.shape)
         return Blob(self.name, data, layout, indexed.packets, indexed.table.dump())
 
     def load(self, data: Bytes, limits: Limits) -> Array:
-        return self.decode_blob(self.describe(data), limits)
+        return self.decode_blob(self.describe(data, limits), limits)
 
     def decode_blob(self, blob: Blob, limits: Limits) -> Array:
         if not blob.frames:
