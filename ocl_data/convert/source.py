@@ -3,13 +3,13 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from ocl_data.convert.raw import Download, Raw
 from ocl_data.convert.runner import Job
 from ocl_data.errors import ConfigError, suggest
-from ocl_data.types import Kind, Sample
+from ocl_data.types import Kind
 
 __all__ = ["Download", "Job", "Raw", "Source", "option"]
 PICTURES, PICTURES_AND_MASKS = ("exif",), ("exif", "mask_values")
@@ -21,16 +21,6 @@ def option(default: Any, help: str, *, added: bool = False) -> Any:
     Mark one that a released source gains as `added`, so that its splits stay up to date.
     """
     return dataclasses.field(default=default, metadata={"help": help, "added": added})
-
-
-class Column(NamedTuple):
-    """Fields from raw files, for the samples of splits that are converted already."""
-
-    name: str
-    reads: tuple[str, ...]  # The fields that `make` is given.
-    make: Callable[[Sample], Sample]
-    inputs: str  # It changes whenever the raw data does.
-    frame_fields: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +50,6 @@ class Source:
     raw_may_be_url: ClassVar[bool] = False
     picture_options: ClassVar[tuple[str, ...]] = ()
     example: ClassVar[str] = "--out outputs --workers 8"
-    _column: ClassVar[str] = ""  # The column that it adds, if it writes no split of its own.
     _keep_shards: ClassVar[tuple[str, ...]] = ()  # Options that change no shard which is finished.
     field_kinds: ClassVar[Mapping[str, str]] = {}
     kinds: ClassVar[Mapping[str, Kind]] = {}  # No field, as it is no option. See `with_kinds`.
@@ -100,10 +89,6 @@ class Source:
 
     def _conclude(self, raw: Raw, folders: Mapping[str, str]) -> Iterable[str]:
         """Lines for the user once the splits are written, given the folder of each."""
-        return ()
-
-    def _columns(self, raw: Raw) -> Iterable[Column]:
-        """What to add to each split once it is written."""
         return ()
 
     def lacking(self, raw: Raw) -> str | None:

@@ -20,7 +20,7 @@ from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array
 from ocl_data.video import decoding
 from ocl_data.video.containers import TS_STRIDES, from_transport_stream
-from ocl_data.video.table import FRAME, DecoderSetup, Table
+from ocl_data.video.table import FRAME, DecoderSetup, PacketTable
 
 _COLOURS = ("color_range", "colorspace", "color_primaries", "color_trc")
 _BLOCK_HEADER = 32  # Bytes between the position that a demuxer reports and the packet, at most.
@@ -29,7 +29,7 @@ _CHROMA_LOCATIONS = range(7)
 
 
 class Indexed(NamedTuple):
-    table: Table
+    table: PacketTable
     packets: list[tuple[int, int]]  # Where each starts in the file, and its size.
 
 
@@ -166,7 +166,7 @@ def _add_starts(frames: Array, header: DecoderSetup, found: _Pass) -> bool:
 def damaged(problem: str) -> Indexed:
     """The table of a file that cannot be decoded: no frames, and one empty packet."""
     header = DecoderSetup("", 0, 0, decoding.Upright(), problem=problem)
-    return Indexed(Table(header, np.zeros(0, FRAME)), [(0, 0)])
+    return Indexed(PacketTable(header, np.zeros(0, FRAME)), [(0, 0)])
 
 
 def index_video(data: Data, check: decoding.SizeCheck = decoding.any_size) -> Indexed:
@@ -182,8 +182,8 @@ def index_video(data: Data, check: decoding.SizeCheck = decoding.any_size) -> In
         with contextlib.suppress(av.FFmpegError):
             if (tried := _with_colours(header, found)) and _add_starts(frames, tried, found):
                 return Indexed(
-                    Table(tried, frames), list(zip(found.offsets, found.sizes, strict=True))
+                    PacketTable(tried, frames), list(zip(found.offsets, found.sizes, strict=True))
                 )
     frames["first"], frames["packet"], frames["last"] = 0, np.arange(len(frames)), 0
     whole = DecoderSetup("", header.width, header.height, header.turn)
-    return Indexed(Table(whole, frames), [(0, len(data))])
+    return Indexed(PacketTable(whole, frames), [(0, len(data))])

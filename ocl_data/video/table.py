@@ -72,14 +72,14 @@ class DecoderSetup(msgspec.Struct, frozen=True):
 _parse_header = functools.lru_cache(maxsize=256)(msgspec.msgpack.Decoder(DecoderSetup).decode)
 
 
-class Table(NamedTuple):
+class PacketTable(NamedTuple):
     """A row of `frames` for each frame of the video, in the order in which they are shown."""
 
     header: DecoderSetup
     frames: Array
 
     @classmethod
-    def parse(cls, setup: bytes) -> "Table":
+    def parse(cls, setup: bytes) -> "PacketTable":
         end = 4 + int.from_bytes(setup[:4], "little")
         return cls(_parse_header(setup[4:end]), np.frombuffer(setup, FRAME, offset=end))
 
@@ -119,3 +119,6 @@ class Table(NamedTuple):
             if places:
                 raise DataError(f"frame {numbers[min(places.values())]} could not be decoded")
         return video
+
+
+Table = PacketTable

@@ -193,7 +193,8 @@ def test_indexing_again_keeps_the_tables_and_adds_those_of_new_tars(tmp_path, fi
     make_tar(tmp_path / "b.tar", {"1.mp4": files[1]})
     seen, index_video = [], ocl_data.video.indexing.index_video
     monkeypatch.setattr(
-        "ocl_data.video.indexing.index_video", lambda data: seen.append(data) or index_video(data)
+        "ocl_data.video.indexing.index_video",
+        lambda data, check: seen.append(data) or index_video(data, check),
     )
     cli("index", tmp_path, "--workers", 0)
     assert seen == [files[1]] and len(loader(tmp_path, T.SplitClips(4, "video"))) == 5 + 2
@@ -235,7 +236,7 @@ def test_update_derive_compact_and_repack_keep_videos_readable(tmp_path, files):
     for sample, video in zip(open_shards(folder), videos, strict=True):
         assert sorted(sample) == ["__key__", "last", "video"]
         assert np.array_equal(sample["last"], video[-1])
-    repacked = ["--raw", folder / "shard-000000.tar", "--out", tmp_path / "b"]
+    repacked = ["--raw", folder / "shard-000000.tar", "--out", tmp_path / "b", "--fields", "video"]
     cli("convert", "webdataset", *repacked, "--frame-fields", "video", "--workers", 0)
     for split in (folder, tmp_path / "b"):
         batches = loader(split, T.SplitClips(4, "video"))

@@ -14,7 +14,7 @@ from ocl_data.shards.limits import Limits
 from ocl_data.storage.on_disk import Data, OnDisk
 from ocl_data.types import Array
 from ocl_data.video import decoding
-from ocl_data.video.table import Table
+from ocl_data.video.table import PacketTable
 
 SOURCE_FRAME = "source_frame"  # The field that says which frames of a file `--fps` has kept.
 
@@ -59,7 +59,7 @@ def frames_at_rate(times: Array, fps: float) -> Array:
 
 def only_frames(video: Blob, numbers: Array) -> Blob:
     """A video file whose packet table lists only some of its frames."""
-    table = Table.parse(video.setup)
+    table = PacketTable.parse(video.setup)
     table = table._replace(frames=table.frames[numbers])
     return video._replace(layout=format_layout(np.dtype(np.uint8), table.shape), setup=table.dump())
 
@@ -79,7 +79,7 @@ def as_converted(video: Blob, others: Iterable[Blob]) -> Blob:
     return video
 
 
-def listed_frames(data: Data, table: Table) -> Iterator[Any]:
+def listed_frames(data: Data, table: PacketTable) -> Iterator[Any]:
     """PyAV's frames, in one decode from front to back. After `--fps`, the table lists only some."""
     listed = set(table.frames["packet"].tolist())
     with decoding.opened(data) as stream:
@@ -91,7 +91,7 @@ def listed_frames(data: Data, table: Table) -> Iterator[Any]:
 def stored_frames(member: Blob) -> tuple[Iterable[Array], Array | None]:
     """The frames of an array, of picture files or of a video file, and their times if known."""
     if video := video_codec(member.name):
-        table = Table.parse((member if member.frames else video.describe(member.data)).setup)
+        table = PacketTable.parse((member if member.frames else video.describe(member.data)).setup)
         if table.header.problem:
             raise DataError(table.header.problem)
         frames = listed_frames(member.data, table)

@@ -35,7 +35,7 @@ from ocl_data.storage.on_disk import OnDisk
 from ocl_data.types import Array, Sample
 from ocl_data.video.display import Display, display_of, tone_mapped
 from ocl_data.video.encoding import reencode, resized, resized_ids, scaled_size
-from ocl_data.video.table import Table
+from ocl_data.video.table import PacketTable
 
 log = logging.getLogger(__name__)
 _MP4 = VideoFile("video.mp4", "video", False)
@@ -90,7 +90,7 @@ def _as_shown(
     shown = display.size(*parse_layout(member.layout)[1][1:3])
     if (hdr := display.hdr) is None:
         return (resized(pixels, short_side, shown) for pixels in frames), times
-    table, size = Table.parse(member.setup), scaled_size(*shown, short_side)
+    table, size = PacketTable.parse(member.setup), scaled_size(*shown, short_side)
     decoded = frame_members.listed_frames(member.data, table)
     return (tone_mapped(frame, table.header.turn, hdr, size) for frame in decoded), times
 
@@ -134,7 +134,7 @@ class MakeVideo:
             display = Display() if self.keep_pixels else display_of(data)
         if display != Display() and not self.short_side:
             raise _not_as_shown(self.files.where(video.path), display)
-        times, masks, more = Table.parse(member.setup).frames["time"], {}, {}
+        times, masks, more = PacketTable.parse(member.setup).frames["time"], {}, {}
         if self.masks:
             masks = video_masks.by_frame(self.masks.files, video, len(times), self.first_frame)
             if not self.first_frame_given:

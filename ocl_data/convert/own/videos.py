@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,8 +29,6 @@ from ocl_data.types import Kind
 log = logging.getLogger(__name__)
 _SHARD_BYTES = 100e6
 _FEWEST_SHARDS = 16  # A worker writes a whole shard, so even a few videos should make several.
-_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_ROLES |= {"val": "val", "valid": "val", "validation": "val"}
 
 
 @dataclass(frozen=True)
@@ -196,8 +193,3 @@ class Videos(OwnSource):
                 f"the resized originals: {statistics.median(psnrs):.1f} dB in the median, and "
                 f"{min(psnrs):.1f} dB at worst, in {min(results)[1]}"
             )
-        roles = {_ROLES.get(split.lower()): folder for split, folder in folders.items()}
-        named = {r: f for r, f in roles.items() if r} or {"train": next(iter(folders.values()))}
-        places = ({"train": "null"} | named).items()
-        shards = [f"dataset.{role}_shards={folder}" for role, folder in places]
-        yield f"Look at it: ocl-data preview dataset=videos recipe=basic_video {shlex.join(shards)}"

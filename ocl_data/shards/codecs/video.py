@@ -54,16 +54,16 @@ class VideoFile(Codec):
         return self.decode_frames(pieces, blob.layout, frames, blob.setup, limits)
 
     def ranges(self, table: Array, frames: range, setup: bytes) -> Array:
-        from ocl_data.video.table import Table
+        from ocl_data.video.table import PacketTable
 
-        return table[Table.parse(setup).packets(frames)]
+        return table[PacketTable.parse(setup).packets(frames)]
 
     def decode_frames(
         self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
     ) -> Array:
-        from ocl_data.video.table import Table
+        from ocl_data.video.table import PacketTable
 
-        table = Table.parse(setup)
+        table = PacketTable.parse(setup)
         if table.header.problem:
             raise DataError(table.header.problem)
         limits.check("image_pixels", math.prod(table.shape[1:3]))
