@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import xxhash
 from isal import igzip
 
-from ocl_data.errors import DataError, OclDataError
+from ocl_data.errors import DataError, OclDataError, StorageError
 from ocl_data.shards.codecs import FRAME
 from ocl_data.shards.codecs.compression import BROKEN
 from ocl_data.shards.codecs.image import FRAME_FILE
@@ -105,6 +105,8 @@ class Walk:
         except OclDataError:
             raise
         except _BROKEN as error:
+            if getattr(error, "errno", None):  # The disk failed, which is never skipped.
+                raise StorageError(f"{self._where} cannot be read: {error}. Run again.") from None
             raise DataError(
                 f"{self._where} is cut or damaged near byte {file.position}, or is not a tar: "
                 f"{error}. Copy or write it again."

@@ -14,8 +14,12 @@ from ocl_data.shards.limits import NO_LIMITS, Limits
 from ocl_data.types import Bytes
 
 
+class PickleRefusedError(DataError):
+    """A member that may well be sound, but needs `allow_pickle`."""
+
+
 def pickle_refused() -> DataError:
-    return DataError(
+    return PickleRefusedError(
         "it is a pickle, and loading one can run any code. If you trust the source, pass "
         "`allow_pickle=True`."
     )

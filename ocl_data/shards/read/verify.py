@@ -10,6 +10,7 @@ from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards import tars
 from ocl_data.shards.codecs import decoder_of, video_codec
 from ocl_data.shards.codecs.image import ImageFile, SeveralFramesError
+from ocl_data.shards.codecs.pickle import PickleRefusedError
 from ocl_data.shards.index import checksum
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.read.catalog import Table
@@ -66,8 +67,8 @@ def _foreign_problems(store: Store, url: str) -> Iterator[str]:
             for name, _, data in entries:
                 try:
                     _decode(name, data)
-                except SeveralFramesError:
-                    pass  # It is whole, and can be read as bytes.
+                except (SeveralFramesError, PickleRefusedError):
+                    pass  # It can be read as bytes, or with `allow_pickle`.
                 except Exception as error:
                     yield f"sample {key!r}: member {name!r} cannot be decoded: {error}"
     except (DataError, NotFoundError) as error:

@@ -129,13 +129,15 @@ def _encode_as_declared(
         return value
     codec = codec_of(name)
     is_file = "." in name and isinstance(codec, ImageFile)
-    kind = kinds.get(codec.field if is_file else name)
+    field = codec.field if is_file else name
+    kind = kinds.get(field)
     is_frames = is_file and isinstance(value, list | tuple)
-    if any(map(_has_palette, value if is_frames else [value])) and kind != Kind("image"):
+    palettes = list(filter(_has_palette, value if is_frames else [value]))
+    if palettes and kind != Kind("image"):
+        if kind is None and any(image.has_transparency_data for image in palettes):
+            raise DataError(f"it would lose its transparency; {_declare(field)}")
         if is_file and (kind is None or kind.name != "ids"):
-            raise DataError(f"its palette would be read as colours; {_declare(codec.field)}")
-        if kind is None and value.has_transparency_data:
-            raise DataError(f"as indices it would lose its transparency; {_declare(name)}")
+            raise DataError(f"its palette would be read as colours; {_declare(field)}")
         value = list(map(_indices, value)) if is_frames else _indices(value)
     blob = _encode(name, value, frame_fields)
     if kind and kind.name == "ids" and isinstance(stored := codec_of(blob.name), ImageFile):
