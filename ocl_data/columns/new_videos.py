@@ -18,12 +18,12 @@ def length_of(layout: str) -> int | None:
 def _at_rate(new: Encoded, video: Blob, split: Manifest, listed: Blob | None) -> list[Blob]:
     """The video with the frames that `listed` or the split's `--fps` asks for, and a new list."""
     from ocl_data.convert.formats import frame_members  # These load FFmpeg.
-    from ocl_data.video.table import Table
+    from ocl_data.video.table import PacketTable
 
     fps = split.source.get("options", {}).get("fps")
     if not fps or listed in new.blobs:
         return [frame_members.as_converted(video, [listed] if listed else [])]
-    kept = frame_members.frames_at_rate(Table.parse(video.setup).frames["time"], fps)
+    kept = frame_members.frames_at_rate(PacketTable.parse(video.setup).frames["time"], fps)
     if listed and len(kept) == length_of(video.layout) == length_of(listed.layout):
         return [video]  # It has only those frames, as a re-encoded copy does.
     numbers = {"__key__": new.key, f"{SOURCE_FRAME}.npy": kept}
