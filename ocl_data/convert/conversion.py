@@ -59,19 +59,15 @@ class Conversion:
         needed = (file for split in self.splits for file in self.source.downloads(split))
         return self.raw.missing(needed)
 
-    def unmet(self) -> dict[Download, str]:
-        """What the user has to fetch, of files for which others would do too, and how."""
-        each = (self.source._unmet(self.raw, split) for split in self.splits)
-        return {file: how for unmet in each for file, how in unmet.items()}
-
     def fetch(self) -> tuple["Conversion", dict[str, str]]:
         """The conversion of the splits whose files could be had, and why each other's could not."""
         raw, missing, problems = self.raw, self.missing(), {}
+        by_hand = list({file.url: file for file in missing if file.manual}.values())
         for split in self.splits:
-            if self.source._unmet(raw, split):
-                problems[split] = "\n".join(self.unmet().values())
-                continue
             needed = self.source.downloads(split)
+            if any(file in needed for file in by_hand):
+                problems[split] = str(raw.absent(*by_hand))  # All at once, as each takes time.
+                continue
             try:
                 raw.fetch(file for file in missing if file in needed and not raw.has(file))
                 for file in needed:
@@ -87,8 +83,6 @@ class Conversion:
     ) -> Iterator[tuple[str, Manifest]]:
         """Convert, and give each split's folder and manifest as it is finished."""
         if not self.fetched:
-            if unmet := self.unmet():
-                raise NotFoundError("\n".join(unmet.values()))
             self.raw.fetch(self.missing())
         jobs = self.source.jobs(self.raw, self.splits)
         writings = (
@@ -272,7 +266,7 @@ def _default_splits(conversion: Conversion) -> list[str]:
     usual = [split for split in conversion.splits if split not in source.on_request]
     if raw.online or not raw.partial:
         return usual
-    present = [s for s in usual if not (raw.missing(source.downloads(s)) or source._unmet(raw, s))]
+    present = [s for s in usual if not raw.missing(source.downloads(s))]
     if present and present != usual:
         absent = ", ".join(split for split in usual if split not in present)
         log.warning("The excerpt in %s has no files for: %s.", raw.root, absent)

@@ -38,7 +38,10 @@ def strangers(store: Store, folder: str, found: Manifest, files: Collection[str]
     expected = {names[file.path]: file.checksum for file in live if file.path in names}
     unknown = {path for path in files if path in expected or PLAIN_SHARD.fullmatch(path)}
     if unknown := unknown - found.paths():
-        unknown = unknown.difference(*(v.paths() for v in manifest.history(store, folder, found)))
+        named = {path for old in manifest.history(store, folder, found) for path in old.paths()}
+        if any(path.startswith(f"{manifest.UNFINISHED}/") for path in named):
+            return []  # In format 1, a stopped conversion left the old shards under plain names.
+        unknown -= named
 
     def is_copy(path: str) -> bool:
         digest = xxhash.xxh3_128()
