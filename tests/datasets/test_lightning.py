@@ -117,7 +117,7 @@ def test_another_batch_size_warns_finishes_the_epoch_and_validates(
             module(data, batch_size=batch_size), tmp_path / f"step={step}.ckpt", max_epochs=2
         )
     rest = (9 - 2 * step) // batch_size if step < 4 else 0
-    assert model.validated == ([rest] if step < 4 else []) + [rest + 9 // batch_size]
+    assert model.validated == ([rest] if rest else []) + [rest + 9 // batch_size]
     assert any("global batch size of 2" in str(w.message) for w in caught) == (step < 4)
 
 

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
-    return {count: write_numbered(root / str(count), count, 37) for count in (7, 60, 101)}
+    return {count: write_numbered(root / str(count), count, 37) for count in (3, 7, 60, 101)}
 
 
 def seen(folder, steps=slice(None)):
@@ -38,6 +38,20 @@ def test_equal_steps_exact_validation_and_a_resume_after_a_kill(data, tmp_path, 
     )
     assert [before + after for before, after in halves] == whole
     assert noted(tmp_path / "resumed", "weight") == noted(tmp_path / "whole", "weight")
+
+
+def test_means_over_uneven_ranks_are_exact_or_refused(data, tmp_path):
+    """Of three samples, one rank has a single batch and the other has two."""
+
+    def run(name, count=7, **options):
+        settings = {"val_shards": data[count], "batch_size": count // 2, "num_workers": 0}
+        return {"folder": tmp_path / name, "data": settings, "stages": ["validate"] * 2, **options}
+
+    launch(2, [run("seven"), run("three", 3), run("hook", 3, log_in_hook=True)])
+    assert noted(tmp_path / "seven", "mean") == [[pytest.approx(3)] * 2] * 2
+    assert noted(tmp_path / "three", "mean") == [[pytest.approx(1)] * 2] * 2
+    errors = noted(tmp_path / "hook", "error")
+    assert len(errors) == 2 and all("batch_size=float" in error for [error] in errors)
 
 
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_three(data, tmp_path):

@@ -26,6 +26,8 @@ QUIET = {
 
 
 class Recording:
+    log_in_hook = False
+
     def __init__(self, folder=None, kill_at=None):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(3))
@@ -52,6 +54,10 @@ class Recording:
         self.note(val=batch["__key__"])
 
     test_step = validation_step
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx=0):
+        if self.log_in_hook:
+            self.log("late", 1.0, sync_dist=True)
 
     def on_validation_end(self):
         self.validated.append(len(self.steps))
@@ -117,6 +123,7 @@ def main(runs):
         if run.get("look_first") and os.environ.get("LOCAL_RANK", "0") == "0":
             len(module.train_dataloader())  # On one rank, before there are others.
         model = MODELS[family](str(folder), run.get("kill_at"))
+        model.log_in_hook = run.get("log_in_hook", False)
         saving = pl.callbacks.ModelCheckpoint(
             folder, "{step}", save_top_k=-1, every_n_train_steps=1
         )

@@ -254,7 +254,7 @@ class FitEpoch:
         epoch_loop, length = self._loop.epoch_loop, self.trainer.num_training_batches
         epoch, batches, total = self.start = count
         self._batches_done = not batches and current_epoch(self.trainer) == epoch - 1
-        if self._batches_done:  # Validation and the hooks at its end are still to come.
+        if self._batches_done:  # The hooks at its end are still to come.
             epoch -= 1
             batches = length if math.isfinite(length) else self._batches.current.ready
         begun = bool(batches or self._batches_done or self._epochs.total.started > epoch)
