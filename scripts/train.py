@@ -24,19 +24,29 @@ from ocl_data.cli.app import plain_errors
 from ocl_data.config import instantiate
 from ocl_data.errors import ConfigError
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery, Protocol, planes_to_ids
+from ocl_data.steps.fields import FieldInfo
+from ocl_data.types import Kind
 
 Batch = dict[str, Any]
 
 
-def as_ids(batch: Batch) -> Batch | None:
+def as_ids(batch: Batch, fields: dict[str, FieldInfo]) -> Batch | None:
     """The objects of a recipe that is no paper's protocol. Overlaps and void pixels are ignored."""
-    if (masks := batch.get("mask", batch.get("instance_mask"))) is None:
+    name = "mask" if "mask" in batch else "instance_mask"
+    if (masks := batch.get(name)) is None:
         return None
     masks = masks[..., 0] if masks.shape[-1] == 1 else masks
+    # Where a split declares no kind, the recipes' conventions hold.
+    usual = "ids:void=255" if masks.ndim == 3 else "planes"
+    if masks.ndim > 3 and name == "mask":
+        usual = "planes:background"
+    kind = fields.get(name, FieldInfo()).kind or Kind.parse(usual)
     if masks.ndim == 3:
-        return {"instance_mask": masks.long(), "ignore_mask": masks == 255}
-    # Plane 0 of `mask` is the background, and `instance_mask` has none.
-    ids, ignore = planes_to_ids(masks[:, 1:] if "mask" in batch else masks)
+        void = (
+            torch.zeros_like(masks, dtype=torch.bool) if kind.void is None else masks == kind.void
+        )
+        return {"instance_mask": masks.long(), "ignore_mask": void}
+    ids, ignore = planes_to_ids(masks, background=bool(kind.background))
     if "ignore_mask" in batch and batch["ignore_mask"].numel() == ignore.numel():
         ignore |= batch["ignore_mask"].reshape(ignore.shape).bool()
     return {"instance_mask": ids, "ignore_mask": ignore}
@@ -72,7 +82,8 @@ class SlotModel(pl.LightningModule):
         reconstruction, masks = self.autoencoder(images)
         loss = functional.mse_loss(reconstruction, images)
         self.log("val/loss", loss, prog_bar=True, batch_size=len(images), sync_dist=True)
-        if truth := batch if self.metric.protocol.recipe else as_ids(batch):
+        fields = self.trainer.val_dataloaders.batch_fields
+        if truth := batch if self.metric.protocol.recipe else as_ids(batch, fields):
             slots = masks  # The model sees every image as a square.
             if (shape := truth["instance_mask"].shape[-2:])[0] != shape[1]:
                 slots = functional.interpolate(masks, shape, mode="bilinear")

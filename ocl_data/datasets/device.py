@@ -94,12 +94,13 @@ class PendingBatches:
 
     Attributes:
         checked_by_trainer: The trainer calls `check` after each step, so the loader need not.
+        may_end_unused: The pass may end before the steps have run on its first batch.
     """
 
     def __init__(self, steps: DeviceSteps | None) -> None:
         self._steps, self._runs_before = steps, 0 if steps is None else steps.runs
         self._places, self._last = deque[BatchPlace](), BatchPlace()
-        self.ended = self.checked_by_trainer = False
+        self.ended = self.checked_by_trainer = self.may_end_unused = False
 
     def follow(self, earlier: "PendingBatches") -> None:
         """A trainer that cycles a loader may begin a pass before it uses the last one's end."""

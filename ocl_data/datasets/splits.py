@@ -19,6 +19,7 @@ from ocl_data.loading.mix import Mix
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.loading.sources.base import ReadOptions
 from ocl_data.shards.read.locations import NoShardsError
+from ocl_data.steps.fields import FieldInfo
 from ocl_data.storage import urls
 from ocl_data.types import names
 
@@ -182,6 +183,10 @@ class SplitOpener:
         if (size := getattr(self, f"{name}_size", None)) is not None:
             pipeline.warn_if_unused(size)
         return pipeline
+
+    def batch_fields(self, split: str = "train") -> dict[str, FieldInfo]:
+        """What is known of each field that the model gets, such as its kind and its void value."""
+        return Collation.of(self.collate_fn).marked(self._open(split).batch_fields)
 
     def fingerprint(self, split: str = "train") -> str:
         """Identifies a split's shards and columns by their content. A named set is `val/NAME`."""

@@ -81,6 +81,22 @@ def test_they_run_beside_a_subclasss_hooks_and_leave_nothing_in_a_checkpoint(tmp
     assert torch.load(tmp_path / "saved", weights_only=True)["callbacks"] == {}
 
 
+def test_they_run_on_a_wrapper_that_reads_a_whole_pass_ahead():
+    class Wrapper:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            yield from list(self.loader)
+
+    class Wrapping(WebdatasetDataModule):
+        def train_dataloader(self):
+            return Wrapper(super().train_dataloader())
+
+    trainer().fit(model := Draws(), module(of=Wrapping, keys=False))
+    assert len(set(model.steps)) == 6
+
+
 def test_another_datamodules_loader_gets_none_of_our_steps_and_needs_its_own():
     class Both(WebdatasetDataModule):
         def val_dataloader(self):

@@ -257,7 +257,7 @@ def root(tmp_path_factory):
     for folder in dict(samples):
         own = [sample for name, sample in samples if name == folder]
         frames = ["image", "mask"] if "cater" in folder else ["video", "segmentations"]
-        frames += ["backward_flow"]
+        frames = [name for name in (*frames, "backward_flow") if name in own[0]]
         write_shards(own, root / folder, frame_fields=frames)
     return root
 

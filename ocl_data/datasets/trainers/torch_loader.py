@@ -161,5 +161,5 @@ class TorchLoader(Loader, DataLoader[Any]):
                 pending.add(place._replace(step=step), training)
                 yield step, last, batch
         pending.ended = True
-        if checks:
+        if checks and not pending.may_end_unused:
             pending.check()

@@ -184,4 +184,6 @@ class LightningLoader(TorchLoader):
             if position.cycle and self._pending:
                 pending.follow(self._pending)
             self._pending, pending.checked_by_trainer = pending, True
+        elif getattr(call.trainer.datamodule, "_device_steps", None) is self.dataset.device_steps:
+            pending.may_end_unused = True  # A wrapper may read a short pass whole, ahead of them.
         return pending
