@@ -87,8 +87,11 @@ def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed:
 
 
 def _cut(fields: Sequence[str], length: int, frames: range, sample: Sample) -> Sample:
-    for field in (field for field in names(fields) if len(sample[field]) != length):
-        raise ValueError(f"a step changed the length of {field!r}. Set its `framewise` to False")
+    for field in names(fields):
+        if len(sample[field]) != length:
+            raise ValueError(
+                f"a step changed the length of {field!r}. Set its `framewise` to False"
+            )
     return sample | {field: sample[field][list(frames)] for field in names(fields)}
 
 

@@ -118,8 +118,8 @@ class _SourceFields(StoredFields):
         stored = {field: name for field in fields if (name := stored_name(field, self._earlier))}
         if len(stored) < len(set(fields)):
             return None
-        for error in self._source.missing(stored.values()).values():
-            raise error
+        if missing := self._source.missing(stored.values()):
+            raise next(iter(missing.values()))
         return stored
 
     def evaluate(self, function: Callable[[Sample], T]) -> list[T | None] | None:
