@@ -181,7 +181,7 @@ class Loader:
 
     def _batches(self, position: Position) -> Batches:
         training, base = self._split.training, self._progress.seed
-        epoch = self._progress.running = position.epoch if training else 0
+        epoch = position.epoch if training else 0
         base = derive_seed(base, "cycle", position.cycle) if position.cycle else base
         seed = EpochSeed(base, epoch, training, self._split.shuffle)
         share = self._epoch.share._replace(earlier=position.earlier)

@@ -21,14 +21,12 @@ class Progress:
     empty_pass = False  # The next pass is the rest of an epoch that has no batch left.
     _in_last_step = False  # The loop has an epoch's last batch, and has not asked for more.
     _loop_counts_anew = False
-    on_device = False  # Device steps have run on a training batch.
 
     def __init__(self, seed: int, allow_data_change: bool = False) -> None:
         self.seed = seed
         self.position = Position()
         self.layout: Layout | None = None
         self.resumed = False  # A state has been loaded, now or earlier.
-        self.running = 0  # The epoch of the latest pass, also once its last batch is taken.
         self.replays = Replays(allow_data_change)
         self._allow_data_change = allow_data_change
 

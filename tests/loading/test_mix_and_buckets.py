@@ -332,12 +332,12 @@ def test_element_spec_and_a_declared_spec(ragged):
     wanted = {"__key__": ("str", (4,)), "batch_size": ("int", ()), "x": ("float16", (4, None))}
     assert made.element_spec("train") == wanted | {"image": ("float64", (4, 10, None))}
     assert made.element_spec("val")["image"].shape == (None, 10, None)
-    assert keys(made.train_dataloader()) == keys(module(ragged).train_dataloader())
-    list(
-        module(
-            ragged, fields=["image"], device_transforms=device, train_spec=made.element_spec()
-        ).train_dataloader()
+    finished = map(made.apply_device_transforms, made.train_dataloader())
+    assert keys(finished) == keys(module(ragged).train_dataloader())
+    made = module(
+        ragged, fields=["image"], device_transforms=device, train_spec=made.element_spec()
     )
+    list(map(made.apply_device_transforms, made.train_dataloader()))
     with pytest.raises(
         ConfigError, match=r"'image' of val batches is float64\[4, 10, \d+\].*float64\[\?, 9, \?\]"
     ):

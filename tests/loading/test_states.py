@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from ocl_data.datasets import Mix, WebdatasetDataModule
 from ocl_data.errors import ConfigError
 from ocl_data.plan.items import Clips, Flagged, Rows
 from ocl_data.shards.manifest import fingerprint
+from tests.release.cases import fit
 from tests.support.data import double, foreign_numbered, keys, numbered, write_numbered
 
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint is from step")
@@ -172,6 +174,22 @@ def test_a_replay_that_gives_other_samples_is_refused(data, tmp_path):
             resumed(other, state)
     with pytest.warns(UserWarning, match="may repeat or miss"):
         resumed(loader(packed, shuffle_buffer_size=20, allow_data_change=True), state)
+
+
+def test_lightning_checks_a_replay_although_it_fetches_ahead(data, tmp_path):
+    def module(buffer):
+        return WebdatasetDataModule(data, None, None, 2, None, [T.Shuffle(buffer)], num_workers=0)
+
+    def save(trainer, *arguments):
+        if trainer.global_step == 3:
+            trainer.save_checkpoint(path)
+
+    path, saver = tmp_path / "3.ckpt", pl.Callback()
+    saver.on_train_batch_end = save
+    whole = fit(module(5), callbacks=[saver], max_epochs=1)
+    assert fit(module(5), path, max_epochs=1) == whole[3:]
+    with pytest.raises(ConfigError, match="does not give the samples that it gave"):
+        fit(module(9), path, max_epochs=1)
 
 
 def test_a_rest_smaller_than_the_new_batch_ends_the_epoch(data):

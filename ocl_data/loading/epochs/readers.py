@@ -46,9 +46,6 @@ class WorkerPlace(NamedTuple):
         return self.world * self.workers
 
 
-Reader = WorkerPlace  # Until datasets/dataset.py uses the new name.
-
-
 @dataclass
 class Streams:
     """The streams of samples in one epoch."""

@@ -64,7 +64,7 @@ def _description(samples: Any) -> object:
     """What is known of a sequence without running its code, which may be slow or draw."""
     if hasattr(samples, "fingerprint"):
         return [str(samples.fingerprint), len(samples)]
-    if isinstance(samples, list | tuple):
+    if type(samples).__getitem__ in (list.__getitem__, tuple.__getitem__):
         keys = [sample.get("__key__") for sample in samples if isinstance(sample, dict)]
         return [len(samples), keys, samples[:: max(len(samples) // _COMPARED, 1)]]
     if isinstance(samples, Subset):
