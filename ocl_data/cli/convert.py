@@ -14,7 +14,8 @@ from ocl_data.convert import registry
 from ocl_data.convert.conversion import Conversion, prepare
 from ocl_data.convert.executors import Executor, available_cores
 from ocl_data.convert.loading_line import overrides
-from ocl_data.errors import StorageError
+from ocl_data.convert.questions import ChoiceError
+from ocl_data.errors import ConfigError, StorageError
 from ocl_data.storage.urls import redact
 from ocl_data.types import KINDS, Kind
 
@@ -121,7 +122,7 @@ def _convert(conversion: Conversion, executor: Executor, how: dict[str, Any]) ->
 
 def _print_plan(conversion: Conversion) -> None:
     raw = conversion.raw
-    for file in {file.url: file for file in (*conversion.missing(), *conversion.unmet())}.values():
+    for file in {file.url: file for file in conversion.missing()}.values():
         size = size_text(file.size) if file.size else "size not published"
         action = "fetch by hand" if file.manual or not raw.online else "fetch"
         what = " or ".join(raw.addresses(file))
@@ -149,6 +150,16 @@ def _source_option(source: type, field: dataclasses.Field[Any]) -> click.Option:
 
 
 class _Sources(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        ctx.meta["typed"] = ["ocl-data", "convert", *args]
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ChoiceError as error:
+            raise ConfigError(redact(error.with_command(ctx.meta["typed"]))) from None
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(registry.all_sources())
 

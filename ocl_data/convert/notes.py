@@ -14,43 +14,26 @@ log = logging.getLogger(__name__)
 _LISTED = 10  # Names in one message.
 TURNED = "turned upright"
 SIDEWAYS = "EXIF orientation not applied"
-CUT_TO_8_BITS = "cut to 8 bits"
 WHITE_IS_1 = "mask value 255 stored as 1"
-ONLY_VOID = "mask of only 0 and 255"
 FROM_COLOURS = "mask colours stored as ids"
-OTHER_PALETTE = "mask with another palette"
-ALL_DARK = "mask below the threshold"
 NO_PIXELS = "object without pixels"
 NO_SIZE = "no size in the annotation"
 OTHER_SIZE = "another size in the annotation"
 GAPS = "gaps in the frames' numbers"
-SEVERAL_NUMBERS = "frames ordered by several numbers"
-FIRST_FRAMES = "masks for only the first frames"
 DROPPED_MASKS = "masks of dropped frames left out"
 _MEANINGS = {
     TURNED: "had an EXIF orientation, and are stored upright as lossless PNG, which is larger. "
     "`--exif ignore` keeps the files and their pixels as they are",
-    SIDEWAYS: "have an EXIF orientation that is not applied, so they do not load upright",
-    CUT_TO_8_BITS: "have 16-bit colour, of which the upper 8 bits are stored. To keep all, save "
-    "them as PNG",
+    SIDEWAYS: "have an EXIF orientation that is not applied, as their annotations or --exif "
+    "say, so they do not load upright",
     WHITE_IS_1: "have masks of 0 and 255, stored as 0 and 1, since 255 means void. If it is void "
     "here too, pass `--mask-values ids`",
-    ONLY_VOID: "have masks of only 0 and 255 among masks of ids, and 255 is kept as void. If it "
-    "marks an object, pass `--mask-values binary`",
     FROM_COLOURS: "have masks in colour, stored as the ids that those colours have in the palette",
-    OTHER_PALETTE: "have masks whose palette differs from that of the first mask. Their indices "
-    "are stored. If the colours carry the meaning, list them in `--mask-values`",
-    ALL_DARK: "have masks that are not blank but lie wholly below the threshold, so they are "
-    "empty now. If all but 0 marks the object, pass `--mask-values binary`",
-    NO_PIXELS: "have an object whose outline or filled box covers no pixel, so its mask is empty. "
-    "Coordinates must be in pixels, a polygon needs three points, and a box a positive size",
+    NO_PIXELS: "have an object whose outline or box is too thin to cover a pixel, so its mask is "
+    "empty",
     NO_SIZE: "have no size in their annotation, so boxes are relative to the picture's own",
     OTHER_SIZE: "have another size in their annotation, to which their boxes are relative",
     GAPS: "have uneven gaps in the numbers of their frames, and a clip runs on across a gap",
-    SEVERAL_NUMBERS: "have frames whose names differ in more than their last number, and are "
-    "ordered by all numbers from left to right. If they are several videos, give each a folder",
-    FIRST_FRAMES: "have masks for just a run of first frames. A mask's number counts all frames "
-    "of the file, so rename them if they were drawn on frames taken at a lower rate",
     DROPPED_MASKS: "have masks of frames that `--fps` drops, and those masks are not stored. To "
     "keep them, choose a rate that keeps their frames",
 }
@@ -58,7 +41,7 @@ _MEANINGS = {
 
 def some(names: Sequence[str]) -> str:
     more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + f" and {more:,} more" * (more > 0)
+    return ", ".join(names[:_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def origin(source: str, *notes: str) -> str:

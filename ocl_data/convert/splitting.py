@@ -3,11 +3,15 @@
 import math
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ocl_data.errors import ConfigError
 
-GROUP_HELP = "What --ratios keeps together: folder, none, or a regular expression on the key."
+GROUP_HELP = (
+    "What --ratios keeps together: folder, sequence (names that differ only in their last "
+    "number), none, or a regular expression on the key."
+)
+_NUMBERED = re.compile(r"(.*?)\d+([^\d/]*)", re.DOTALL)
 
 
 def assign(count: int, ratios: Mapping[str, float], seed: int | None) -> list[str]:
@@ -25,26 +29,58 @@ def assign(count: int, ratios: Mapping[str, float], seed: int | None) -> list[st
     return splits
 
 
+def sequence_of(key: str) -> str:
+    """What keys share if they differ only in the last number of their names."""
+    return f"{match[1]}#{match[2]}" if (match := _NUMBERED.fullmatch(key)) else key
+
+
 def groups_of(keys: Sequence[str], rule: str) -> list[str]:
     """By `--group`. Of a regular expression, the first group counts or, without one, the match."""
-    if rule in ("folder", "none"):
-        return [key.rpartition("/")[0] if rule == "folder" else key for key in keys]
+    if rule == "none":
+        return list(keys)
+    if rule == "folder":
+        return [key.rpartition("/")[0] for key in keys]
+    if rule == "sequence":
+        return list(map(sequence_of, keys))
     try:
         matches = [(key, re.search(rule, key)) for key in keys]
     except re.error as error:
         raise ConfigError(
             f"--group is {rule!r}, which is no regular expression: {error}."
         ) from None
-    for key in (key for key, match in matches if not match):
-        raise ConfigError(f"--group {rule!r} does not match {key!r}. Make it match every key.")
+    if missed := [key for key, match in matches if not match]:
+        raise ConfigError(
+            f"--group {rule!r} does not match {missed[0]!r}. Make it match every key."
+        )
     return [str(match[min(match.re.groups, 1)]) for _, match in matches if match]
+
+
+def split_to_divide(existing: Collection[str], ratios: Mapping[str, float]) -> str:
+    """Which of the raw data's own splits `--ratios` divides. The others stay as they are."""
+    if len(splits := sorted(set(existing))) == 1:
+        return splits[0]
+    named = [split for split in splits if split.lower() in map(str.lower, ratios)]
+    if len(named) != 1:
+        first = next((split for split in splits if "train" in split.lower()), splits[0])
+        raise ConfigError(
+            f"The files are in the splits {', '.join(splits)} already, and --ratios would mix "
+            "them. Leave it out, or name one of those splits and new ones to divide just that "
+            f"one, as in --ratios {first}=0.9,holdout=0.1."
+        )
+    return named[0]
 
 
 def assign_groups(groups: Sequence[str], ratios: Mapping[str, float], seed: int) -> list[str]:
     """Each position's split, where the ratios count groups and no group is divided."""
     distinct = list(dict.fromkeys(groups))
     splits = dict(zip(distinct, assign(len(distinct), ratios, seed), strict=True))
-    if len(distinct) < len(groups) and (empty := sorted(ratios.keys() - splits.values())):
+    empty = sorted(ratios.keys() - splits.values())
+    if empty and len(distinct) == len(groups):
+        raise ConfigError(
+            f"--ratios leaves none of the {len(groups)} sample(s) for the split {empty[0]!r}. "
+            "Give it a larger share."
+        )
+    if empty:
         raise ConfigError(
             f"The samples form {len(distinct)} group(s), such as {distinct[0]!r}, which leaves "
             f"none for the split {empty[0]!r}. Change --ratios, or what --group keeps together."

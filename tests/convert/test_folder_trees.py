@@ -2,9 +2,10 @@
 
 import io
 import json
-import logging
 import os
 import random
+import re
+import shlex
 import shutil
 import zipfile
 from urllib.parse import unquote
@@ -15,6 +16,8 @@ from PIL import Image
 
 from ocl_data import derive, open_shards
 from ocl_data.convert.own.folder import Folder
+from ocl_data.shards import manifest
+from ocl_data.storage import Store
 from tests.support.data import cli, convert, flags, picture, write
 
 STEMS = ["a", "b c", "é.1", "50%", "ß[1]", "-x", "__y", "IMG_20", "q\\r", "n\udce9", "v1.2.3", "x'"]
@@ -100,12 +103,16 @@ def draw_tree(rng):
 def read_back(out):
     return {
         (
-            os.path.relpath(manifest.parent, out).strip("."),
+            os.path.relpath(file.parent, out).strip("."),
             unquote(sample.pop("__key__"), errors="surrogateescape"),
         ): sample
-        for manifest in out.rglob("ocl-manifest.json")
-        for sample in open_shards(manifest.parent)
+        for file in out.rglob("ocl-manifest.json")
+        for sample in open_shards(file.parent)
     }
+
+
+def kinds_of(split):
+    return {name: str(kind) for name, kind in manifest.require(Store(), str(split)).kinds.items()}
 
 
 def assert_exact(out, samples):
@@ -117,7 +124,7 @@ def assert_exact(out, samples):
             np.testing.assert_equal(found[place][name], value)
 
 
-def check_tree(seed, tmp_path, caplog):
+def check_tree(seed, tmp_path):
     rng, raw, out = random.Random(seed), tmp_path / "raw", tmp_path / "out"
     layout, extra, samples, empty = draw_tree(rng)
     for files, _ in samples.values():
@@ -142,7 +149,6 @@ def check_tree(seed, tmp_path, caplog):
         convert("folder", False, **options)
         assert not out.exists()
         return "missing"
-    caplog.clear()
     result = cli("convert", "folder", "--workers", 0, *flags(**options), ok=None)
     if doubted := result.exit_code != 0:
         assert "can be read in several ways" in result.output and not out.exists()
@@ -151,29 +157,28 @@ def check_tree(seed, tmp_path, caplog):
     assert_exact(out, samples)
     assert f"Layout: {layout} " in result.output
     assert (f"Left out: {len(hidden)} hidden" in result.output) == bool(hidden)
-    assert all(path in caplog.text for path in documents)
+    assert all(path in result.output for path in documents)
     return "doubted" if doubted else "taken"
 
 
-def check_trees(seeds, tmp_path, caplog):
-    caplog.set_level(logging.WARNING)
+def check_trees(seeds, tmp_path):
     outcomes = []
     for seed in seeds:
         try:
-            outcomes.append(check_tree(seed, tmp_path / str(seed), caplog))
+            outcomes.append(check_tree(seed, tmp_path / str(seed)))
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
         shutil.rmtree(tmp_path / str(seed))
     assert outcomes.count("taken") > len(outcomes) / 2 and {"missing", "doubted"} <= set(outcomes)
 
 
-def test_any_tree_is_converted_exactly_or_refused(tmp_path, caplog):
-    check_trees(range(60), tmp_path, caplog)
+def test_any_tree_is_converted_exactly_or_refused(tmp_path):
+    check_trees(range(60), tmp_path)
 
 
 @pytest.mark.slow
-def test_many_more_trees(tmp_path, caplog):
-    check_trees(range(60, 800), tmp_path, caplog)
+def test_many_more_trees(tmp_path):
+    check_trees(range(60, 800), tmp_path)
 
 
 def tree(root, *paths):
@@ -181,6 +186,8 @@ def tree(root, *paths):
         p: picture(format=FORMATS.get(p.rpartition(".")[2], "PNG"), seed=n)
         for n, p in enumerate(paths)
     }
+    masks = [path for path in paths if path.endswith(".png") and re.search("mask|trimap", path)]
+    made |= dict.fromkeys(masks, id_png(np.eye(12, 16, dtype=np.uint8)))
     return write(root / "raw", made)
 
 
@@ -191,12 +198,16 @@ def tree(root, *paths):
         ("left/1.png left/2.png right/1.png right/2.png", "--layout classes,--layout paired"),
         ("day/rome.png day/oslo.png night/rome.png night/oslo.png", "--layout paired"),
         ("with_mask/1.jpg without_mask/1.jpg", "--layout classes,--layout paired"),
+        ("cat/1.jpg cat/2.jpg dog/1.jpg dog/2.jpg", "--layout classes,--layout frames"),
+        ("hazy/1_hazy.png hazy/2_hazy.png clear/1_gt.png clear/2_gt.png", "--layout paired"),
+        ("a.jpg a_parts.png b.jpg b_parts.png", "--layout suffix,--layout flat"),
+        ("a/left.png a/right.png b/left.png b/right.png", "--layout suffix,--layout classes"),
         ("a.jpg b.jpg old/c.jpg", "--layout flat"),
         ("a.jpg b.jpg cat/c.jpg dog/d.jpg", "--layout flat,--layout classes"),
         ("a.jpg a_mask.png b.jpg", "--layout suffix,--layout flat"),
         ("cat_0000001.jpg dog_0000002.jpg", "--layout oclf,--layout flat"),
         ("clip1/0.jpg clip1/1.jpg clip2/0.jpg clip2/1.jpg", "--layout frames,--layout classes"),
-        ("images/cat/a.jpg images/dog/b.jpg", "--layout paired,raw/images"),
+        ("images/cat/a.jpg images/dog/b.jpg", "--layout paired,--layout classes"),
         ("seg_train/cat/a.jpg seg_test/dog/b.jpg", "--split-folders,--no-split-folders"),
         ("train/a.jpg val/b.jpg extra/c.jpg", "--split-folders"),
         ("one/cat/a.jpg one/dog/b.jpg two/cat/c.jpg two/dog/d.jpg", "--split-folders"),
@@ -205,14 +216,28 @@ def tree(root, *paths):
 def test_a_folder_with_two_readings_is_refused_with_the_flag_for_each(tmp_path, paths, choices):
     message = convert("folder", False, raw=tree(tmp_path, *paths.split()), out=tmp_path / "out")
     assert all(f"{choice}:" in message for choice in choices.split(",")), message
+    assert not (tmp_path / "out").exists()
+
+
+def commands_in(message):
+    """The words of each whole command line that an error offers."""
+    lines = message.partition("run one of:")[2].strip().splitlines()
+    return [shlex.split(line)[1:] for line in lines]
+
+
+def test_each_command_line_of_a_question_runs_as_it_is(tmp_path):
+    raw = tree(tmp_path / "my files", "a/1.jpg", "a/2.jpg", "b/1.jpg", "b/2.jpg")
+    message = convert("folder", False, raw=raw, out=tmp_path / "out", dry_run=True)
+    layouts = [cli(*words).output.split()[1] for words in commands_in(message)]
+    assert layouts == ["classes", "paired", "frames"]
 
 
 def test_a_dry_run_says_what_it_understood_and_writes_nothing(tmp_path):
     raw = tree(tmp_path, "all/train/cat/a.jpg", "all/train/dog/b.png", "all/test/c.jpg")
     assert convert("folder", raw=raw, out=tmp_path / "out", dry_run=True).splitlines()[:5] == [
         "Layout: classes (each subfolder is a class)",
-        "Fields: image (jpg, png), label",
-        "Classes: 0 cat (1), 1 dog (1)",
+        "Fields: image (image from jpg, png), label (label)",
+        "Classes of label: 0 cat (1), 1 dog (1)",
         "Split test: 1 samples, without label",
         "Split train: 2 samples",
     ]
@@ -235,45 +260,58 @@ def test_an_empty_class_in_a_zip_keeps_its_number(tmp_path):
     assert [sample["label"] for sample in open_shards(tmp_path / "out/train")] == [1, 2]
 
 
-def scene_frames(scene, count):
-    """Frames that move slowly over a smooth picture."""
-    coarse = np.random.default_rng(scene).integers(0, 256, (4, 6, 3), np.uint8)
-    wide = np.array(Image.fromarray(coarse).resize((96 + count, 64), Image.Resampling.BICUBIC))
-    return [id_png(wide[:, start : start + 96].copy()) for start in range(count)]
-
-
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "group"),
     [
-        ("{video}/{n}.png", {"layout": "frames"}),
-        ("{video}_{n:03d}.png", {}),
-        ("image/{video}/{n:05d}.png", {"layout": "paired"}),
-        ("{kind}/{video}/{n}.png", {}),
-        ("{n}-{video}.png", {"group": r"-(\w+)"}),
+        ("{video}/{n}.png", {"layout": "frames"}, None),
+        ("{video}_{n:03d}.png", {}, "sequence"),
+        ("image/{video}/{n:05d}.png", {"layout": "paired"}, "folder"),
+        ("{kind}/{video}/{n}.png", {}, "folder"),
+        ("{n}-{video}.png", {"layout": "flat"}, r"-(\w+)"),
     ],
 )
-def test_ratios_keep_the_frames_of_a_video_together(tmp_path, name, options):
+def test_ratios_keep_the_frames_of_a_video_together(tmp_path, name, options, group):
     videos = ["ant", "bee", "cow", "doe", "eel", "fox"]
-    for scene, video in enumerate(videos):
-        frames = enumerate(scene_frames(scene, 4))
-        kind = "ab"[scene % 2]
-        write(tmp_path / "raw", {name.format(video=video, n=n, kind=kind): f for n, f in frames})
-    convert("folder", raw=tmp_path / "raw", out=tmp_path / "out", ratios="a=0.5,b=0.5", **options)
+    places = ((video, n, "ab"[scene % 2]) for scene, video in enumerate(videos) for n in range(4))
+    raw = tree(tmp_path, *(name.format(video=video, n=n, kind=kind) for video, n, kind in places))
+    options = options | {"raw": raw, "out": tmp_path / "out", "ratios": "a=0.5,b=0.5"}
+    if group:
+        assert "--group none:" in convert("folder", False, **options)
+        assert not (tmp_path / "out").exists()
+        options["group"] = group
+    convert("folder", **options)
     for split in "ab":
         keys = [sample["__key__"] for sample in open_shards(tmp_path / "out" / split).metadata()]
         assert sorted(sum(video in key for key in keys) for video in videos) == [0, 0, 0, 4, 4, 4]
-
-
-def test_folders_of_frames_are_known_by_their_pictures_too(tmp_path):
-    for scene, video in enumerate(["bear", "bus"]):
-        write(
-            tmp_path / "raw" / video, {f"{n}.png": f for n, f in enumerate(scene_frames(scene, 4))}
-        )
-    options = {"raw": tmp_path / "raw", "out": tmp_path / "out"}
-    assert "--layout frames:" in convert("folder", False, **options)
     assert "none for the split 'a'" in convert(
-        "folder", False, **options, layout="frames", ratios="a=0.1,b=0.9"
+        "folder", False, **options | {"ratios": "a=0.1,b=0.9"}
     )
+
+
+def test_ratios_divide_one_split_and_never_mix_two(tmp_path):
+    raw = tree(tmp_path, *(f"train/{name}.jpg" for name in "abcd"), "test/e.jpg", "test/f.jpg")
+    options = {"raw": raw, "out": tmp_path / "out"}
+    for ratios in ("train=0.5,test=0.5", "a=0.5,b=0.5"):
+        assert "would mix them" in convert("folder", False, **options, ratios=ratios)
+    convert("folder", **options, ratios="train=0.5,val=0.5")
+    found = list(read_back(tmp_path / "out"))
+    assert sorted(key for split, key in found if split == "test") == ["e", "f"]
+    assert sorted(split for split, key in found if key < "e") == ["train", "train", "val", "val"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        ("cover.png cat/a.jpg dog/b.jpg", "--ignore cover.png"),
+        ("train/Cat/a.jpg train/Dog/b.jpg val/cat/c.jpg", "'Cat' in one split and 'cat'"),
+        ("a.heic b.heic", "--kind heic=array"),
+        ("images/a.jpg annotations.xml", "holds annotations"),
+        ("train/a.jpg train/b.jpg train/_annotations.coco.json", "convert coco-json"),
+    ],
+)
+def test_no_data_is_dropped_or_misread_in_silence(tmp_path, paths, message):
+    raw = tree(tmp_path, *paths.split())
+    assert message in convert("folder", False, raw=raw, out=tmp_path / "out")
 
 
 def test_the_odd_file_is_blamed_and_can_be_ignored(tmp_path):

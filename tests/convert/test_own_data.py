@@ -37,9 +37,6 @@ SEGMENTATIONS = {
         },
         SQUARE,
     ),
-    "four numbers": ([[0, 0, 5, 5]], 0 * SQUARE),
-    "empty": ([], 0 * SQUARE),
-    "null": (None, 0 * SQUARE),
 }
 
 
@@ -72,7 +69,12 @@ def test_an_untidy_export(tmp_path, encoding):
         {"image_id": 0, "category_id": 0, "segmentation": s} for s, _ in SEGMENTATIONS.values()
     ]
     annotations.append(
-        {"image_id": "300", "category_id": 1203, "bbox": [1, 2, 3, 4], "iscrowd": 1.0}
+        {
+            "image_id": "300",
+            "category_id": 1203,
+            "segmentation": [[1, 2, 4, 2, 4, 6]],
+            "iscrowd": 1.0,
+        }
     )
     export(tmp_path, images, annotations, files | {".DS_Store": b"", "._old.bmp": b""}, encoding)
     samples = list(open_shards(tmp_path / "out"))
@@ -108,7 +110,9 @@ def test_an_untidy_export(tmp_path, encoding):
 )
 def test_what_cannot_be_converted_is_named(tmp_path, image, annotation, message):
     images = [{"id": 1, "file_name": "a.jpg"} | image]
-    annotations = [{"image_id": 1, "category_id": 1} | annotation]
+    annotations = [
+        {"image_id": 1, "category_id": 1, "segmentation": [[1, 2, 4, 2, 4, 6]]} | annotation
+    ]
     assert message in export(tmp_path, images, annotations, {"a.jpg": picture()}, ok=False)
 
 
@@ -122,7 +126,7 @@ def test_lists_and_xml_however_they_are_saved(encoding, newline):
         read_list("a\näb".encode("latin-1"), "x")
 
 
-def test_files_paired_by_stem(tmp_path, caplog):
+def test_files_paired_by_stem(tmp_path):
     mask = io.BytesIO()
     Image.fromarray(SQUARE * 2).convert("P").save(mask, "PNG")
     files = {"README.txt": b"", "image/.DS_Store": b"", "image/._a.1.jpg": b""}
@@ -133,11 +137,10 @@ def test_files_paired_by_stem(tmp_path, caplog):
             f"caption/{stem}.txt": "ä".encode("utf-16"),
         }
     options = {"raw": write(tmp_path / "raw", files), "out": tmp_path / "out", "masks": "mask"}
-    convert("folder", **options)
+    assert "(documents): README.txt" in convert("folder", **options)
     first, second = open_shards(tmp_path / "out")
     assert (first["__key__"], second["__key__"], first["caption"]) == ("a%2E1", "deep%2Fb", "ä")
     assert_same(first["mask"], 2 * SQUARE[..., None])
-    assert "README.txt does not fit" in caplog.text
     (tmp_path / "raw/mask/a.1.png").unlink()
     assert "has no partner for the field 'mask'" in convert("folder", False, **options)
     assert "--out lies among" in convert("folder", False, **options | {"out": tmp_path / "raw/out"})
@@ -154,7 +157,7 @@ def test_a_float_tiff_keeps_its_values_and_a_url_is_no_raw_folder(tmp_path):
 def test_class_folders_with_seeded_ratios(tmp_path):
     raw = write(
         tmp_path / "raw",
-        {f"{kind}/{n}.jpg": picture() for kind in ("dog", "cat") for n in range(10)},
+        {f"{kind}/{kind}{n}.jpg": picture() for kind in ("dog", "cat") for n in "abcdefghij"},
     )
 
     def splits(seed):
@@ -199,13 +202,6 @@ def test_repacking_compressed_tars_with_a_repeated_key(tmp_path):
     assert list(open_shards(tmp_path / "out")) == [
         {"__key__": key, "label": 1} for key in ("1", "1~2")
     ]
-
-
-def test_repacking_warns_of_fields_that_no_sample_has(tmp_path, caplog):
-    make_tar(tmp_path / "raw/a.tar", {"1.label.cls": b"1", "2.label.cls": b"2", "2.rare.txt": b"x"})
-    convert("webdataset", raw=tmp_path / "raw", out=tmp_path / "out", fields="label,rare,lable")
-    [warning] = (message for message in caplog.messages if "--fields" in message)
-    assert "'lable'" in warning and "Did you mean 'label'" in warning
 
 
 def test_repacking_records_its_frame_fields_for_later_updates(tmp_path):

@@ -200,21 +200,14 @@ def test_masks_that_need_a_word_from_the_user(tmp_path, mask, message, values, i
     assert_same(converted(tmp_path, tree, mask_values=values)[1], ids)
 
 
-def test_255_is_void_where_other_masks_hold_ids(tmp_path, caplog):
-    name, options, *_ = in_folder(tmp_path, picture(), saved(255 * ONE))
-    write(tmp_path / "raw", {"image/q.jpg": picture(), "mask/q.png": saved(IDS)})
-    convert(name, **options, out=tmp_path / "out")
-    assert_same([s["mask"][..., 0] for s in open_shards(tmp_path / "out")], [255 * ONE, IDS])
-    assert "255 is kept as void" in caplog.text
-    convert(name, **options, out=tmp_path / "out", mask_values="binary")
-    assert [s["mask"].sum() for s in open_shards(tmp_path / "out")] == [24, 32]
-
-
-def test_a_mask_that_was_not_sampled_is_checked_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("ocl_data.convert.formats.masks._SAMPLED", 1)
-    tree = in_folder(tmp_path, picture(), saved(255 * ONE))
-    write(tmp_path / "raw", {"image/q.jpg": picture(), "mask/q.png": saved(VOID)})
-    assert "q.png holds the values [0, 1, 255]" in converted(tmp_path, tree, False)
+@pytest.mark.parametrize("other", ["a", "z"])
+def test_a_mask_of_only_255_among_masks_of_ids_needs_a_word(tmp_path, other):
+    tree = name, options, *_ = in_folder(tmp_path, picture(), saved(255 * ONE))
+    write(tmp_path / "raw", {f"image/{other}.jpg": picture(), f"mask/{other}.png": saved(IDS)})
+    assert "p.png holds only 0 and 255" in converted(tmp_path, tree, False)
+    for values, ids in {"ids": 255 * ONE, "binary": ONE}.items():
+        convert(name, **options, out=tmp_path / values, mask_values=values)
+        assert_same(open_shards(tmp_path / values).by_key("p")["mask"][..., 0], ids)
 
 
 def test_voc_sizes_classes_and_trees_without_masks(tmp_path):
@@ -275,14 +268,6 @@ def test_the_coco_recipes_take_any_category_ids(tmp_path, monkeypatch, categorie
         assert str(batch["instance_mask"].dtype) == f"torch.{dtype}"
         assert batch["instance_mask"].amax((0, 2, 3)).tolist() == classes
         assert batch["segmentation_mask"].amax((0, 2, 3)).tolist() == sorted(classes)
-
-
-def test_an_export_of_boxes_says_that_its_masks_are_empty_or_fills_them(tmp_path, caplog):
-    tree = in_coco(tmp_path, picture(), saved(IDS), segmentation=[])
-    assert (
-        not converted(tmp_path, tree)[1].any() and "1 of 1 objects have no outline" in caplog.text
-    )
-    assert_same(converted(tmp_path, tree, fill_boxes=True)[1], ONE)
 
 
 def test_cocos_own_class_names(coco):

@@ -1,13 +1,13 @@
 """Reads raw mask files as ids, for any converter.
 
-One file cannot tell whether 255 is an object or void, or what a colour stands for. So a sample of
-the dataset's masks settles that, and every mask is then checked against it.
+One file cannot tell whether 255 is an object or void, or what a colour stands for. So a field's
+masks are read in turn until one settles that, and every mask is then checked against the result.
 """
 
 import contextlib
-import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,18 +15,23 @@ from PIL import ImageColor
 
 from ocl_data.convert import notes
 from ocl_data.convert.files import Files
-from ocl_data.convert.formats import pictures
+from ocl_data.convert.formats import pictures, tiff
 from ocl_data.errors import ConfigError, DataError, NotFoundError
+from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.image import decode_png
-from ocl_data.types import Array
+from ocl_data.shards.limits import Limits
+from ocl_data.types import Array, Kind
 
 MODES = ("ids", "binary", "threshold")
-_SAMPLED = 64
-_WHITE = 0xFFFFFF
+ARRAYS = (".npy", ".npy.gz")
+_VOID, _WHITE = 255, 0xFFFFFF
+_LOW = (
+    16  # Ids are counted from 0, so some are below this. Greys that are meant to be seen are not.
+)
+Colours = tuple[int, ...]  # Each as 0xRRGGBB.
 
 
 def _packed(rgb: Array) -> Array:
-    """Colours ...,3 as numbers 0xRRGGBB."""
     return np.asarray(rgb[..., :3].astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32))
 
 
@@ -34,11 +39,17 @@ def _in_any_channel(marked: Array) -> Array:
     return np.asarray(np.atleast_3d(marked).any(axis=2), np.uint8)
 
 
-def _voc_palette() -> tuple[int, ...]:
+def _voc_palette() -> Colours:
     """Pascal VOC's, which DAVIS and many tools use. An id's bits go to R, G and B in turn."""
     ids = np.arange(256)[:, None]
     rgb = sum((ids >> 3 * bit + np.arange(3) & 1) << 7 - bit for bit in range(3))
     return tuple(_packed(np.asarray(rgb)).tolist())
+
+
+def _distinct(values: Array) -> list[int]:
+    if values.dtype.kind == "u" and values.dtype.itemsize <= 2:
+        return [int(value) for value in np.flatnonzero(np.bincount(values.ravel()))]
+    return [int(value) for value in np.unique(values)]
 
 
 class Mask(NamedTuple):
@@ -47,10 +58,10 @@ class Mask(NamedTuple):
     note: str = ""
 
 
-class _File(NamedTuple):
+class _MaskFile(NamedTuple):
     values: Array  # H,W of palette indices or grey levels, or H,W,3.
-    palette: tuple[int, ...]
-    lossy: bool
+    palette: Colours = ()
+    lossy: bool = False
     one_bit: bool = False
 
     @property
@@ -70,14 +81,11 @@ class _File(NamedTuple):
             return np.asarray(self.colours()[..., None] >> np.array([16, 8, 0]) & 0xFF)
         return self.values * np.uint8(255) if self.one_bit else self.values
 
-    @property
-    def is_black_and_white(self) -> bool:
-        """In a palette, 255 is void unless its colour is white."""
-        if (grey := self.grey) is None:
+    def is_black_and_white(self, used: Sequence[int]) -> bool:
+        """Given its distinct values. In a palette, 255 is void unless its colour is white."""
+        if self.palette and self.palette[255:] != (_WHITE,):
             return False
-        if not any(((grey == 0) | (grey == white)).all() for white in {255, self.white}):
-            return False
-        return not (self.palette and grey.any()) or self.palette[255:] == (_WHITE,)
+        return [value for value in used if value] in ([255], [self.white])
 
     def colours(self) -> Array:
         if self.palette:
@@ -85,49 +93,56 @@ class _File(NamedTuple):
         return _packed(self.values) if self.values.ndim == 3 else self.levels() * np.int32(0x010101)
 
 
-def _read_array(data: bytes, where: str) -> _File:
-    try:
-        values = np.lib.format.read_array(io.BytesIO(data))
-    except (ValueError, MemoryError) as error:
-        raise DataError(f"{where} cannot be read: {error}. Save it with `numpy.save`.") from error
+def _read_array(data: bytes, path: str, where: str) -> _MaskFile:
+    with pictures.decoding(where):
+        name = "ids.npy.gz" if path.lower().endswith(".gz") else "ids.npy"
+        values = codec_of(name).decode(data, Limits())
     if values.ndim < 2 or values.shape[2:] not in ((), (1,)) or values.dtype.kind not in "biuf":
         raise DataError(
             f"{where} is {values.dtype} {list(values.shape)}, not H,W ids. To store it as it is, "
             "leave its field out of --masks."
         )
-    return _File(values, (), False)
+    return _MaskFile(values)
 
 
-def _read(files: Files, path: str, exif: str | None) -> _File:
-    data, where = files.read(path), files.where(path)
-    is_array = path.lower().endswith(".npy")
-    found = _read_array(data, where) if is_array else _read_picture(data, where, exif)
-    values, one_bit = found.values, found.values.dtype == bool
-    if values.dtype.kind == "f" and (values != np.round(values)).any():
-        raise DataError(f"{where} holds fractions, not ids. Save it with whole numbers.")
-    values = values.view(np.uint8).clip(max=1) if one_bit else values
-    values = values[..., 0] if values.shape[2:] == (1,) else values
-    return found._replace(values=values, one_bit=one_bit)
-
-
-def _without_alpha(pixels: Array) -> Array:
+def _without_alpha(pixels: Array, where: str) -> Array:
     """Transparent pixels are the background. Where the colours tell nothing, the alpha does."""
     values, alpha = pixels[..., :-1], pixels[..., -1]
     is_plain = (values == values[0, 0]).all()
     if alpha.min() == alpha.max():
         return alpha if is_plain and not alpha.any() else values
     visible = values * (alpha[..., None] > 0)
-    return alpha if is_plain or not visible.any() else visible
+    if is_plain or not visible.any():
+        return alpha
+    if not alpha.all() and alpha[~visible.any(axis=2)].any():
+        raise DataError(
+            f"{where} has both black and transparent pixels, and either may be the background. "
+            "Save it without transparency, with a colour for each id."
+        )
+    return np.asarray(visible)
 
 
-def _read_picture(data: bytes, where: str, exif: str | None) -> _File:
+def _palette(listed: Sequence[int] | None) -> Colours:
+    """Empty for the palette that makes each index its own grey, which says nothing."""
+    colours = tuple(_packed(np.reshape(listed or [], (-1, 3))).tolist())
+    return () if colours == tuple(range(0, 0x010101 * len(colours), 0x010101)) else colours
+
+
+def _read_picture(data: bytes, where: str, exif: str | None) -> _MaskFile:
+    with pictures.decoding(where):
+        bands = tiff.read_bands(data)
+    if bands is not None:
+        if bands.shape[2] not in (1, 3):
+            raise DataError(f"{where} has {bands.shape[2]} bands. Save a mask as one band of ids.")
+        return _MaskFile(bands)
     with pictures.opened(data, where) as image:
         tiles = getattr(image, "tile", ())
         maxima = [t[3][-1] for t in tiles if t[0].startswith("ppm") and image.mode in ("L", "I")]
-        turn, deep = pictures.orientation(image), pictures.has_16_bit_colour(image)
-        turned = pictures.upright(image, turn if exif == "apply" else 1)
-        values = decode_png(data) if deep and turned is image else np.array(turned)
-        palette = _packed(np.reshape(image.getpalette() or [], (-1, 3))).tolist()
+        turn = pictures.orientation(image)
+        values = decode_png(data) if pictures.has_16_bit_colour(image, data) else np.array(image)
+        if image.mode == "I" and image.format == "PNG":  # As Pillow 10 opens 16 bits.
+            values = values.astype(np.uint16)
+        palette = _palette(image.getpalette()) if image.mode in ("P", "PA") else ()
         lossy = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and b"VP8 " in data[:64])
         if image.format == "PNG" and image.mode == "L" and data[24] < 8:
             values //= 255 // (2 ** data[24] - 1)  # Pillow stretches 2 and 4 bits to 8.
@@ -139,11 +154,39 @@ def _read_picture(data: bytes, where: str, exif: str | None) -> _File:
             f"{where} has the EXIF orientation {turn}. Pass `--exif apply` to turn pictures and "
             "masks upright, or `--exif ignore` to keep them as they are stored."
         )
+    values = tiff.upright(values, turn if exif == "apply" else 1)
     has_alpha = values.shape[2:] in ((2,), (4,))
-    return _File(_without_alpha(values) if has_alpha else values, tuple(palette), lossy)
+    return _MaskFile(_without_alpha(values, where) if has_alpha else values, palette, lossy)
 
 
-def parse_colours(text: str) -> tuple[int, ...]:
+def _read(files: Files, path: str, exif: str | None) -> _MaskFile:
+    data, where = files.read(path), files.where(path)
+    is_array = path.lower().endswith(ARRAYS)
+    found = _read_array(data, path, where) if is_array else _read_picture(data, where, exif)
+    values, one_bit = found.values, found.values.dtype == bool
+    if values.dtype.kind == "f":
+        if not ((values == np.round(values)) & (np.abs(values, dtype=float) < 2**31)).all():
+            raise DataError(f"{where} holds fractions, not ids. Save it with whole numbers.")
+        values = values.astype(np.int32)
+    values = values.view(np.uint8).clip(max=1) if one_bit else values
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    return found._replace(values=values, one_bit=one_bit)
+
+
+def could_be_mask(files: Files, path: str) -> bool:
+    """Whether a picture is grey or has few colours. For asking the user, never for deciding."""
+    try:
+        found = _read(files, path, "ignore")
+    except DataError:
+        return False
+    if found.grey is not None:
+        return True
+    pixels = found.values.shape[0] * found.values.shape[1]
+    return len(np.unique(found.colours())) <= min(4096, pixels // 2)
+
+
+def parse_colours(text: str) -> Colours:
     try:
         colours = [ImageColor.getrgb(name.strip())[:3] for name in text.split(",")]
     except ValueError:
@@ -162,95 +205,227 @@ class MaskReader:
 
     Attributes:
         given: `--mask-values`: one of `MODES`, or colours.
+        field: Its name, if errors should advise flags for this field alone.
+        declared: The kind that the user or the layout has declared, which says what void is.
+        form: What the values are: "ids", "colours", or "black and white".
         palette: The colour of each id.
-        black_and_white: The sampled masks hold only 0 and 255.
-        in_colour: Some of them are in colour, so grey is one of the colours too.
+        void: The id of pixels without a label.
     """
 
     files: Files
     exif: str | None
     given: str | None
-    palette: tuple[int, ...] = ()
-    black_and_white: bool = False
-    in_colour: bool = False
+    field: str = ""
+    declared: Kind | None = None
+    form: str = "ids"
+    palette: Colours = ()
+    void: int | None = _VOID
 
     @classmethod
     def of(
-        cls, files: Files, paths: Sequence[str], exif: str | None, given: str | None
+        cls,
+        files: Files,
+        paths: Sequence[str],
+        exif: str | None,
+        given: str | None,
+        *,
+        field: str = "",
+        kind: Kind | None = None,
+        colours: Colours = (),
     ) -> "MaskReader":
-        if given is not None and given != "ids":
-            return cls(files, exif, given, () if given in MODES else parse_colours(given))
-        palettes, black_and_white, in_colour, marked = [], True, False, False
-        for path in paths[:: -(-len(paths) // _SAMPLED) or 1]:
-            with contextlib.suppress(DataError, NotFoundError):  # Raised when it is converted.
-                found = _read(files, path, exif)
-                palettes += [found.palette] if found.palette else []
-                black_and_white &= found.is_black_and_white
-                in_colour |= found.grey is None and not found.lossy
-                marked |= bool(found.values.any())
-        palette = next(iter(palettes), ())
-        return cls(files, exif, given, palette, black_and_white and marked, in_colour)
+        """`colours` are those of the ids, from a table that came with the masks."""
+        reader = cls(files, exif, given, field, kind)
+        if given in (None, "ids"):
+            return reader._settled(paths, colours)
+        if given in MODES:
+            return replace(reader, void=None)
+        return replace(reader, form="colours", palette=parse_colours(str(given)), void=None)
+
+    @property
+    def kind(self) -> Kind:
+        return self.declared or Kind("ids", self.void)
+
+    def _flag(self, how: str) -> str:
+        return f"`--mask-values {shlex.quote(f'{self.field}={how}' if self.field else how)}`"
+
+    def _kind_flag(self, kind: str) -> str:
+        return f"`--kind {shlex.quote((self.field or 'FIELD') + '=' + kind)}`"
+
+    @property
+    def _or_no_mask(self) -> str:
+        return f" If it is no mask, pass {self._kind_flag('image')}." if self.field else ""
+
+    def _readable(self, paths: Sequence[str]) -> Iterator[tuple[str, _MaskFile]]:
+        """The others fail when they are converted, which a mask of another split never is."""
+        for path in paths:
+            try:
+                found = _read(self.files, path, self.exif)
+            except (DataError, NotFoundError):
+                continue
+            yield self.files.where(path), found
+
+    def _longest_palette(self, paths: Sequence[str]) -> Colours:
+        """Masks that each agree with this one agree with each other. Only headers are decoded."""
+        longest: Sequence[int] = ()
+        for path in paths:
+            with (
+                contextlib.suppress(DataError, NotFoundError),
+                pictures.opened(self.files.read(path), path) as image,
+            ):
+                size = len(image.palette.palette) if image.mode == "P" and image.palette else 0
+                if size > len(longest) and _palette(listed := image.getpalette() or []):
+                    longest = listed
+            if len(longest) == 3 * 256:
+                break
+        return _palette(longest)
+
+    def _settled(self, paths: Sequence[str], table: Colours) -> "MaskReader":
+        seen, is_binary, with_255 = {0}, True, ""
+        for where, found in self._readable(paths):
+            self._refuse_lossy(found, where)
+            grey = found.grey
+            is_listed = bool(table and found.palette) or (
+                bool(table) and found.values.ndim == 3 and np.isin(found.colours(), table).all()
+            )
+            if grey is None or (is_listed and not self.given):
+                return replace(self, form="colours", palette=table, void=None if table else _VOID)
+            used = _distinct(grey)
+            is_white = found.is_black_and_white(used)
+            if found.palette and not is_white and (used != [0] or found.palette[0]):
+                return replace(self, palette=self._longest_palette(paths))
+            self._refuse_soft_edges(found, used, where)
+            seen.update([_VOID] if is_white else used)
+            with_255 = where if _VOID in used else with_255
+            if used == [0] or is_white or found.one_bit:
+                continue
+            is_binary = False
+            if used[0] < 0 or used[-1] > _VOID:
+                return replace(
+                    self, void=-1 if grey.dtype.kind == "i" else np.iinfo(grey.dtype).max
+                )
+            if grey.dtype.itemsize == 1 and any(0 < value < _LOW for value in used):
+                return self
+        if self.given or _VOID not in seen or (self.declared and self.declared.void == _VOID):
+            return self
+        if is_binary:
+            return replace(self, form="black and white", void=None)
+        if not self.declared and not any(0 < value < _LOW for value in seen):
+            raise DataError(
+                f"{with_255} and the other masks hold the greys {sorted(seen)[:12]}, so 255 may be "
+                f"void or an id. Pass {self._flag('ids')} if it is void, {self._kind_flag('ids')} "
+                f"if it is an id, or {self._flag('binary')} if all but 0 mark one object."
+            )
+        return self
 
     def __call__(self, path: str) -> Mask:
         found, where = _read(self.files, path, self.exif), self.files.where(path)
         ids, note = self._ids(found, where)
         return Mask(ids[..., None], pictures.Annotated(f"its mask {path}", ids.shape[:2]), note)
 
-    def _ids(self, found: _File, where: str) -> tuple[Array, str]:
+    def _ids(self, found: _MaskFile, where: str) -> tuple[Array, str]:
         if self.given == "threshold":
-            bright = _in_any_channel((levels := found.levels()) > found.white // 2)
-            return bright, notes.ALL_DARK * bool(levels.any() and not bright.any())
+            return self._bright(found, where), ""
+        self._refuse_lossy(found, where)
+        if self.given == "binary":
+            return self._marked(found, where), ""
+        grey = found.grey
+        if self.form == "colours" or grey is None or (self.palette and found.values.ndim == 3):
+            is_listed = self.form == "colours" and self.palette
+            return self._by_colour(found, where), "" if is_listed else notes.FROM_COLOURS
+        if self.form == "black and white":
+            return (grey != 0).view(np.uint8), notes.WHITE_IS_1
+        if not self.given:
+            self._check_ids(found, _distinct(grey), where)
+        return grey, ""
+
+    def _marked(self, found: _MaskFile, where: str) -> Array:
+        if found.palette and found.palette[0] and not found.colours().all():
+            raise DataError(
+                f"{where} has black in its palette, but not first, so either may be the "
+                "background. List the colours of all masks from the background on, as in "
+                f"{self._flag('black,red')}, or pass {self._flag('ids')}."
+            )
+        return _in_any_channel(found.values != 0)
+
+    def _bright(self, found: _MaskFile, where: str) -> Array:
+        bright = _in_any_channel((levels := found.levels()) > found.white // 2)
+        if levels.any() and not bright.any() and not found.lossy:
+            raise DataError(
+                f"{where} is not blank, but lies wholly below the threshold. If all but 0 marks "
+                f"the object, pass {self._flag('binary')}."
+            )
+        return bright
+
+    def _refuse_lossy(self, found: _MaskFile, where: str) -> None:
         if found.lossy and self.given != "ids":
             raise DataError(
                 f"{where} is compressed with loss, which blurs ids. Save it as PNG or, for a white "
-                "object on black, pass `--mask-values threshold`."
+                f"object on black, pass {self._flag('threshold')}.{self._or_no_mask}"
             )
-        if self.given == "binary":
-            return _in_any_channel(found.values != 0), ""
-        if self.given not in (None, "ids"):
-            return self._by_colour(found, where), ""
-        grey = found.grey
-        if grey is None or (self.in_colour and found.values.ndim == 3):
-            return self._by_colour(found, where), notes.FROM_COLOURS
-        return (grey, "") if self.given else self._checked(grey, found, where)
 
-    def _checked(self, ids: Array, found: _File, where: str) -> tuple[Array, str]:
-        used, counts = np.unique(ids, return_counts=True)
-        if found.is_black_and_white and used[-1]:
-            if self.black_and_white:
-                return (ids != 0).view(np.uint8), notes.WHITE_IS_1
-            return ids, notes.ONLY_VOID
-        extremes = counts[(used == 0) | (used == 255)]
-        if (
-            not found.palette
-            and len(used) > 24
-            and used[-1] == 255
-            and extremes.sum() > ids.size * 0.8
-        ):
+    def _refuse_soft_edges(self, found: _MaskFile, used: Sequence[int], where: str) -> None:
+        if self.given or found.palette or used[-1] != 255 or len(used) < 4:
+            return
+        is_graded = len(used) > 24 or any(224 <= value < 250 for value in used)
+        if is_graded and np.isin(found.values, (0, 255)).mean() > 0.8:
             raise DataError(
                 f"{where} is black and white with {len(used) - 2} greys between, as soft edges "
-                "give. Pass `--mask-values threshold`, or `--mask-values ids` if those are ids."
+                f"give. Pass {self._flag('threshold')}, or {self._flag('ids')} if those are ids."
             )
-        if self.black_and_white and used[-1] > 1:
-            raise DataError(
-                f"{where} holds the values {used.tolist()[:8]}, and other masks only 0 and 255. "
-                "Pass `--mask-values binary` if all but 0 mark one object, or `--mask-values ids` "
-                "if 255 is void."
-            )
-        both = used[(used >= 0) & (used < min(len(found.palette), len(self.palette)))].tolist()
-        return ids, notes.OTHER_PALETTE * any(found.palette[n] != self.palette[n] for n in both)
 
-    def _by_colour(self, found: _File, where: str) -> Array:
-        palette = self.palette or _voc_palette()
-        colours, places = np.unique(found.colours(), return_inverse=True)
-        if not set(colours.tolist()) <= set(palette):
-            seen = ",".join(f"#{colour:06x}" for colour in colours[:12].tolist())
+    def _check_ids(self, found: _MaskFile, used: Sequence[int], where: str) -> None:
+        """Refuses a mask whose values may mean something else than those of the others."""
+        self._refuse_soft_edges(found, used, where)
+        if found.palette:
+            self._check_palette(found.palette, used, where)
+        if self.declared or self.void != _VOID:
+            return
+        if found.is_black_and_white(used) and not (found.palette and self.palette):
             raise DataError(
-                f"{where} holds {len(colours)} colours, and not all have a known id. List the "
-                "colours of all masks in the order of their ids, from the background on, as in "
-                f"`--mask-values '{seen}'`, or save the masks as palette or grey PNGs."
+                f"{where} holds only 0 and {used[-1]}, and other masks hold other ids. Pass "
+                f"{self._flag('binary')} if all but 0 mark one object, or {self._flag('ids')} if "
+                "255 is void."
             )
-        ids = np.array(list(map(palette.index, colours.tolist())))
-        return ids.astype(np.min_scalar_type(len(palette) - 1))[places].reshape(
-            found.values.shape[:2]
-        )
+        if _VOID in used[:-1]:
+            raise DataError(
+                f"{where} holds 255 among ids up to {used[-1]}, and other masks have 8 bits. Pass "
+                f"{self._flag('ids')} if 255 is void, or {self._kind_flag('ids')} if it is an id."
+            )
+
+    def _check_palette(self, own: Colours, used: Sequence[int], where: str) -> None:
+        shared = [n for n in used if n < min(len(own), len(self.palette))]
+        listed = ",".join(f"#{colour:06x}" for colour in sorted({own[n] for n in shared})[:12])
+        if differing := [n for n in shared if own[n] != self.palette[n]]:
+            n = differing[0]
+            raise DataError(
+                f"{where} has #{own[n]:06x} at index {n} of its palette, and another mask has "
+                f"#{self.palette[n]:06x}. If the indices are the ids, pass {self._flag('ids')}. If "
+                f"the colours tell them, list those of all masks, as in {self._flag(listed)}."
+            )
+        if own[0] == _WHITE and listed == "#000000,#ffffff":
+            raise DataError(
+                f"{where} has white first in its palette, so its background may be white or black. "
+                f"Pass {self._flag('ids')} if it is white, or {self._flag('threshold')} if black."
+            )
+
+    def _by_colour(self, found: _MaskFile, where: str) -> Array:
+        palette = self.palette or _voc_palette()
+        if found.values.dtype != np.uint8 and found.values.any():
+            raise DataError(f"{where} has colours of more than 8 bits. Save it as one band of ids.")
+        distinct, places = np.unique(found.colours(), return_inverse=True)
+        colours = distinct.tolist()
+        if unknown := [colour for colour in colours if colour not in palette]:
+            seen = ",".join(f"#{colour:06x}" for colour in colours[:12])
+            raise DataError(
+                f"{where} holds {len(colours)} colours, and #{unknown[0]:06x} has no known id. "
+                "List the colours of all masks in the order of their ids, from the background on, "
+                f"as in {self._flag(seen)}, or save the masks as palette or grey PNGs."
+                + self._or_no_mask
+            )
+        if self.form == "colours" and (twice := [c for c in colours if palette.count(c) > 1]):
+            raise DataError(
+                f"{where} holds #{twice[0]:06x}, which the table gives to several classes. Give "
+                "each class a colour of its own, and export the masks again."
+            )
+        ids = np.array(list(map(palette.index, colours)), np.min_scalar_type(len(palette) - 1))
+        return ids[places].reshape(found.values.shape[:2])

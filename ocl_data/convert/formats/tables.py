@@ -1,38 +1,146 @@
-"""Reads a CSV file that says, for each name, whether something is true."""
+"""Reads small tables: a truth for each name, and the names and colours of classes."""
 
 import csv
-import io
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from ocl_data.convert.files import Files
-from ocl_data.convert.formats.text import decode_text
+from ocl_data.convert.formats.text import read_lines
 from ocl_data.errors import DataError, NotFoundError
 
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+_VOID_NAMES = ("void", "ignored", "__ignore__")
+_Row = tuple[str, Sequence[str]]  # A class's name, and its red, green and blue if it has any.
 
 
-def read_truths(files: Files, path: str, column: str, key: Callable[[str], str]) -> dict[str, bool]:
-    """The values of `column`, by the `key` of each row's name. A title may precede the header."""
-    where = files.where(path)
-    if not files.exists(path):
-        raise NotFoundError(f"{where} is missing. Put the table of {column!r} there.")
-    text = files.parse(path, decode_text).replace("\ufeff", "").replace("\x1a", "")
+def _rows(lines: Sequence[str], columns: Collection[str], where: str) -> Iterator[dict[str, str]]:
+    """Of a CSV file whose header has these columns and may follow a title. "" holds the place."""
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         rows = ([cell.strip() for cell in row] for row in reader)
         try:
             headers = ([cell.lower() for cell in row] for row in rows)
-            if not (header := next((row for row in headers if column in row and row[1:]), None)):
+            header = next((row for row in headers if row[1:] and set(columns) <= set(row)), None)
+            if not header:
                 continue
-            at, found = header.index(column), dict[str, bool]()
+            names = [name or str(number) for number, name in enumerate(header)]
             for row in filter(any, rows):
-                place, value = f"{where}, line {reader.line_num},", "".join(row[at : at + 1])
-                if (truth := _TRUTHS.get(value.lower())) is None:
-                    raise DataError(f"{place} has {value!r} as {column!r}. Write True or False.")
-                name = next(filter(None, row[:at] + row[at + 1 :]), "")
-                if found.setdefault(key(name), truth) != truth:
-                    raise DataError(f"{place} contradicts an earlier row of {name!r}. Remove one.")
-            return found
+                cells = dict(zip(names, row + [""] * len(names), strict=False))
+                yield cells | {"": f"{where}, line {reader.line_num},"}
+            return
         except csv.Error as error:
             raise DataError(f"{where}, line {reader.line_num}: {error}. Correct it.") from None
-    raise DataError(f"{where} has no column {column!r} beside one of names. Restore its header.")
+    wanted = ", ".join(map(repr, columns))
+    raise DataError(f"{where} has no column {wanted} beside one of names. Restore its header.")
+
+
+def read_truths(files: Files, path: str, column: str, key: Callable[[str], str]) -> dict[str, bool]:
+    """The values of `column`, by the `key` of each row's name."""
+    where, found = files.where(path), dict[str, bool]()
+    if not files.exists(path):
+        raise NotFoundError(f"{where} is missing. Put the table of {column!r} there.")
+    for row in _rows(files.parse(path, read_lines), [column], where):
+        place, value = row.pop(""), row.pop(column)
+        if (truth := _TRUTHS.get(value.lower())) is None:
+            raise DataError(f"{place} has {value!r} as {column!r}. Write True or False.")
+        name = next(filter(None, row.values()), "")
+        if found.setdefault(key(name), truth) != truth:
+            raise DataError(f"{place} contradicts an earlier row of {name!r}. Remove one.")
+    return found
+
+
+class ClassTable(NamedTuple):
+    """The name of each id and, if the table has them all, the colours as 0xRRGGBB."""
+
+    names: tuple[str, ...]
+    colours: tuple[int, ...] = ()
+
+    @property
+    def void(self) -> int | None:
+        return next((n for n, name in enumerate(self.names) if name.lower() in _VOID_NAMES), None)
+
+    def background_first(self) -> "ClassTable":
+        """For masks in colour, whose ids only the table gives."""
+        order = sorted(
+            range(len(self.colours)), key=lambda n: self.names[n].lower() != "background"
+        )
+        return ClassTable(
+            tuple(self.names[n] for n in order), tuple(self.colours[n] for n in order)
+        )
+
+
+def _matched(lines: Sequence[str], pattern: str, form: str, where: str) -> Iterator[re.Match[str]]:
+    for number, line in enumerate(lines, 1):
+        if not line or line.startswith("#"):
+            continue
+        if not (match := re.fullmatch(pattern, line, re.IGNORECASE)):
+            raise DataError(f"{where}, line {number}, is {line[:60]!r}. Write it as {form}.")
+        yield match
+
+
+def _labelmap(lines: Sequence[str], where: str) -> list[_Row]:
+    pattern = r"([^:]*[^:\s])\s*(?::\s*(?:(\d+)\s*,\s*(\d+)\s*,\s*(\d+))?\s*(?::.*)?)?"
+    found = _matched(lines, pattern, "`name:red,green,blue::`", where)
+    return [(match[1], match.groups()[1:] if match[2] else ()) for match in found]
+
+
+def _label_colours(lines: Sequence[str], where: str) -> list[_Row]:
+    pattern = r"(\d+)\s+(\d+)\s+(\d+)\s+(.+)|(\D.*)"
+    found = _matched(lines, pattern, "`red green blue name`", where)
+    return [(match[4], match.groups()[:3]) if match[4] else (match[5], ()) for match in found]
+
+
+def _class_dict(lines: Sequence[str], where: str) -> list[_Row]:
+    rows = _rows(lines, ["name", "r", "g", "b"], where)
+    return [(row["name"], [row[channel] for channel in "rgb"]) for row in rows]
+
+
+def _names(lines: Sequence[str], where: str) -> list[_Row]:
+    return [(name, ()) for line in lines if (name := line.strip("\"'"))]
+
+
+def _object_info(lines: Sequence[str], where: str) -> list[_Row]:
+    """ADE20K's. It does not score 0, which marks all other objects."""
+    pattern = r"idx\s.*|(\d+)\s+\S+\s+\d+\s+\d+\s+(.+)"
+    found = _matched(lines, pattern, "`index ratio train val name`", where)
+    names = {int(match[1]): match[2] for match in found if match[1]}
+    if sorted(names) != list(range(1, len(names) + 1)):
+        raise DataError(f"{where} does not number its classes from 1 on. Restore it.")
+    return [("void", ()), *((names[number], ()) for number in sorted(names))]
+
+
+CLASS_TABLES = {  # By the file's name in lower case.
+    "labelmap.txt": _labelmap,
+    "label_colors.txt": _label_colours,
+    "label_color.txt": _label_colours,
+    "class_dict.csv": _class_dict,
+    "class_names.txt": _names,
+    "objectinfo150.txt": _object_info,
+}
+
+
+def _colour(row: _Row, where: str) -> int:
+    name, channels = row
+    if not all(re.fullmatch(r"\d{1,3}(\.0*)?", text) and float(text) < 256 for text in channels):
+        raise DataError(
+            f"{where} gives {name!r} the colour {', '.join(channels)}. Write red, green and blue "
+            "from 0 to 255."
+        )
+    return int.from_bytes(bytes(int(float(text)) for text in channels), "big")
+
+
+def read_classes(files: Files, path: str) -> ClassTable:
+    """One of `CLASS_TABLES`, or under any other name a list with a class on each line."""
+    where, parse = files.where(path), CLASS_TABLES.get(path.rpartition("/")[2].lower(), _names)
+    rows = parse(files.parse(path, read_lines), where)
+    names = tuple(name for name, _ in rows)
+    if not names:
+        raise DataError(f"{where} lists no class. Restore it, or leave it out with --ignore.")
+    twice = [name for name, count in Counter(names).items() if count > 1]
+    if twice and parse is not _object_info:
+        raise DataError(f"{where} lists {twice[0]!r} twice. Remove one.")
+    if not all(channels for _, channels in rows):
+        return ClassTable(names)
+    return ClassTable(names, tuple(_colour(row, where) for row in rows))

@@ -26,14 +26,19 @@ def decode_text(data: bytes, where: str, encoding: str | None = None) -> str:
         ) from None
 
 
+def read_lines(data: bytes, where: str) -> list[str]:
+    """Without spaces at their ends, or the marks that editors and `copy` leave in a file."""
+    text = decode_text(data, where).replace("\ufeff", "").replace("\x1a", "")
+    return [line.strip() for line in re.split("\r*\n|\r", text)]
+
+
 def read_list(data: bytes, where: str) -> list[str]:
     """One name a line. Blank lines, and spaces or quotes around a name, do not count."""
-    lines = decode_text(data, where).replace("\ufeff", "").replace("\x1a", "").splitlines()
-    found = [name for line in lines if (name := line.strip().strip("\"'"))]
+    found = [name for line in read_lines(data, where) if (name := line.strip("\"'"))]
     if not found:
         raise DataError(f"{where} lists nothing. Restore it, or choose other --splits.")
-    for name in (name for name, count in Counter(found).items() if count > 1):
-        raise DataError(f"{where} lists {name!r} twice. Remove one.")
+    if twice := [name for name, count in Counter(found).items() if count > 1]:
+        raise DataError(f"{where} lists {twice[0]!r} twice. Remove one.")
     return found
 
 

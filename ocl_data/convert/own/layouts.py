@@ -1,10 +1,15 @@
-"""The layouts of a user's folder: what a path means in each, and which of them fit a folder."""
+"""The layouts of a user's folder: what a path means in each, and which of them fit a folder.
 
+`declared` is always the names that the user gave in `--masks` and `--kind`. They count as the
+names of fields, as the conventional ones do.
+"""
+
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from ocl_data.convert.formats.tables import CLASS_TABLES
 from ocl_data.shards.codecs.image import EXTENSIONS as PICTURES
 
 Places = dict[str, tuple[str, str]]  # The key and the field, by path.
@@ -16,48 +21,36 @@ LAYOUTS = {
     "suffix": "a_mask.png or a/mask.png is the field `mask` of the sample `a`",
     "oclf": "a name such as mask_0000003.png is the field `mask` of sample 3",
 }
-_PICTURE_WORD = r"im(?:a?ge?)?|jpegimage|rgb|photo|picture|(?:left|right)img8bit"
-_MASK_WORD = (
-    r"mask|label|annotation|seg(?:m|ment(?:ation)?(?:class|object)?|map|mask)?|trimap"
-    r"|gt(?:fine|coarse)?"
-)
-_FIELD_WORD = rf"({_PICTURE_WORD}|{_MASK_WORD}|depth|caption|flow|normal)s?"
-_FIELD_NAME = re.compile(rf"(?:.*[_ -])?{_FIELD_WORD}(?:[_ -]?\d+|_.*)?", re.IGNORECASE)
-MASK_NAME = re.compile(rf"(?:.*[_ -])?(?:{_MASK_WORD})s?(?:[_ -]?\d+|_.*)?", re.IGNORECASE)
-_CLASS_OF_A_FIELD_WORD = re.compile(r"(with|without|no|non)[_ -]", re.IGNORECASE)  # with_mask
-_SUFFIXED = re.compile(rf"(.*[^/])[_. /-]({_FIELD_WORD})", re.IGNORECASE | re.DOTALL)
-_TWO_VIEWS = re.compile(  # Of one scene.
-    r"left|right|clean|noisy|lr|hr|input|target|source|before|after|blur|sharp|[abxy]",
-    re.IGNORECASE,
-)
-_UNLABELLED = re.compile(rf"(?:.*[_ -])?(?:{_PICTURE_WORD})s?|unknown|unlabell?ed", re.IGNORECASE)
-_COUNTER = re.compile(
-    r"(?:im(?:a?ge?)?|pic(?:ture)?|photo|frame|\w)?[_ -]?\(?\d+\)?", re.IGNORECASE
-)
+CONVENTIONAL = {  # The names that declare a kind, in any case and in the plural too.
+    "image": ("image", "img", "rgb", "photo", "jpegimage"),
+    "ids": (
+        *("mask", "label", "annotation", "annot", "ann", "seg", "segmentation", "gt"),
+        *("ground_truth", "trimap", "segmentationclass", "segmentationobject"),
+    ),
+    "depth": ("depth",),
+    "text": ("caption",),
+}
+_KINDS = {n + end: kind for kind, names in CONVENTIONAL.items() for n in names for end in ("", "s")}
+_SEPARATOR = re.compile(r"[_. -]")
+_NUMBER = re.compile(r"\d")
+_MOST_FIELDS = 16  # More folders than this are paired only by names that are alike as they stand.
 _OCLF = re.compile(r"([^/]+)_(\d{7})\.[^/]+")
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
 _DOCUMENTS = {
     *("", "txt", "md", "rst", "pdf", "html", "csv", "tsv", "xlsx", "json", "xml", "yaml", "yml"),
     *("toml", "ini", "cfg", "log", "py", "ipynb", "sh", "db", "cache", "zip", "names", "url"),
 }
-_ABOUT = re.compile(r"(readme|licen[cs]e|citation|classes|labelmap)\b.*", re.IGNORECASE)
-
-
-class Reading(NamedTuple):
-    """One way to understand a folder, and the flags that choose it."""
-
-    flags: str
-    meaning: str
-
-
-def reading(layout: str) -> Reading:
-    return Reading(f"--layout {layout}", LAYOUTS[layout])
+_ABOUT = re.compile(r"(readme|licen[cs]e|citation|classes)\b.*", re.IGNORECASE)
 
 
 def split_extension(path: str) -> tuple[str, str]:
     """The path without its extension, and that extension in lower case."""
     match = _EXTENSION.fullmatch(path)
     return (match[1], match[2].lower()) if match and match[1][-1] != "/" else (path, "")
+
+
+def file_name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def is_picture(path: str) -> bool:
@@ -70,178 +63,280 @@ def is_document(path: str) -> bool:
 
 
 def is_about_the_folder(path: str) -> bool:
-    return is_document(path) and bool(_ABOUT.fullmatch(path.rpartition("/")[2]))
+    name = file_name(path).lower()
+    return name in CLASS_TABLES or (is_document(path) and bool(_ABOUT.fullmatch(name)))
 
 
-def field_word(name: str) -> str | None:
-    """The word by which a name reads as that of a field, such as `mask` in `train_masks`."""
-    match = _FIELD_NAME.fullmatch(name)
-    return match[1].lower() if match else None
+def data_files(paths: Collection[str]) -> list[str]:
+    """All but the documents that have no other file's name."""
+    names = {path: file_name(split_extension(path)[0]) for path in paths}
+    taken = {name for path, name in names.items() if not is_document(path)}
+    return [path for path, name in names.items() if name in taken]
 
 
-def names_no_class(folder: str) -> bool:
-    """Such as `images` or `unknown`, around pictures that have no label."""
-    return bool(_UNLABELLED.fullmatch(folder))
+def kind_by_name(name: str) -> str | None:
+    return _KINDS.get(name.lower())
 
 
-def _kind(path: str) -> str:
+def is_field(name: str, declared: Collection[str]) -> bool:
+    return name in declared or name.lower() in _KINDS
+
+
+def _format(path: str) -> str:
     return "image" if is_picture(path) else split_extension(path)[1].partition(".")[0]
 
 
-def places(paths: Sequence[str], layout: str) -> Places:
+def _shared(keys_and_fields: Iterable[tuple[str, str]]) -> set[str]:
+    """The keys that have several fields."""
+    counts = Counter(key for key, _ in set(keys_and_fields))
+    return {key for key, count in counts.items() if count > 1}
+
+
+def _cuts(stem: str) -> list[tuple[str, str]]:
+    """What stands before and after each separator in the file's name."""
+    found = _SEPARATOR.finditer(stem, stem.rfind("/") + 2)
+    return [(stem[: at.start()], stem[at.end() :]) for at in found if at.end() < len(stem)]
+
+
+def _by_known_word(stems: Collection[str], declared: Collection[str]) -> Places:
+    """By stem: a_mask, or mask_a."""
+    ending, starting = Places(), Places()
+    for stem in stems:
+        folder = stem[: stem.rfind("/") + 1]
+        for before, after in reversed(_cuts(stem)):
+            if is_field(after, declared):
+                ending[stem] = before, after
+            if is_field(word := before.removeprefix(folder), declared):
+                starting.setdefault(stem, (folder + after, word))
+    if all(kind_by_name(word) == "image" for _, word in starting.values()):
+        starting.clear()  # IMG_1 is just a name.
+    found = starting | ending
+    keys = {key for key, _ in found.values()}  # my_photo is the sample of my_photo_mask.
+    return {stem: place for stem, place in found.items() if stem not in keys}
+
+
+def _by_any_word(stems: Collection[str], known: Places) -> Places:
+    """By stem: a_parts beside a or a_left, if most samples have a file that ends so."""
+    found, cuts = Places(), {stem: _cuts(stem) for stem in stems}
+    starts = Counter([*stems, *(key for own in cuts.values() for key, _ in own)])
+    for stem in cuts.keys() - known.keys():
+        for key, word in cuts[stem]:
+            if starts[key] > 1 and not word.isdigit():
+                found[stem] = key, word
+    shared = _shared([*found.values(), *known.values(), *((stem, "") for stem in stems)])
+    shared -= known.keys()
+    counts = Counter(word for key, word in found.values() if key in shared)
+    samples = len(shared & {key for key, _ in (found | known).values()})
+    return {stem: place for stem, place in found.items() if 2 * counts[place[1]] > samples}
+
+
+def _in_sample_folders(stems: Collection[str]) -> Places:
+    """By stem: a/left and b/left, if most folders hold each name."""
+    found = {stem: (folder, name) for stem in stems for folder, _, name in [stem.rpartition("/")]}
+    folders = {folder for folder, _ in found.values()}
+    counts = Counter(name for _, name in found.values())
+    alike = all(2 * n > len(folders) and not name.isdigit() for name, n in counts.items())
+    return found if alike and "" not in folders and len(found) > len(folders) > 1 else {}
+
+
+def _suffixed(stems: Collection[str], declared: Collection[str]) -> Places:
+    """By stem, for the layout `suffix`."""
+    named = {stem: tuple(stem.rsplit("/", 1)) for stem in stems if "/" in stem}
+    known = {s: (key, name) for s, (key, name) in named.items() if is_field(name, declared)}
+    if known:
+        return _in_sample_folders(stems) or known
+    known = _by_known_word(stems, declared)
+    return known | _by_any_word(stems, known) or _in_sample_folders(stems)
+
+
+def _with_masks(found: Places, declared: Collection[str]) -> Places:
+    """In a class or video, a_mask.png beside a.png, or masks/a.png beside images/a.png."""
+    stems = {key for key, _ in found.values()}
+    words = _by_known_word(stems, declared)
+    paired = _shared([*words.values(), *((stem, "") for stem in stems)])
+    moved = {p: words[s] for p, (s, _) in found.items() if s in words and words[s][0] in paired}
+    in_folders = Places()
+    for path, (stem, _) in found.items():
+        parts = stem.split("/")
+        if fields := [n for n in range(1, len(parts) - 1) if is_field(parts[n], declared)]:
+            name = parts.pop(fields[-1])
+            in_folders[path] = "/".join(parts), name
+    if all(kind_by_name(name) == "image" for _, name in in_folders.values()):
+        return found | moved
+    return found | moved | _without_affixes(in_folders)
+
+
+def _common_start(names: Collection[str]) -> str:
+    first, last = min(names), max(names)
+    return next((first[:n] for n in range(len(first)) if first[n] != last[n]), first)
+
+
+def _affixes(keys: Collection[str]) -> list[tuple[int, int]]:
+    """How many characters can go from the start and the end of all these names, fewest first."""
+    names = [file_name(key) for key in keys]
+    start, end = _common_start(names), _common_start([name[::-1] for name in names])
+    starts = [0, *(at.end() for at in _SEPARATOR.finditer(start))]
+    ends = [0, *(at.end() for at in _SEPARATOR.finditer(end))]
+    shortest = min(map(len, names))
+    return sorted((cut for cut in itertools.product(starts, ends) if sum(cut) < shortest), key=sum)
+
+
+def _trimmed(key: str, cut: tuple[int, int]) -> str:
+    folder = key.rfind("/") + 1
+    return key[:folder] + key[folder + cut[0] : len(key) - cut[1]]
+
+
+def _without_affixes(found: Places) -> Places:
+    """Pairs images/a.jpg with masks/a_L.png, where all names in a folder start or end alike."""
+    keys = defaultdict(list)
+    for key, field in found.values():
+        keys[field].append(key)
+    if not 1 < len(keys) <= _MOST_FIELDS:
+        return found
+    first, *others = sorted(keys, key=lambda field: (kind_by_name(field) != "image", field))
+    for cut in _affixes(keys[first]):
+        wanted, cuts = {_trimmed(key, cut) for key in keys[first]}, {first: cut}
+        for field in others:
+            for own in _affixes(keys[field]):
+                if any(_trimmed(key, own) in wanted for key in keys[field]):
+                    cuts[field] = own
+                    break
+        if len(cuts) > 1:
+            return {p: (_trimmed(k, cuts.get(f, (0, 0))), f) for p, (k, f) in found.items()}
+    return found
+
+
+def _paired(stems: Mapping[str, str], declared: Collection[str]) -> Places:
+    found = Places()
+    for path, stem in stems.items():
+        if "/" in stem:
+            field, key = stem.split("/", 1)
+            found[path] = key, field
+    fields = {field for _, field in found.values()}
+    if all(is_field(field, declared) and kind_by_name(field) != "image" for field in fields):
+        found |= {p: (stem, "image") for p, stem in stems.items() if "/" not in p and is_picture(p)}
+    paired = _without_affixes(found)
+    if _shared(paired.values()):
+        return paired
+    for path, (key, field) in found.items():  # annotations/trimaps/a.png is of the field `trimaps`.
+        if "/" in key and kind_by_name(field) == "ids" and len(fields) > 1:
+            field, key = key.split("/", 1)
+            found[path] = key, field
+    return found if _shared(found.values()) else paired
+
+
+def places(paths: Iterable[str], layout: str, declared: Collection[str]) -> Places:
     """The key and the field of each file that fits the layout."""
     if layout == "oclf":
         return {path: (match[2], match[1]) for path in paths if (match := _OCLF.fullmatch(path))}
     stems = {path: stem for path in paths for stem, end in [split_extension(path)] if end}
-    if layout not in ("flat", "suffix"):
-        stems = {path: stem for path, stem in stems.items() if "/" in path}
+    pictures = {stem for path, stem in stems.items() if is_picture(path)}
+    stems = {p: stem for p, stem in stems.items() if stem in pictures or not is_about_the_folder(p)}
     if layout == "paired":
-        pairs = {path: stem.split("/", 1) for path, stem in stems.items()}
-        return _paired({path: (key, field) for path, (field, key) in pairs.items()})
-    found = {path: (stem, _kind(path)) for path, stem in stems.items()}
+        return _paired(stems, declared)
+    found = {path: (stem, _format(path)) for path, stem in stems.items()}
+    if layout == "flat":
+        return found
     if layout == "suffix":
-        matches = {path: _SUFFIXED.fullmatch(stem) for path, stem in stems.items()}
-        found |= {path: (match[1], match[2]) for path, match in matches.items() if match}
-    return found if layout in ("flat", "suffix") else _with_masks(found)
+        moved = _suffixed(
+            {stems[path] for path in data_files(stems)} or {*stems.values()}, declared
+        )
+        moved = _by_known_word({*stems.values()}, declared) | moved
+        folders = {key for stem, (key, _) in moved.items() if stem.startswith(f"{key}/")}
+        for stem in stems.values():  # The documents in a sample's folder.
+            folder, _, name = stem.rpartition("/")
+            if folder in folders and is_field(name, declared):
+                moved[stem] = folder, name
+        return {path: moved.get(stems[path], place) for path, place in found.items()}
+    return _with_masks({path: place for path, place in found.items() if "/" in path}, declared)
 
 
-def _with_masks(found: Places) -> Places:
-    """In a class or video, a_mask.png beside a.png, or masks/a.png beside images/a.png."""
-    pictures = {key for key, kind in found.values() if kind == "image"}
-    moved, in_folders = Places(), Places()
-    for path, (key, kind) in found.items():
-        match, parts = _SUFFIXED.fullmatch(key), key.split("/", 2)
-        if kind == "image" and match and match[1] in pictures and MASK_NAME.fullmatch(match[2]):
-            moved[path] = match[1], match[2]
-        elif kind == "image" and len(parts) == 3 and field_word(parts[1]):
-            in_folders[path] = f"{parts[0]}/{parts[2]}", parts[1]
-    in_folders = _paired(in_folders)
-    has_masks = any(MASK_NAME.fullmatch(field) for _, field in in_folders.values())
-    return found | moved | (in_folders if has_masks and _shared(in_folders.values()) else {})
-
-
-def _without_field_word(key: str, field: str) -> tuple[str, str]:
-    """masks/a_mask.png"""
-    return match[1] if (match := _SUFFIXED.fullmatch(key)) else key, field
-
-
-def _without_folder_name(key: str, field: str) -> tuple[str, str]:
-    """gtFine/a_gtFine_color.png, which gives the field `gtFine_color`."""
-    start, name, rest = key.rpartition(f"_{field}")
-    return (start, field + rest) if start and name and "/" not in rest else (key, field)
-
-
-def _without_subfolder(key: str, field: str) -> tuple[str, str]:
-    """annotations/trimaps/a.png, which gives the field `trimaps`."""
-    folder, _, rest = key.partition("/")
-    return (rest, folder) if rest and MASK_NAME.fullmatch(field) else (key, field)
-
-
-def _paired(found: Places) -> Places:
-    """If no names are alike as they stand, the first way to shorten them that pairs folders."""
-    if not _shared(found.values()):
-        for shorten in (_without_field_word, _without_folder_name, _without_subfolder):
-            short = {path: shorten(*place) for path, place in found.items()}
-            if _shared([(short[path][0], folder) for path, (_, folder) in found.items()]):
-                return short
-    return found
-
-
-def has_fields(paths: Sequence[str]) -> bool:
+def has_fields(paths: Sequence[str], declared: Collection[str]) -> bool:
     """Whether the top folders are named as fields, or hold files of the same names."""
-    found = places(paths, "paired").values()
-    return bool(_shared(found)) or any(map(field_word, {field for _, field in found}))
+    found = places(paths, "paired", declared).values()
+    return bool(_shared(found)) or any(is_field(field, declared) for _, field in found)
 
 
-def _shared(keys_and_fields: Collection[tuple[str, str]]) -> list[str]:
-    """The keys that have several fields."""
-    counts = Counter(key for key, _ in set(keys_and_fields))
-    return [key for key, count in counts.items() if count > 1]
-
-
-def _are_fields(names: Collection[str], kinds: Mapping[str, set[str]]) -> bool:
-    """Whether folders or prefixes that share their keys are fields beyond doubt."""
-    words = [word for name in names if (word := field_word(name))]
-    if not set.intersection(*kinds.values()) or any(re.fullmatch(_PICTURE_WORD, w) for w in words):
-        return True
-    if any(_CLASS_OF_A_FIELD_WORD.match(name) for name in names):
-        return False
-    return len(words) == 1 or len(set(words)) > 1
-
-
-def _kinds(found: Mapping[str, tuple[str, str]]) -> dict[str, set[str]]:
-    kinds = defaultdict(set)
+def _formats(found: Places) -> dict[str, set[str]]:
+    formats = defaultdict(set)
     for path, (_, field) in found.items():
-        kinds[field].add(_kind(path))
-    return kinds
+        formats[field].add(_format(path))
+    return formats
 
 
-def _of_names(paths: Sequence[str]) -> list[str]:
-    """For files that lie side by side."""
+def of_names(paths: Sequence[str], declared: Collection[str]) -> list[str]:
+    """The layouts that fit files which lie side by side."""
     data = [path for path in paths if not is_document(path)] or paths
-    numbered, suffixed = places(paths, "oclf"), places(paths, "suffix")
+    numbered = places(paths, "oclf", declared)
     if 2 * sum(path in numbered for path in data) > len(data):
-        kinds = _kinds(numbered)
-        is_plain = len(kinds) == 1 or (_shared(numbered.values()) and _are_fields(kinds, kinds))
+        formats = _formats(numbered)
+        differ = not set.intersection(*formats.values())
+        named = differ or any(is_field(field, declared) for field in formats)
+        is_plain = len(formats) == 1 or (named and _shared(numbered.values()))
         return ["oclf"] if is_plain and all(p in numbered for p in data) else ["oclf", "flat"]
-    keys = {key for key, _ in places(data, "flat").values()}
-    joined = {suffixed[path][0] for path in data if path in suffixed}
-    if len(joined) == len(keys):
-        return ["flat"]
-    return ["suffix"] if joined <= set(_shared(suffixed.values())) else ["suffix", "flat"]
+    plain, suffixed = places(paths, "flat", declared), places(paths, "suffix", declared)
+    shared = _shared(suffixed.values())
+    words = {f for path, (key, f) in suffixed.items() if key in shared and key != plain[path][0]}
+    joined = sum(suffixed[path][0] in shared for path in data if path in suffixed)
+    if any(is_field(word, declared) for word in words):
+        return ["suffix"] if joined == len(data) else ["suffix", "flat"]
+    return ["suffix", "flat"] if words and 2 * joined > len(data) else ["flat"]
 
 
-def _of_folders(paths: Sequence[str], are_frames: Callable[[Mapping[str, str]], bool]) -> list[str]:
+def _of_folders(paths: Sequence[str], declared: Collection[str]) -> list[str]:
     """For files in several subfolders."""
-    paired = places(paths, "paired")
-    kinds, shared = _kinds(paired), _shared(paired.values())
-    can_pair = len(set(paired.values())) == len(paired)  # No folder has two files of one name.
-    if len(shared) > 1 and all(re.fullmatch(_FIELD_WORD, key, re.IGNORECASE) for key in shared):
-        return ["suffix"]  # A folder for each sample.
-    if shared and can_pair and _are_fields(kinds, kinds):
+    stems = {split_extension(path)[0] for path in paths if not is_document(path)}
+    by_sample = _in_sample_folders(stems)
+    paired = places(paths, "paired", declared)
+    formats = _formats(paired)
+    named = [field for field in formats if is_field(field, declared)]
+    if len(named) == len(formats):
         return ["paired"]
-    by_key = {split_extension(p)[0]: p for p in paths if is_picture(p) and p.count("/") == 1}
-    if by_key and are_frames(by_key):
-        return ["frames", "classes", *["paired"] * bool(shared)]
-    if any(map(field_word, kinds)):
-        return ["paired", "classes"]
-    if "suffix" in _of_names(paths):
-        return ["classes", "suffix"]
-    # Classes often number their files alike. Other shared names, or formats apart, suggest fields.
-    extensions = defaultdict(set)
-    for path, (_, folder) in paired.items():
-        extensions[folder].add(split_extension(path)[1])
-    mostly = 2 * len(shared) > len({key for key, _ in paired.values()})
-    counted = all(_COUNTER.fullmatch(key.rpartition("/")[2]) for key in shared)
-    alike = counted and set.intersection(*extensions.values())
-    if mostly and can_pair and (not alike or all(map(_TWO_VIEWS.fullmatch, kinds))):
-        return ["classes", "paired"]
-    return ["classes"]
+    if not named and any(is_field(name, declared) for _, name in by_sample.values()):
+        return ["suffix"]
+    flat = places(paths, "flat", declared)
+    if not named and places(paths, "classes", declared) != flat:
+        return ["classes"]  # Each with its masks.
+    counts = Counter(key for key, _ in set(paired.values()))
+    complete = sum(counts[key] == len(formats) for key, _ in paired.values())
+    if 2 * complete <= len(paired):
+        if named or (_shared(paired.values()) and not set.intersection(*formats.values())):
+            return ["paired", "classes"]
+        return ["classes", "suffix"] if "suffix" in of_names(paths, declared) else ["classes"]
+    # Photos of faces in mask/ and no_mask/ are classes, and a mask is seldom a JPEG.
+    photos = {paired[p][1] for p in paired if PICTURES.get(split_extension(p)[1]) == "JPEG"}
+    is_named = any(f in declared or kind_by_name(f) != "ids" or f not in photos for f in named)
+    if is_named or not set.intersection(*formats.values()):
+        return ["paired"]
+    found = ["classes", "paired"]
+    if all(_NUMBER.search(file_name(key)) for key, count in counts.items() if count > 1):
+        found.append("frames")
+    return [*found, "suffix"] if by_sample else found
 
 
-def fitting(
-    paths: Sequence[str], empty: Collection[str], are_frames: Callable[[Mapping[str, str]], bool]
-) -> list[str]:
-    """The layouts that are plausible for these files and `empty` folders, the likeliest first."""
+def fitting(paths: Sequence[str], empty: Collection[str], declared: Collection[str]) -> list[str]:
+    """The layouts that fit these files and `empty` folders, the likeliest first."""
     paths = [path for path in paths if split_extension(path)[1] and not is_about_the_folder(path)]
-    in_folder = defaultdict(list)
+    in_folder, data = defaultdict(list), set(data_files(paths))
     for path in paths:
         in_folder[path.partition("/")[0] if "/" in path else ""].append(path)
     top = in_folder.pop("", [])
-    names = {split_extension(p)[0].rpartition("/")[2] for p in paths if not is_document(p)}
-    for folder, files in list(in_folder.items()) if names else ():
-        stems = (split_extension(path)[0].rpartition("/")[2] for path in files)
-        if len(files) <= 3 and all(map(is_document, files)) and names.isdisjoint(stems):
+    for folder, files in list(in_folder.items()):
+        if data and len(files) <= 3 and data.isdisjoint(files):
             del in_folder[folder]  # Such as docs/.
     if not in_folder:
-        return _of_names(top) if top else ["flat"]
+        return of_names(top, declared) if top else ["flat"]
     nested = [path for files in in_folder.values() for path in files]
+    loose = [path for path in top if not is_document(path)]
     if len(in_folder) > 1:
-        found = _of_folders(nested, are_frames)
-    elif field_word(next(iter(in_folder))):
+        found = _of_folders(nested, declared)
+    elif is_field(next(iter(in_folder)), declared):
         found = ["paired"]
+    elif loose:
+        found = ["classes"]
     else:
-        found = ["classes"] if empty else ["flat", "classes", "paired"]
-    loose = sum(not is_document(path) for path in top)
-    is_cover = loose == 1 and len(in_folder) > 1  # One picture that shows what the folder holds.
+        found = ["classes"] if empty else of_names(nested, declared)
+    if found == ["paired"] and places(paths, "paired", declared).keys() >= set(loose):
+        return found
+    is_cover = len(loose) == 1 and len(in_folder) > 1  # It is refused later, with --ignore.
     return found if not loose or is_cover else list(dict.fromkeys(["flat", *found]))

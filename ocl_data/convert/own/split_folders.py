@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ocl_data.convert.own import layouts
-from ocl_data.convert.own.layouts import Reading
+from ocl_data.convert.questions import Reading
 
 _WORD = r"train(?:ing|val)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
 _NAME = re.compile(rf"(?:{_WORD})(?:[_ -]?(?:\d+|set|data|dev))?", re.IGNORECASE)
@@ -34,27 +34,47 @@ def depth_of(paths: Sequence[str]) -> int | None:
     return None
 
 
-def are_in_doubt(paths: Sequence[str]) -> bool:
-    """Whether the top folders may be splits, although not all are named as such."""
-    top, parents = _folders(paths, 0), defaultdict(set)
+def some_name_splits(paths: Sequence[str]) -> bool:
+    """Whether top folders have several splits in their names, as seg_train and seg_test do."""
+    found = filter(None, map(_PART_OF_NAME.search, _folders(paths, 0)))
+    return len({match[0].lower() for match in found}) > 1
+
+
+def hold_the_same_folders(paths: Sequence[str], declared: Collection[str]) -> bool:
+    """As one/cat, one/dog, two/cat and two/dog do, of which either level may be the classes."""
+    if any(layouts.is_field(name, declared) for name in _folders(paths, 0)):
+        return False
+    parents = defaultdict(set)
     for parts in (path.split("/") for path in paths if path.count("/") > 1):
         parents[parts[1]].add(parts[0])
-    if sum(bool(_PART_OF_NAME.search(name)) for name in top) > 1:
-        words = {match[0].lower() for name in top if (match := _PART_OF_NAME.search(name))}
-        if len(words) > 1:
-            return True
-    if any(
-        map(layouts.field_word, top)
-    ):  # The folders in images/ and masks/ are meant to be alike.
-        return False
     return sum(len(found) > 1 for found in parents.values()) > 1
 
 
-def are_mostly_named(paths: Sequence[str]) -> bool:
-    """Whether most top folders are named after splits, as train/, test/ and extra/ are."""
-    top = _folders(paths, 0)
-    words = [match[0].lower() for name in top if (match := _PART_OF_NAME.search(name))]
-    return len(set(words)) > 1 and 2 * len(words) > len(top)
+def _split_and_field(
+    name: str, names: Collection[str], declared: Collection[str]
+) -> tuple[str, str] | None:
+    if name.endswith("annot") and name[:-5] in names:
+        return name[:-5], "annot"
+    if is_split(name) or f"{name}annot" in names:
+        return name, "image"
+    for at in re.finditer(r"[_ -]", name):
+        before, after = name[: at.start()], name[at.end() :]
+        for split, field in ((before, after), (after, before)):
+            if is_split(split) and layouts.is_field(field, declared):
+                return split, field
+    return None
+
+
+def joined(paths: Sequence[str], declared: Collection[str]) -> dict[str, str]:
+    """For top folders such as train, trainannot and val_labels: `split/field` for each.
+
+    Empty unless all of them are named so, and some split has several.
+    """
+    names = _folders(paths, 0)
+    found = {name: both for name in names if (both := _split_and_field(name, names, declared))}
+    if len(found) < len(names) or len({split for split, _ in found.values()}) == len(found):
+        return {}
+    return {name: "/".join(both) for name, both in found.items()}
 
 
 def take_out(path: str, depth: int | None) -> tuple[str, str] | None:

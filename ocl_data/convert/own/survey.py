@@ -1,43 +1,44 @@
-"""Works out the samples, splits and classes of a user's folder, or says why that is in doubt."""
+"""Works out the samples, splits and classes of a user's folder, or asks which are meant."""
 
 import fnmatch
 import functools
 import os
+import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ocl_data.convert.files import Files, is_junk
-from ocl_data.convert.own import layouts, sequences, split_folders
-from ocl_data.convert.own.layouts import Reading
-from ocl_data.errors import ConfigError, DataError, NotFoundError
+from ocl_data.convert.own import layouts, split_folders
+from ocl_data.convert.own.known_layouts import KNOWN, Paths, Place, Placed
+from ocl_data.convert.questions import ChoiceError, Reading
+from ocl_data.errors import DataError, NotFoundError
+
+LAYOUTS = layouts.LAYOUTS | {name: meaning for name, (meaning, _) in KNOWN.items()}
+_NO_CLASS = ("unknown", "unlabeled", "unlabelled")
+_ANNOTATIONS = re.compile(r"(?i)(.*/)?(_?annotations(\.coco)?|instances_\w+)\.(json|xml)")
 
 
-class Record(NamedTuple):
+class SampleFiles(NamedTuple):
     key: str
     paths: dict[str, str]  # By field.
     label: str | None
     split: str
 
-    @property
-    def picture(self) -> str | None:
-        """Its first picture that is not named as a mask."""
-        named = (path for name, path in self.paths.items() if not layouts.MASK_NAME.fullmatch(name))
-        return next(filter(layouts.is_picture, named), None)
-
 
 @dataclass
-class Survey:
-    """What a folder holds. Each file is in a record, in `left_out`, or counted as hidden."""
+class FolderSurvey:
+    """What a folder holds. Each file is in a sample, in `left_out`, hidden or ignored."""
 
     layout: str
-    records: list[Record]
+    placed: Placed
+    samples: list[SampleFiles]
     classes: list[str] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # By the reason.
     hidden: int = 0
     ignored: int = 0
-    remarks: list[str] = field(default_factory=list)
 
 
 def matches(ignore: Sequence[str], path: str) -> bool:
@@ -47,32 +48,30 @@ def matches(ignore: Sequence[str], path: str) -> bool:
     return any(fnmatch.fnmatch(tail, pattern) for tail in tails for pattern in patterns)
 
 
-def _in_doubt(files: Files, paths: Sequence[str], readings: Iterable[Reading]) -> ConfigError:
-    top = sorted({path.partition("/")[0] + "/" * ("/" in path) for path in paths})
+def _question(files: Files, paths: Iterable[str], readings: Iterable[Reading]) -> ChoiceError:
+    top = sorted({"".join(path.partition("/")[:2]) for path in paths})
     top.sort(key=lambda name: not name.endswith("/"))
-    held = ", ".join(top[:6]) + f" and {len(top) - 6} more" * (len(top) > 6)
-    choices = "".join(f"\n  {flags}: {meaning}" for flags, meaning in readings)
-    return ConfigError(
-        f"{files.root} holds {held}, and can be read in several ways. Choose one:{choices}"
-    )
+    held = ", ".join(top[:6]) + (f" and {len(top) - 6} more" if len(top) > 6 else "")
+    return ChoiceError(f"{files.root} holds {held}, and can be read in several ways.", readings)
 
 
-def _wrapper(paths: Sequence[str], layout: str | None) -> str:
+def _wrapper(paths: Sequence[str], layout: str | None, declared: Collection[str]) -> str:
     """The folders around all of the data, as an archive has them. They mean nothing."""
-    data, prefix = [path for path in paths if not layouts.is_document(path)], ""
+    data, prefix = layouts.data_files(paths), ""
     while len(tops := {path.removeprefix(prefix).partition("/")[0] for path in data}) == 1:
         name = tops.pop()
         has_subfolders = any(path.count("/") > prefix.count("/") + 1 for path in data)
-        is_field = layouts.field_word(name) and layout not in ("classes", "frames")
+        is_field = layouts.is_field(name, declared) and layout not in ("classes", "frames")
         if split_folders.is_split(name) or is_field or not has_subfolders:
             break
         prefix += f"{name}/"
     if not prefix or layout not in ("flat", "suffix", "paired"):
         return prefix
     # These layouts make keys, or the one field, of such folders, unless they hide more.
-    inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
-    has_splits = split_folders.depth_of([path.removeprefix(prefix) for path in data]) is not None
-    return prefix if has_splits or (layout == "paired" and layouts.has_fields(inside)) else ""
+    inside = [path.removeprefix(prefix) for path in data]
+    if split_folders.depth_of(inside) is not None:
+        return prefix
+    return prefix if layout == "paired" and layouts.has_fields(inside, declared) else ""
 
 
 def _only_folder(paths: Iterable[str]) -> str:
@@ -96,95 +95,193 @@ def _unwrapped(split: str, by_split: Mapping[str, dict[str, str]]) -> dict[str, 
 def _without_labels(by_split: Mapping[str, Collection[str]]) -> set[str]:
     """The splits whose one folder, as in test/unknown/, is no class of the others."""
     only = {split: _only_folder(own) for split, own in by_split.items()}
-    found = {split for split, name in only.items() if layouts.names_no_class(name)}
+    found = {
+        split
+        for split, name in only.items()
+        if name.lower() in _NO_CLASS or layouts.kind_by_name(name.rpartition("_")[2]) == "image"
+    }
     labelled = by_split.keys() - found
     taken = {path.partition("/")[0] for split in labelled for path in by_split[split]}
     return {split for split in found if labelled and only[split] not in taken}
 
 
 def split_depth(
-    files: Files, paths: Sequence[str], layout: str | None, wanted: bool | None
+    files: Files,
+    paths: Sequence[str],
+    layout: str | None,
+    wanted: bool | None,
+    declared: Collection[str] = (),
 ) -> int | None:
+    """How many folders lie above those of the splits. None if there are no splits."""
     data = [path for path in paths if not layouts.is_document(path)] or paths
     depth = split_folders.depth_of(data)
     if wanted is not None:
         return (depth or 0) if wanted else None
-    if depth is None and layout is None and split_folders.are_in_doubt(data):
-        raise _in_doubt(files, paths, split_folders.READINGS)
-    if depth is None and layout in ("classes", "frames") and split_folders.are_mostly_named(data):
-        raise _in_doubt(files, paths, split_folders.READINGS)
-    loose = [path for path in data if split_folders.take_out(path, depth) is None]
-    if len(loose) > 1 and layout is None:
-        raise _in_doubt(files, paths, split_folders.READINGS)
+    if depth is not None:
+        loose = [path for path in data if split_folders.take_out(path, depth) is None]
+        is_open = len(loose) > 1 and layout is None
+    elif layout is None and split_folders.hold_the_same_folders(data, declared):
+        is_open = True
+    else:
+        is_open = layout in (None, "classes", "frames") and split_folders.some_name_splits(data)
+    if is_open:
+        raise _question(files, paths, split_folders.READINGS)
     return depth
 
 
-def _only_layout(files: Files, inner: dict[str, str], empty: set[str]) -> str:
-    """`inner` has the real path for each path without its split's folder."""
-
-    def are_frames(paths: dict[str, str]) -> bool:
-        return sequences.are_frames(files, {key: inner[path] for key, path in paths.items()})
-
-    found = layouts.fitting(list(inner), empty, are_frames)  # type: ignore[arg-type]
-    readings = list(map(layouts.reading, found))
-    tops = {path.partition("/")[0] for path in inner if "/" in path}
-    if found == ["paired"] and len(tops) == 1 and any(path.count("/") > 1 for path in inner):
-        readings.append(Reading(f"--raw {files.root / tops.pop()}", "look at its subfolders"))
-    if len(readings) > 1:
-        raise _in_doubt(files, list(inner), readings)
+def _only_layout(files: Files, paths: list[str], empty: set[str], declared: Collection[str]) -> str:
+    found = layouts.fitting(paths, empty, declared)
+    if found == ["paired"] and (only := _only_folder(layouts.data_files(paths))):
+        inside = {path.split("/")[1] for path in paths if path.count("/") > 1}
+        if len(inside) > 1 and layouts.kind_by_name(only) == "image":
+            found.append("classes")  # images/cat/a.jpg
+    if len(found) > 1:
+        raise _question(files, paths, (Reading(f"--layout {one}", LAYOUTS[one]) for one in found))
     return found[0]
 
 
-def _records(files: Files, split: str, paths: dict[str, str], layout: str) -> list[Record]:
-    samples: dict[str, dict[str, str]] = defaultdict(dict)
-    for inner, (key, name) in layouts.places(list(paths), layout).items():
-        if (other := samples[key].setdefault(name, paths[inner])) != paths[inner]:
-            raise DataError(
-                f"{files.where(paths[inner])} and {other} are both the field {name!r} of one "
-                "sample. Rename one, or leave it out with --ignore."
-            )
-    labelled = layout == "classes"
-    return [
-        Record(key, found, key.partition("/")[0] if labelled else None, split)
-        for key, found in sorted(samples.items())
-    ]
-
-
-def _kinds(record: Record) -> set[tuple[str, str]]:
-    return {(name, layouts.split_extension(path)[1]) for name, path in record.paths.items()}
-
-
-def _without_documents(records: list[Record]) -> list[Record]:
-    """Leaves out a README, and the few documents in a folder that are of no sample's kind."""
-    alone = {r.key for r in records if all(map(layouts.is_document, r.paths.values()))}
-    used = {kind for record in records if record.key not in alone for kind in _kinds(record)}
-    odd = [r for r in records if used and r.key in alone and used.isdisjoint(_kinds(r))]
-    folder_of = {r.key: os.path.dirname(min(r.paths.values())) for r in odd}
-    counts = Counter(folder_of.values())
-    gone = {key for key, folder in folder_of.items() if counts[folder] <= 3}
-    gone |= {r.key for r in records if all(map(layouts.is_about_the_folder, r.paths.values()))}
-    return [record for record in records if record.key not in gone]
-
-
-def _require_partners(files: Files, records: Sequence[Record], layout: str) -> None:
-    """The error names the odd file: one that few samples have, or one whose partner is missing."""
-    counts = Counter(name for record in records for name in record.paths)
-    for name, count in sorted(counts.items(), key=lambda entry: (entry[1], entry[0])):
-        if count == len(records):
-            continue
-        ways = "Add it, leave files out with --ignore, or pass --allow-missing."
-        if 2 * count < len(records):
-            path = next(record.paths[name] for record in records if name in record.paths)
-            raise DataError(
-                f"{files.where(path)} gives the field {name!r} in the {layout} layout, but "
-                f"{len(records) - count} of {len(records)} samples have no partner of that kind. "
-                "Add them, leave files out with --ignore, or pass --allow-missing."
-            )
-        path = next(min(record.paths.values()) for record in records if name not in record.paths)
-        raise DataError(
-            f"{files.where(path)} has no partner for the field {name!r} in the {layout} layout. "
-            + ways
+def _side_by_side(files: Files, paths: Paths, declared: Collection[str]) -> layouts.Places:
+    """For a split without subfolders among others that have some, as a test split often is."""
+    fitting = layouts.of_names(list(paths), declared)
+    found = layouts.places(paths, "suffix" if "suffix" in fitting else "flat", declared)
+    if fitting == ["suffix", "flat"]:
+        inner = next(p for p, (key, _) in found.items() if key != layouts.split_extension(p)[0])
+        word = found[inner][1]
+        raise ChoiceError(
+            f"{files.where(paths[inner])} may be a sample, or the field {word!r} of another.",
+            [
+                Reading(f"--ignore {shlex.quote(f'*{word}.*')}", "leave such files out"),
+                Reading(f"--masks {shlex.quote(word)}", "they are masks"),
+                Reading(f"--kind {shlex.quote(f'{word}=image')}", "they are further pictures"),
+            ],
         )
+    return found
+
+
+def _by_split(
+    files: Files, inside: Paths, layout: str | None, wanted: bool | None, declared: Collection[str]
+) -> tuple[dict[str, dict[str, str]], int | None]:
+    """Each split's paths without the split's folder, and that folder's depth."""
+    joined = {}
+    if layout in (None, "paired") and wanted is not False:
+        joined = split_folders.joined(layouts.data_files(inside), declared)
+    depth = 0 if joined else split_depth(files, list(inside), layout, wanted, declared)
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for inner, path in inside.items():
+        top, _, rest = inner.partition("/")
+        if place := split_folders.take_out(
+            f"{joined[top]}/{rest}" if top in joined else inner, depth
+        ):
+            found[place[0]][place[1]] = path
+    return {split: _unwrapped(split, found) for split in found}, depth
+
+
+def _place(
+    files: Files,
+    inside: Paths,
+    empty_folders: Iterable[str],
+    layout: str | None,
+    splits: bool | None,
+    declared: Collection[str],
+) -> tuple[str, Placed, set[str]]:
+    """One of the general layouts, where it puts the files, and the empty folders of its classes."""
+    by_split, depth = _by_split(files, inside, layout, splits, declared)
+    found = (split_folders.take_out(f"{path}/", depth) for path in empty_folders)
+    below = (p[1].removeprefix(f"{p[0]}/") or p[1] for p in found if p and p[1])
+    empty = {path.partition("/")[0] for path in below}
+    bare = {split for split, own in by_split.items() if not any("/" in path for path in own)}
+    bare = bare if len(bare) < len(by_split) else set()
+    nested = sorted({inner for split in by_split.keys() - bare for inner in by_split[split]})
+    layout = layout or _only_layout(files, nested, empty, declared)
+    if layout == "classes":
+        bare |= _without_labels(by_split)
+    placed, spelling = Placed(), dict[str, str]()
+    for split in sorted(by_split, key=lambda split: (split in bare, split)):
+        own, is_labelled = by_split[split], layout == "classes" and split not in bare
+        if split in bare and layout not in ("flat", "suffix"):
+            pictures = [name for name in spelling.values() if layouts.kind_by_name(name) == "image"]
+            spelling.setdefault("image", next(iter(pictures), "image"))
+            places = _side_by_side(files, own, declared)
+        else:
+            places = layouts.places(own, layout, declared)
+        for inner, (key, name) in places.items():
+            if layouts.kind_by_name(name) and name not in declared:  # Masks/ in one split only.
+                name = spelling.setdefault(name.lower(), name)
+            label = key.partition("/")[0] if is_labelled else None
+            placed.places[own[inner]] = Place(split, key, name, label)
+    return layout, placed, empty
+
+
+def _samples(files: Files, placed: Placed) -> list[SampleFiles]:
+    found: dict[tuple[str, str], SampleFiles] = {}
+    only_default = {place.split for place in placed.places.values()} == {"default"}  # As in CVAT.
+    for path, (split, key, name, label) in placed.places.items():
+        new = SampleFiles(key, {}, label, "" if only_default else split)
+        if (other := found.setdefault((split, key), new).paths.setdefault(name, path)) != path:
+            raise DataError(
+                f"{files.where(path)} and {other} are both the field {name!r} of one sample. "
+                "Rename one, or leave it out with --ignore."
+            )
+    return [found[place] for place in sorted(found)]
+
+
+def _formats(sample: SampleFiles) -> set[tuple[str, str]]:
+    return {(name, layouts.split_extension(path)[1]) for name, path in sample.paths.items()}
+
+
+def _without_documents(samples: list[SampleFiles]) -> list[SampleFiles]:
+    """Leaves out the few documents in a folder that are of no sample's kind."""
+    alone = [all(map(layouts.is_document, sample.paths.values())) for sample in samples]
+    used = {kind for n, sample in enumerate(samples) if not alone[n] for kind in _formats(sample)}
+    odd = [n for n, one in enumerate(samples) if used and alone[n] and not used & _formats(one)]
+    folder_of = {n: os.path.dirname(min(samples[n].paths.values())) for n in odd}
+    counts = Counter(folder_of.values())
+    gone = {n for n, folder in folder_of.items() if counts[folder] <= 3}
+    return [sample for n, sample in enumerate(samples) if n not in gone]
+
+
+def _require_partners(files: Files, found: FolderSurvey, split: str) -> None:
+    """The error names the odd file: one that few samples have, or one whose partner is missing."""
+    samples = [sample for sample in found.samples if sample.split == split]
+    if found.placed.blank:
+        samples = [sample for sample in samples if sample.label != found.placed.blank]
+    counts = Counter(name for sample in samples for name in sample.paths)
+    for name, count in sorted(counts.items(), key=lambda entry: (entry[1], entry[0])):
+        if count == len(samples) or name == found.placed.polygons:
+            continue
+        ways = "leave files out with --ignore, pass --allow-missing, or choose another --layout."
+        if 2 * count < len(samples):
+            path = next(sample.paths[name] for sample in samples if name in sample.paths)
+            raise DataError(
+                f"{files.where(path)} gives the field {name!r} in the {found.layout} layout, but "
+                f"{len(samples) - count} of {len(samples)} samples have no partner of that kind. "
+                f"Add them, {ways}"
+            )
+        path = next(min(sample.paths.values()) for sample in samples if name not in sample.paths)
+        raise DataError(
+            f"{files.where(path)} has no partner for the field {name!r} in the {found.layout} "
+            f"layout. Add it, {ways}"
+        )
+
+
+def _documents_left(files: Files, found: FolderSurvey, paths: Sequence[str]) -> list[str]:
+    """The files that are in no sample. Any that may hold data is an error."""
+    used = {path for sample in found.samples for path in sample.paths.values()}
+    used.update(*found.placed.unused.values())
+    left, data = [path for path in paths if path not in used], set(layouts.data_files(paths))
+    for path in left:
+        ignore = f"leave it out with --ignore {shlex.quote(path)}"
+        if _ANNOTATIONS.fullmatch(path):
+            raise DataError(
+                f"{files.where(path)} holds annotations that `convert folder` does not read. For "
+                f"COCO's format use `convert coco-json`. Otherwise export masks, or {ignore}."
+            )
+        if path in data and layouts.split_extension(path)[1]:
+            raise DataError(
+                f"{files.where(path)} does not fit the {found.layout} layout. Move it, choose "
+                f"another --layout, or {ignore}."
+            )
+    return left
 
 
 def _classes_beside(files: Files, own: set[str]) -> set[str]:
@@ -195,35 +292,22 @@ def _classes_beside(files: Files, own: set[str]) -> set[str]:
             if other.is_dir() and other != files.root and split_folders.is_split(other.name):
                 names = {p.name for p in other.iterdir() if p.is_dir() and not is_junk(p.name)}
                 found |= names if names & own else set()
-    return found - own
+    return found
 
 
-def _add_classes(survey: Survey, files: Files, empty: set[str]) -> None:
-    own = {record.label for record in survey.records if record.label is not None}
-    beside = _classes_beside(files, own)
-    survey.classes = sorted(own | empty | beside)
-    if unused := sorted(empty - own):
-        survey.remarks.append(f"The class folders {unused} are empty, and still take a number.")
-    if unused := sorted(beside - empty):
-        survey.remarks.append(
-            f"The classes {unused[:8]} are only in the splits beside {files.root}. They take a "
-            "number here too, so that each class has the same one in all splits."
-        )
-    by_split = defaultdict[str, set[str]](set)
-    for record in survey.records:
-        by_split[record.split].update(filter(None, [record.label]))
-    largest = max(by_split, key=lambda split: (len(by_split[split]), "train" in split.lower()))
-    for split, classes in by_split.items():
-        if classes and classes.isdisjoint(by_split[largest]):
-            survey.remarks.append(
-                f"The split {split} shares no class with {largest}, so {sorted(classes)[:8]} get "
-                "numbers of their own. If they are the same classes, name their folders alike."
+def _classes(files: Files, samples: Sequence[SampleFiles], empty: set[str]) -> list[str]:
+    splits_of = defaultdict(set)
+    for sample in samples:
+        if sample.label is not None:
+            splits_of[sample.label].add(sample.split)
+    first: dict[str, str] = {}
+    for name, splits in splits_of.items():
+        if splits.isdisjoint(splits_of[other := first.setdefault(name.casefold(), name)]):
+            raise DataError(
+                f"{files.root} has the class {other!r} in one split and {name!r} in another, which "
+                "would get two numbers. Name their folders alike."
             )
-    names = Counter(record.key.partition("/")[2] for record in survey.records if record.label)
-    if len(own) > 1 and min(names.values()) >= len(own):
-        survey.remarks.append(
-            "All class folders hold the same names. If they are fields, pass --layout paired."
-        )
+    return sorted(splits_of.keys() | empty | _classes_beside(files, set(splits_of)))
 
 
 def survey(
@@ -232,54 +316,36 @@ def survey(
     splits: bool | None,
     ignore: Sequence[str],
     allow_missing: bool,
-) -> Survey:
-    """With None for `layout` or `splits`, the folder must leave no doubt about it."""
+    declared: Collection[str],
+) -> FolderSurvey:
+    """With None for `layout` or `splits`, the folder must have only one reading."""
     if not files.root.exists():
         raise NotFoundError(f"{files.root} does not exist. Name your files' folder with --raw.")
-
     is_ignored = functools.partial(matches, ignore)
     everything, empty_folders = files.walk()
     visible = [path for path in everything if not is_junk(path)]
     paths = [path for path in visible if not is_ignored(path)] if ignore else visible
-    prefix = _wrapper(paths, layout)
+    prefix = _wrapper(paths, layout, declared)
     inside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
-    depth = split_depth(files, list(inside), layout, splits)
-    take_out = functools.partial(split_folders.take_out, depth=depth)
-    by_split: dict[str, dict[str, str]] = defaultdict(dict)
-    for inner, path in inside.items():
-        if place := take_out(inner):
-            by_split[place[0]][place[1]] = path
-    by_split = {split: _unwrapped(split, by_split) for split in by_split}
-    shown = (f"{path}/" for path in empty_folders if not (is_junk(path) or is_ignored(path)))
-    found = (take_out(path.removeprefix(prefix)) for path in shown if path.startswith(prefix))
-    below = (p[1].removeprefix(f"{p[0]}/") or p[1] for p in found if p and p[1])
-    empty = {path.partition("/")[0] for path in below}
-    # A test split often has its pictures side by side, with no labels.
-    bare = {split for split, own in by_split.items() if not any("/" in path for path in own)}
-    bare = bare if len(bare) < len(by_split) else set()
-    inner_paths = {i: p for split in by_split.keys() - bare for i, p in by_split[split].items()}
-    layout = layout or _only_layout(files, dict(sorted(inner_paths.items())), empty)
-    if layout == "classes":
-        bare |= _without_labels(by_split)
-    result = Survey(layout, [], hidden=len(everything) - len(visible))
-    result.ignored, placed = len(visible) - len(paths), set[str]()
-    for split, own in sorted(by_split.items()):
-        its_layout = "flat" if split in bare and layout != "suffix" else layout
-        records = _records(files, split, own, its_layout)
-        placed.update(path for record in records for path in record.paths.values())
-        if not allow_missing:
-            _require_partners(files, records := _without_documents(records), its_layout)
-        result.records += records
-    if not result.records:
+    placed, empty = None, set[str]()
+    for name, (_, place) in KNOWN.items():
+        if layout in (None, name) and (placed := place(files, inside, layout == name)):
+            layout = name
+    if layout is None or placed is None:
+        shown = [p for p in empty_folders if p.startswith(prefix) and not is_junk(p)]
+        folders = [path.removeprefix(prefix) for path in shown if not is_ignored(path)]
+        layout, placed, empty = _place(files, inside, folders, layout, splits, declared)
+    samples = _without_documents(_samples(files, placed))
+    if not samples:
         raise NotFoundError(
             f"{files.root} holds no samples of the {layout} layout. Check --raw and --layout."
         )
-    used = {path for record in result.records for path in record.paths.values()}
-    reasons = {
-        f"does not fit the {layout} layout": [path for path in paths if path not in placed],
-        "belongs to no sample": sorted(placed - used),
-    }
-    result.left_out = {reason: found for reason, found in reasons.items() if found}
-    if layout == "classes":
-        _add_classes(result, files, empty)
-    return result
+    found = FolderSurvey(layout, placed, samples, hidden=len(everything) - len(visible))
+    found.ignored = len(visible) - len(paths)
+    found.left_out = placed.unused | {"documents": _documents_left(files, found, paths)}
+    if not allow_missing:
+        for split in dict.fromkeys(sample.split for sample in samples):
+            _require_partners(files, found, split)
+    if any(sample.label is not None for sample in samples):
+        found.classes = _classes(files, samples, empty)
+    return found
