@@ -1,7 +1,6 @@
 """From Hydra overrides to a DataModule, with errors that name the cause."""
 
 import contextlib
-import logging
 import re
 import traceback
 from pathlib import Path
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 
 _GROUP = r"(dataset|recipe|hydra\.searchpath)=(?!null$)"
 _NO_DATASET = "Name a dataset, as in dataset=shapes. `ocl-data datasets` shows them all."
-
-log = logging.getLogger(__name__)
 
 
 def shipped(group: str) -> dict[str, str]:
@@ -69,19 +66,19 @@ def compose(*overrides: str) -> DictConfig:
             raise ConfigError(_explain_override(error, overrides)) from None
         except mistakes.UNLOADABLE as error:
             raise mistakes.unloadable(_failed_file(error, overrides), error) from None
-    _warn_of_kept_entries(config, overrides)
+    _refuse_empty_dicts(config, overrides)
     return config
 
 
-def _warn_of_kept_entries(config: DictConfig, overrides: tuple[str, ...]) -> None:
+def _refuse_empty_dicts(config: DictConfig, overrides: tuple[str, ...]) -> None:
     """Hydra merges a dict into a dict, so `name={}` looks as if it empties one and does nothing."""
     for match in filter(None, (re.fullmatch(r"\+*([\w.]+)=\{\s*\}", o) for o in overrides)):
         node = OmegaConf.select(config, match[1], throw_on_resolution_failure=False)
         if isinstance(node, DictConfig) and node:
-            log.warning(
-                "`%s` removes nothing, since a dict is merged into the one that is there. %s still "
-                "has: %s. Write %s=null to remove all.",
-                *(match[0], match[1], ", ".join(map(str, node)), match[1]),
+            raise ConfigError(
+                f"`{match[0]}` removes nothing, since a dict is merged into the one that is there. "
+                f"It would still have: {', '.join(map(str, node))}. Write {match[1]}=null to "
+                "remove all."
             )
 
 

@@ -123,6 +123,7 @@ def _require_numbers(node: DictConfig, name: str) -> None:
 
 def check_arguments(config: DictConfig) -> None:
     """Refuse values of a wrong type for our own targets, such as the text "no" for a flag."""
+    numbers = []
     for node, target in _targets(config):
         parameters: Any = {}
         if target.startswith("ocl_data."):
@@ -140,7 +141,9 @@ def check_arguments(config: DictConfig) -> None:
                 if isinstance(plain, str | int | float | list):  # Not what is yet to be built.
                     require_type(_place(node, name), plain, *expected)
             elif _takes_only_numbers(parameters[name].annotation):
-                _require_numbers(node, name)
+                numbers.append((node, name))
+    for node, name in numbers:  # Last, since they may only refer to a setting such as `image_size`.
+        _require_numbers(node, name)
 
 
 def explain_target(config: DictConfig) -> str | None:

@@ -134,10 +134,11 @@ def _each(step: Step, samples: Pipe, monitor: Monitor) -> Iterator[Sample]:
             yield sample
 
 
-def _screened(step: Step, screens: Sequence[object], sample: Sample, monitor: Monitor) -> Sample:
+def _screened(step: Step, screens: Sequence[Any], sample: Sample, monitor: Monitor) -> Sample:
     """Raise for a bad sample now, since an error inside a stream would end it."""
-    for screen in filter(callable, screens):
-        sample = step.run(screen, sample, monitor)
+    for screen in screens:
+        if callable(screen):
+            sample = step.run(screen, sample, monitor)
     for field in names(step.transform.fields):
         if field not in sample:
             where = monitor.origins.where(sample, is_batch=False)

@@ -42,6 +42,9 @@ from ocl_data.preprocessing.labels import (
     VOCInstanceMasksToDenseMasks as VOCInstanceMasksToDenseMasks,
 )
 from ocl_data.preprocessing.mask_grid import MaskGrid as MaskGrid
+from ocl_data.preprocessing.mask_resizing import PrepareClipMasks as PrepareClipMasks
+from ocl_data.preprocessing.mask_resizing import PrepareMask as PrepareMask
+from ocl_data.preprocessing.mask_resizing import ResizeNearestExact as ResizeNearestExact
 from ocl_data.preprocessing.masks import AddEmptyMasks as AddEmptyMasks
 from ocl_data.preprocessing.masks import (
     AddSegmentationMaskFromInstanceMask as AddSegmentationMaskFromInstanceMask,
@@ -53,9 +56,6 @@ from ocl_data.preprocessing.masks import InstanceMasksToDenseMasks as InstanceMa
 from ocl_data.preprocessing.masks import IntegerToOneHotMask as IntegerToOneHotMask
 from ocl_data.preprocessing.masks import MaskToTensor as MaskToTensor
 from ocl_data.preprocessing.masks import MultiMaskToTensor as MultiMaskToTensor
-from ocl_data.preprocessing.masks import PrepareClipMasks as PrepareClipMasks
-from ocl_data.preprocessing.masks import PrepareMask as PrepareMask
-from ocl_data.preprocessing.masks import ResizeNearestExact as ResizeNearestExact
 from ocl_data.preprocessing.reencoding import ReencodeVideo as ReencodeVideo
 from ocl_data.preprocessing.text import Tokenize as Tokenize
 from ocl_data.preprocessing.text import TokenizeText as TokenizeText

@@ -11,7 +11,8 @@ from torchvision.transforms import InterpolationMode, RandomResizedCrop, functio
 from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
-from ocl_data.preprocessing.masks import DenseMaskToTensor, ResizeNearestExact
+from ocl_data.preprocessing.mask_resizing import ResizeNearestExact
+from ocl_data.preprocessing.masks import DenseMaskToTensor
 from ocl_data.steps.effect import Effect
 from ocl_data.steps.fields import Fields
 from ocl_data.types import Array, Sample, names

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from ocl_data.preprocessing.geometry import Size
-from ocl_data.preprocessing.masks import PrepareMask, dense_categories, split_dense
+from ocl_data.preprocessing.mask_resizing import PrepareMask
+from ocl_data.preprocessing.masks import dense_categories, split_dense
 from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.types import Array, Sample
 

@@ -1,24 +1,18 @@
-"""Masks: conversions between ids, planes and bits, and resizing."""
+"""Masks: conversions between ids, planes and bits."""
 
-import copy
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
-from ocl_data.errors import ConfigError, require_choice
-from ocl_data.preprocessing import geometry
-from ocl_data.preprocessing.geometry import Size
+from ocl_data.errors import ConfigError
 from ocl_data.steps.effect import Deterministic, Effect
-from ocl_data.steps.fields import FieldInfo, Fields
 from ocl_data.types import Array, Sample, names
 
-_MOST_PLANE_PIXELS = 1 << 26  # Of one frame's planes, which then take 256 MiB.
 
-
-def _without_channel(mask: Array) -> Array:
+def without_channel(mask: Array) -> Array:
     if mask.shape[-1] != 1:
         raise ValueError(
             f"Expected a mask with a last axis of size 1, but got {tuple(mask.shape)}."
@@ -26,7 +20,7 @@ def _without_channel(mask: Array) -> Array:
     return np.asarray(mask)[..., 0]
 
 
-def _as_bytes(ids: Array, copy: bool = True) -> torch.Tensor:
+def as_bytes(ids: Array, copy: bool = True) -> torch.Tensor:
     is_wide = ids.dtype != np.uint8 and ids.dtype.kind in "iu"
     if is_wide and (ids.min(initial=0) < 0 or ids.max(initial=0) > 255):
         raise ConfigError(
@@ -34,10 +28,6 @@ def _as_bytes(ids: Array, copy: bool = True) -> torch.Tensor:
             "`PrepareMask` with kind='map'."
         )
     return torch.from_numpy(ids.astype(np.uint8, copy=copy))
-
-
-def _as_ids(ids: Array, copy: bool) -> torch.Tensor:
-    return torch.from_numpy(ids.astype(np.uint8 if ids.dtype == np.uint8 else np.int64, copy=copy))
 
 
 def split_dense(dense: Array) -> Array:
@@ -83,7 +73,7 @@ def one_hot(ids: Array, first: int, last: int, axis: int) -> Array:
     return planes
 
 
-def _argmax_planes(planes: Array, axis: int) -> Array:
+def argmax_planes(planes: Array, axis: int) -> Array:
     """Boolean planes of the argmax along `axis`, where ties go to the lowest index."""
     best = planes == planes.max(axis, keepdims=True)
     taken = np.zeros_like(best.take(0, axis))
@@ -93,7 +83,7 @@ def _argmax_planes(planes: Array, axis: int) -> Array:
     return np.asarray(best)
 
 
-def _floats(planes: Array) -> torch.Tensor:
+def as_floats(planes: Array) -> torch.Tensor:
     return torch.from_numpy(planes.astype(np.float32))
 
 
@@ -104,14 +94,14 @@ class MaskToTensor(Deterministic):
         self.singleton_dim_last = singleton_dim_last
 
     def __call__(self, mask: Array) -> torch.Tensor:
-        return _floats((_without_channel(mask) if self.singleton_dim_last else mask) > 0)
+        return as_floats((without_channel(mask) if self.singleton_dim_last else mask) > 0)
 
 
 class DenseMaskToTensor(Deterministic):
     """An array ...,1 to uint8 without its last axis. Integers must fit."""
 
     def __call__(self, mask: Array) -> torch.Tensor:
-        return _as_bytes(_without_channel(mask))
+        return as_bytes(without_channel(mask))
 
 
 class MultiMaskToTensor(Deterministic):
@@ -121,7 +111,7 @@ class MultiMaskToTensor(Deterministic):
         self.axis = axis
 
     def __call__(self, mask: Array) -> torch.Tensor:
-        return _floats(_without_channel(_argmax_planes(np.asarray(mask), self.axis)))
+        return as_floats(without_channel(argmax_planes(np.asarray(mask), self.axis)))
 
 
 class IntegerToOneHotMask(Deterministic):
@@ -161,181 +151,6 @@ class IntegerToOneHotMask(Deterministic):
         return planes.movedim(-1, self.output_axis).contiguous().view(torch.uint8)
 
 
-class ResizeNearestExact(Deterministic):
-    """Resizes the last two axes of a tensor as torch's `nearest-exact` does, keeping its dtype."""
-
-    def __init__(self, size: Size, max_size: int | None = None) -> None:
-        self.size, self.max_size = size, max_size
-
-    def __call__(self, mask: torch.Tensor) -> torch.Tensor:
-        height, width = mask.shape[-2:]
-        size = geometry.resized((height, width), self.size, self.max_size)
-        if mask.dtype == torch.float64:  # torch then computes the positions in double precision.
-            planes = mask.reshape(1, -1, height, width)
-            resized = torch.nn.functional.interpolate(planes, size, mode="nearest-exact")
-            return resized.reshape(*mask.shape[:-2], *size)
-        rows = geometry.nearest_exact(height, size[0])
-        columns = geometry.nearest_exact(width, size[1])
-        if mask.is_cpu and mask.dtype != torch.bfloat16 and not mask.requires_grad:
-            return torch.from_numpy(geometry.pick(mask.numpy(), rows, columns))
-        return mask[..., torch.from_numpy(rows), :][..., torch.from_numpy(columns)]
-
-
-class PrepareMask(Deterministic):
-    """Crops and resizes an array ...,H,W,1 or H,W by `nearest-exact`, then converts it by `kind`.
-
-    The result has no last axis. It equals that of converting first, bit for bit, which is slower.
-    A declared field may lack that axis also with frames or planes.
-
-    Args:
-        size: The short side, or height and width. None keeps the size.
-        kind: "dense" for `DenseMaskToTensor`, "binary" for `MaskToTensor`, "multi" for
-            `MultiMaskToTensor`, "map" for the ids as they are, as uint8 or else int64, or "ids"
-            for float32 planes of the ids 0 to `max_instances`. Void pixels are in none of those
-            planes. They are those of the field's declared void value or, without a kind, 255.
-        crop: "center" for a square of `size` after resizing.
-        crop_first: A centre crop before resizing: a size, or "square" for the largest square.
-        max_instances: For "ids". By default, the mask's largest id.
-    """
-
-    _void: int | None = 255
-    _needs_channel = True
-
-    def __init__(
-        self,
-        size: Size | None = None,
-        kind: Literal["dense", "binary", "multi", "ids", "map"] = "dense",
-        crop: Literal["center"] | None = None,
-        crop_first: Size | Literal["square"] | None = None,
-        max_instances: int | None = None,
-    ) -> None:
-        require_choice("kind", kind, ("dense", "binary", "multi", "ids", "map"))
-        require_choice("crop", crop, (None, "center"))
-        self.size, self.kind, self.crop = size, kind, crop
-        self.crop_first, self.max_instances = crop_first, max_instances
-
-    def for_field(self, info: FieldInfo) -> "PrepareMask":
-        if self.kind in ("ids", "map") and info.holds("planes") and not info.assumed:
-            raise ConfigError(
-                f"The mask holds {info.kind}, not ids. Use kind='multi' or 'binary', as the "
-                "recipes `basic` and `basic_coco` do."
-            )
-        void = info.kind.void if info.kind and info.holds("ids") else 255
-        needs_channel = info.stored_axes != (3 if info.holds("planes") else 2)
-        if (void, needs_channel) == (self._void, self._needs_channel):
-            return self
-        bound = copy.copy(self)
-        bound._void, bound._needs_channel = void, needs_channel
-        return bound
-
-    def effect(self) -> Effect:
-        return replace(super().effect(), kinds="planes:background" if self.kind == "ids" else {})
-
-    def _planes_of(self, ids: Array, whole: Array) -> torch.Tensor:
-        known = np.True_ if self._void is None else ids != self._void
-        last = self.max_instances
-        if not last:
-            counted = np.True_ if self._void is None else whole != self._void
-            last = int(whole.max(where=counted, initial=0))
-            if last > 255 and last * ids.shape[-2] * ids.shape[-1] > _MOST_PLANE_PIXELS:
-                raise ConfigError(
-                    f"The mask holds the id {last}, too large for a plane per id. Keep the ids as "
-                    "they are with kind='map', as recipe=basic_id_map does."
-                )
-        planes = one_hot(ids * known, 0, last, -3)
-        return _floats(planes if self._void is None else planes & np.expand_dims(known, -3))
-
-    def __call__(self, mask: Array) -> torch.Tensor:
-        is_plain = mask.ndim == 2 or not (self._needs_channel or mask.shape[-1] == 1)
-        whole = planes = np.asarray(mask) if is_plain else _without_channel(mask)
-        if self.kind == "multi" and planes.ndim < 3:
-            raise ConfigError(
-                f"The mask has the shape {mask.shape}, so it holds ids and not K,H,W,1 planes. Use "
-                "kind='ids' or 'dense', as the recipe `basic_ids` does."
-            )
-        if self.crop_first is not None:
-            kept = geometry.centred(planes.shape[-2:], self.crop_first)
-            planes = planes[..., kept[0], kept[1]]
-        if self.size is not None:
-            height, width = planes.shape[-2:]
-            size = geometry.resized((height, width), self.size)
-            kept = geometry.centred(size, self.size) if self.crop else (slice(None), slice(None))
-            rows = geometry.nearest_exact(height, size[0])
-            columns = geometry.nearest_exact(width, size[1])
-            planes = geometry.pick(planes, rows[kept[0]], columns[kept[1]])
-        if self.kind == "dense":
-            return _as_bytes(planes, copy=np.may_share_memory(planes, whole))
-        if self.kind in ("ids", "map") and planes.dtype.kind == "f" and (planes % 1).any():
-            raise ConfigError("The mask holds fractions, which are no ids. Round or threshold it.")
-        if self.kind == "map":
-            return _as_ids(planes, copy=np.may_share_memory(planes, whole))
-        if self.kind == "ids":
-            return self._planes_of(planes, whole)
-        return _floats(planes > 0 if self.kind == "binary" else _argmax_planes(planes, -3))
-
-
-class PrepareClipMasks(Deterministic):
-    """Resizes and crops a clip's masks of ids as `PrepareImage` will its frames. Run it first.
-
-    Arrays T,H,W or T,H,W,1 become tensors T,H,W, by `nearest-exact`. They may be stored larger or
-    smaller than the video. Ids stay as they are, the void id 255 too: uint8 stays uint8, and other
-    integers become int64.
-
-    Args:
-        size: The short side, or height and width. None for the size of the video.
-        crop: "center" for a square of `size` after resizing.
-        keys: The masks. Those that a sample lacks are skipped.
-        video_key: The clip, still as T,H,W,C.
-    """
-
-    def __init__(
-        self,
-        size: Size | None = None,
-        crop: Literal["center"] | None = None,
-        keys: str | Iterable[str] = "segmentations",
-        video_key: str = "video",
-    ) -> None:
-        require_choice("crop", crop, (None, "center"))
-        if crop and size is None:
-            raise ConfigError(f"crop={crop!r} needs a `size`. Give one, or leave out `crop`.")
-        self.size, self.crop, self.keys, self.video_key = size, crop, names(keys), video_key
-
-    def for_fields(self, fields: Fields) -> "PrepareClipMasks":
-        for key in self.keys:
-            if (
-                (info := fields.get(key))
-                and info.read
-                and info.holds("planes")
-                and not info.assumed
-            ):
-                raise ConfigError(
-                    f"{key!r} holds {info.kind}, not ids. Use `PrepareMask` on it, as "
-                    "recipe=basic_video_planes does."
-                )
-        return self
-
-    def __call__(self, sample: Sample) -> Sample:
-        keys = (key for key in self.keys if key in sample)
-        return sample | {k: self._prepare(k, sample[k], sample[self.video_key].shape) for k in keys}
-
-    def _prepare(self, key: str, mask: Array, video: tuple[int, ...]) -> torch.Tensor:
-        ids = np.asarray(mask)
-        ids = ids[..., 0] if ids.shape[3:] == (1,) else ids
-        fits = ids.ndim == 3 and len(video) in (3, 4) and len(ids) == video[0]
-        if not (fits and ids.dtype.kind in "biu" and geometry.is_scaled(ids.shape[1:], video[1:3])):
-            raise ConfigError(
-                f"{key!r} is {ids.dtype} {tuple(mask.shape)}, and must be integer ids T,H,W with "
-                f"the frames and proportions of {self.video_key!r}, T,H,W,C {tuple(video)}. "
-                "Cut both into clips, and prepare the masks before the video."
-            )
-        size = video[1:3] if self.size is None else geometry.resized(video[1:3], self.size)
-        kept = geometry.centred(size, self.size if self.crop and self.size else size)
-        rows = geometry.nearest_exact(ids.shape[1], size[0])[kept[0]]
-        columns = geometry.nearest_exact(ids.shape[2], size[1])[kept[1]]
-        picked = geometry.pick(ids, rows, columns)
-        return _as_ids(picked, copy=picked is ids)
-
-
 class CompressMask(Deterministic):
     """An array T,K,H,W to T,H,W in which plane j is bit j. Empty trailing planes are cut first."""
 
@@ -362,7 +177,7 @@ class CompressedMaskToTensor(Deterministic):
 
     def __call__(self, packed: Array) -> torch.Tensor:
         bits = np.arange(max(int(packed.max()).bit_length(), 1), dtype=packed.dtype)
-        return _floats(np.expand_dims(packed, -3) >> bits.reshape(-1, 1, 1) & 1)
+        return as_floats(np.expand_dims(packed, -3) >> bits.reshape(-1, 1, 1) & 1)
 
 
 class AddEmptyMasks(Deterministic):

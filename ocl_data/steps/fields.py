@@ -77,7 +77,8 @@ class Fields(dict[str, FieldInfo]):
             made[name] = _changed(info, assumed=True) if effect.kinds is None else info
         for name, text in _by_field(effect.kinds, written).items():
             kind = None if text is None else Kind.parse(text)
-            made[name] = _changed(made.get(name, FieldInfo()), kind=kind, assumed=False)
+            info = _changed(made.get(name, FieldInfo(read=False)), kind=kind, assumed=False)
+            made[name] = info if kind is None else replace(info, read=True)
         for name, per_frame in _by_field(effect.per_frame, written).items():
             made[name] = replace(made.get(name, FieldInfo()), per_frame=per_frame)
         made.pop("__key__", None)

@@ -1,5 +1,7 @@
 """The basic recipes on splits whose fields have any names, depths and layouts."""
 
+import gzip
+
 import numpy as np
 import pytest
 import torch
@@ -100,6 +102,16 @@ def test_a_split_without_kinds_is_not_guessed_at(tmp_path):
         tmp_path, "basic_ids", "+dataset.kinds={images:image,masks:ids}"
     ).val_dataloader()
     assert batch["mask"].shape == (2, 256, 8, 8)
+
+
+def test_a_compressed_tar_is_read_by_the_kinds_that_it_is_given(tmp_path):
+    write_shards([{"rgb.png": RGB, "seg.png": IDS, "n": 1}] * 2, tmp_path)
+    tar = tmp_path / "a.tar.gz"
+    tar.write_bytes(gzip.compress((tmp_path / "shard-000000.tar").read_bytes()))
+    given = f"dataset.val_shards={tar}", "+dataset.kinds={rgb:image,seg:ids}"
+    [batch] = load(tmp_path, "basic_id_map", *given).val_dataloader()
+    assert set(batch) == {"__key__", "batch_size", "image", "mask"}
+    assert np.array_equal(batch["mask"][0], IDS)
 
 
 def test_planes_and_ids_are_not_taken_for_each_other(tmp_path):

@@ -25,7 +25,7 @@ def test_the_base_config_lists_every_argument_with_its_default():
 
 def test_every_dataset_config_builds_and_pickles_without_opening_anything(monkeypatch):
     monkeypatch.setenv("DATASET_PREFIX", "/nowhere")
-    for name in shipped("dataset"):
+    for name in shipped("dataset").keys() - {"folder"}:  # That one has no path of its own.
         made = pickle.loads(pickle.dumps(from_config(f"dataset={name}", "dataset.batch_size=3")))
         assert made.batch_size == 3
 

@@ -7,13 +7,12 @@ from ocl_data.config.compose import compose
 from ocl_data.errors import ConfigError
 
 
-def test_an_empty_dict_warns_that_it_removes_nothing(caplog):
+def test_an_empty_dict_is_refused_where_it_would_remove_nothing():
     chosen = "dataset=scannet", "recipe=basic_ids"
     assert compose(*chosen, "dataset.train_transforms=null").dataset.train_transforms is None
     compose("dataset=dummy_dataset", "dataset.data_shapes={}")
-    assert not caplog.text
-    assert compose(*chosen, "dataset.train_transforms={}").dataset.train_transforms
-    assert "still has: 03_preprocessing. Write dataset.train_transforms=null" in caplog.text
+    with pytest.raises(ConfigError, match=r"03_preprocessing.*dataset.train_transforms=null"):
+        compose(*chosen, "dataset.train_transforms={}")
 
 
 @pytest.mark.parametrize("name", ["data_shapes", "data_types"])

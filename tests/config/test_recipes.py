@@ -194,6 +194,7 @@ def root(tmp_path_factory):
         frames = (
             ["image", "mask"] if "cater" in folder else ["video", "segmentations", "backward_flow"]
         )
+        frames = [field for field in frames if field in dict(samples)[folder]]
         for split in ("train", "validation" if folder == "clevrer" else "val"):
             write_shards(
                 (s for f, s in samples if f == folder), root / folder / split, frame_fields=frames
