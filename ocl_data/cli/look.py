@@ -88,8 +88,9 @@ def _print_split(name: str, info: dict[str, Any]) -> None:
             f"Epochs are planned: {info['samples']} samples, {info['batches']} batches on one rank."
         )
     click.echo("The model gets:")
+    kinds = info.get("kinds", {})
     print_table(
-        [field, _shape(spec), spec.get("kind") or ""] for field, spec in info["batch"].items()
+        [field, _shape(spec), kinds.get(field, "")] for field, spec in info["batch"].items()
     )
     click.echo()
 

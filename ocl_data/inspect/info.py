@@ -71,7 +71,10 @@ def config_info(overrides: Sequence[str], only: str | None) -> dict[str, Any]:
             "streamed_because": split.streamed_because,
             "samples": split.size,
             "batches": len(loader) if hasattr(loader, "__len__") else None,
-            "batch": {field: spec._asdict() for field, spec in specs.items()},
+            "batch": {field: one._asdict() for field, one in specs.items()},
+            "kinds": {
+                f: str(i.kind) for f, i in split.batch_fields.items() if i.kind and f in specs
+            },
         }
     if len(absent) == len(found):
         raise absent[0]

@@ -12,14 +12,18 @@ from ocl_data.datasets.dummy import DummyDataModule
 from ocl_data.inspect.cards import Card, Hints, card
 from ocl_data.inspect.info import dummy_batches, splits_of
 from ocl_data.inspect.layouts import BoxFormat, Names, class_names, common_entries
+from ocl_data.loading.mask_notes import KINDS, SHAPES
 from ocl_data.steps.base import get_field
 from ocl_data.types import Kind
+
+_DUMMY_KINDS = {"image": Kind("image"), "mask": Kind("planes")}
 
 
 def _row(batch: Any, number: int) -> Any:
     """One sample of a collated batch."""
     if isinstance(batch, Mapping):
-        return {name: _row(value, number) for name, value in batch.items() if name != "batch_size"}
+        fields = (name for name in batch if name not in ("batch_size", KINDS, SHAPES))
+        return {name: _row(batch[name], number) for name in fields}
     if isinstance(batch, list) and batch and hasattr(batch[0], "shape"):  # A transposed list.
         return [_row(column, number).tolist() for column in batch]
     indexable = isinstance(batch, list) or bool(getattr(batch, "shape", ()))
@@ -107,7 +111,9 @@ def _hints(steps: Sequence[Any], names: Names) -> Hints:
 def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
     if isinstance(made, DummyDataModule):
         chain = made.train_transforms if only == "train" else made.eval_transforms
-        return dummy_batches(made, only or "val"), _hints(chain, {})
+        hints = _hints(chain, {})
+        hints.kinds = {n: _DUMMY_KINDS[t] for n, t in made.data_types.items() if t in _DUMMY_KINDS}
+        return dummy_batches(made, only or "val"), hints
     module, names = splits_of(made, only, ("val", "train", "test"))
     name = names[0]
     split = module._open(name, finished=True)
@@ -116,6 +122,8 @@ def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
     labels = {} if None in catalogs else common_entries([s.get("labels", {}) for s in sources])
     steps = *split.all_steps, *module._device_steps
     hints = _hints([step.transform for step in steps], class_names(labels))
+    hints.kinds = {field: info.kind for field, info in split.batch_fields.items() if info.kind}
+    hints.per_frame = [field for field, info in split.batch_fields.items() if info.per_frame]
     loader = module._side_loader(name, 1)
     return (module.apply_device_transforms(b, training=name == "train") for b in loader), hints
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ocl_data.errors import ConfigError, suggest
+from ocl_data.loading.mask_notes import KINDS, SHAPES
 from ocl_data.shards.write.writer import common_shape
 from ocl_data.types import Sample
 
@@ -25,7 +26,8 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Spec]]:
         yield path, Spec(str(value.dtype).removeprefix("torch."), tuple(value.shape))
     elif isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _leaves(item, f"{path}.{name}" if path else str(name))
+            if name not in (KINDS, SHAPES):
+                yield from _leaves(item, f"{path}.{name}" if path else str(name))
     elif isinstance(value, list) and value:
         inner = merge(dict(_leaves(item, path)) for item in value)
         yield from ((n, Spec(s.dtype, (len(value), *s.shape))) for n, s in inner.items())

@@ -82,11 +82,10 @@ def _mask(protocol: Protocol, batch: Mapping[str, Any], field: str) -> Tensor:
         raise ConfigError(f"{field!r} is of the kind {kind}. Name a field of ids or planes.")
     shapes, axes = _unpadded_shapes(batch, field), ["B", "T"] if protocol.video else ["B"]
     axes += ["K", "H", "W"] if kind.name == "planes" else ["H", "W"]
-    if kind.name != "array" and mask.ndim == len(axes) + 1:  # Perhaps with an axis of channels.
-        if mask.shape[-1] == 1:
-            mask, shapes = mask[..., 0], [shape[:-1] for shape in shapes]
-        else:
-            mask = mask.squeeze(-3)
+    if mask.ndim == len(axes) + 1 and mask.shape[-1] == 1:  # As masks are stored.
+        mask, shapes = mask[..., 0], [shape[:-1] for shape in shapes]
+    elif mask.ndim == len(axes) + 1 and kind.name == "ids":
+        mask = mask.squeeze(-3)  # An axis of channels.
     if mask.ndim != len(axes):
         raise ConfigError(
             f"{field!r} is {tuple(mask.shape)}, and must be {','.join(axes)}. A protocol for clips "

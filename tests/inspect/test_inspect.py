@@ -61,6 +61,7 @@ def test_info(shapes):
     )
     overrides = ["dataset=shapes", "recipe=basic", "dataset.image_size=32"]
     found = json.loads(cli("info", *overrides, "--json").stdout)
+    assert found["val"]["kinds"] == {"image": "image", "mask": "planes:background"}
     assert found["train"]["planned"] and found["train"]["batches"] == 2
     assert found["val"]["batch"]["mask"] == {"dtype": "float32", "shape": [None, 4, 32, 32]}
     assert "ocl-data convert shapes" in found["test"]["error"]

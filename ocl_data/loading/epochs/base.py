@@ -11,6 +11,7 @@ from ocl_data.errors import ConfigError
 from ocl_data.loading.absent import lacks
 from ocl_data.loading.chain import may_draw
 from ocl_data.loading.collate import Collation, Collator
+from ocl_data.loading.mask_notes import add_mask_notes
 from ocl_data.loading.monitor import BadSampleError, BadSamples, Monitor, Origins, Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import Generators, isolated, seed_own
@@ -106,6 +107,7 @@ class Epoch(ABC):
             batch = collator.finish()
         except Exception as error:
             raise origins.failure("Collation", None, True, error) from error
+        add_mask_notes(batch, collator.samples, self.pipeline, self.collation)
         monitor.timings.lap("collate")
         return batch
 
