@@ -82,7 +82,7 @@ class SlotModel(pl.LightningModule):
         reconstruction, masks = self.autoencoder(images)
         loss = functional.mse_loss(reconstruction, images)
         self.log("val/loss", loss, prog_bar=True, batch_size=len(images), sync_dist=True)
-        fields = self.trainer.val_dataloaders.batch_fields
+        fields = self.trainer.datamodule.batch_fields("val")
         if truth := batch if self.metric.protocol.recipe else as_ids(batch, fields):
             slots = masks  # The model sees every image as a square.
             if (shape := truth["instance_mask"].shape[-2:])[0] != shape[1]:

@@ -56,7 +56,7 @@ class _BatchSampler:
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
 
-class TorchLoader(Loader, DataLoader[Any]):
+class TorchLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
     """Nothing of `DataLoader` runs: it only lends its type and the names of its attributes.
 
     Trainers make a loader anew from its dataset to change the sampler, so the dataset holds all
