@@ -21,11 +21,12 @@ from ocl_data.steps.context import Context
 
 T = TypeVar("T")
 _OPENCV_SEEDS = 2**31 - 1
+_OPENCV_RANGE = np.zeros((1, 1)), np.full((1, 1), float(_OPENCV_SEEDS))
 
 
 def _opencv_seed() -> int:
     """OpenCV's state cannot be read, so a seed that is drawn from it has to stand for it."""
-    return int(cv2.randu(np.empty((1, 1)), 0, _OPENCV_SEEDS).item())
+    return int(cv2.randu(np.empty((1, 1)), *_OPENCV_RANGE).item())
 
 
 def _swap_global(state: tuple[Any, ...] | None) -> tuple[Any, ...]:
