@@ -22,6 +22,7 @@ from ocl_data.plan.dealing import RankShare
 from ocl_data.plan.progress import Progress
 from ocl_data.plan.seeds import EpochSeed, derive_seed
 from ocl_data.plan.state import Position, State
+from ocl_data.steps.fields import FieldInfo
 
 
 @dataclass
@@ -72,7 +73,8 @@ class Loader:
     def _divide(self, place: tuple[int, int]) -> None:
         """Work out this rank's share of an epoch."""
         options, kind = self._options, PlannedEpoch if self.planned else StreamedEpoch
-        share, collation = RankShare(*place, options.batch_size), Collation.of(options.collate_fn)
+        share = RankShare(*place, options.batch_size)
+        collation = Collation.of(options.collate_fn, options.pipeline.sample_fields)
         self._epoch = kind(options.pipeline, share, collation, options.size, options.timings)
         if hasattr(self, "_producer"):  # Its persistent workers would go on with the old share.
             self._producer.close()
@@ -106,6 +108,11 @@ class Loader:
             self._layout,
             lambda earlier: plan.steps_without_repeats(share._replace(earlier=earlier)),
         )
+
+    @property
+    def batch_fields(self) -> dict[str, FieldInfo]:
+        """What is known of each field that the model gets, such as its kind and its void value."""
+        return self._epoch.collation.marked(self._options.pipeline.batch_fields)
 
     @property
     def skipped(self) -> int:
