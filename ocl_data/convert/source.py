@@ -99,10 +99,6 @@ class Source:
         """The files that a split needs in the raw folder."""
         return ()
 
-    def _unmet(self, raw: Raw, split: str) -> Mapping[Download, str]:
-        """The optional downloads that nothing stands in for, each with what to tell the user."""
-        return {}
-
     def streams(self, raw: Raw, split: str) -> Sequence[str]:
         """What a split reads without keeping a copy, for `--dry-run` to list."""
         return ()

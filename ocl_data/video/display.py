@@ -29,7 +29,9 @@ class Display(NamedTuple):
 
     def size(self, height: int, width: int) -> tuple[int, int]:
         """Of an upright frame with square pixels. One side is stretched, and none shrinks."""
-        return round(height / min(self.aspect, 1)), round(width * max(self.aspect, 1))
+        if self.aspect < 1:
+            return round(height / self.aspect), width
+        return height, round(width * self.aspect)
 
 
 def display_of(data: Data) -> Display:

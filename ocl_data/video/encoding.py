@@ -60,13 +60,15 @@ def resized(pixels: Array, short_side: int, shown: tuple[int, int] | None = None
         )
     pixels = (pixels >> 8).astype(np.uint8) if pixels.itemsize > 1 else pixels
     pixels = pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
-    height, width = scaled_size(*(shown or (pixels.shape[0], pixels.shape[1])), short_side)
+    rows, columns = shown or pixels.shape[:2]
+    height, width = scaled_size(rows, columns, short_side)
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
 
 
 def resized_ids(ids: Array, short_side: int, shown: tuple[int, int] | None = None) -> Array:
     """A mask H,W,... at the size of `resized`. Each pixel takes the id under its centre."""
-    for axis, size in enumerate(scaled_size(*(shown or (ids.shape[0], ids.shape[1])), short_side)):
+    rows, columns = shown or ids.shape[:2]
+    for axis, size in enumerate(scaled_size(rows, columns, short_side)):
         ids = ids.take((2 * np.arange(size) + 1) * ids.shape[axis] // (2 * size), axis)
     return ids
 

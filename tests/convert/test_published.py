@@ -160,6 +160,9 @@ def test_from_a_mirror_to_a_first_batch(mirror, tmp_path, monkeypatch, name):
     monkeypatch.setenv("DATASET_PREFIX", str(tmp_path / "prefix"))
     convert(name, mirror=mirror.url, partial=True)
     assert_first_batch(name, *PUBLISHED[name])
+    for path in tmp_path.glob("prefix/*/*/ocl-manifest.json"):
+        base, stated = json.loads(path.read_text())["base"], registry.find(name)[0].field_kinds
+        assert base["kinds"] == {f: kind for f, kind in stated.items() if f in base["fields"]}
     assert (tmp_path / "data").exists() != name.startswith("movi")
     shutil.rmtree(tmp_path)
 

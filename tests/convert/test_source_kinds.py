@@ -1,15 +1,41 @@
 """Converters record what their fields hold."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 
 import ocl_data
+from ocl_data.config.compose import compose
+from ocl_data.convert import registry
 from ocl_data.shards import manifest
 from ocl_data.storage import Store
-from tests.support.data import convert, make_tar
+from tests.support.data import ROOT, convert, make_tar
 
 
 def stored_kinds(folder):
     return manifest.require(Store(), str(folder)).base.kinds
+
+
+NOT_CONVERTED = {"base", "dummy_dataset", "folder", "videos_256", "clevrer_masks"}
+LACKS = {"coco2014_20k": "stuff", "voc2012": "segmentation", "voc2012_trainval": "segmentation"}
+CONFIGS = sorted(
+    {path.stem for path in Path(ROOT, "configs/dataset").glob("*.yaml")} - NOT_CONVERTED
+)
+
+
+def spatial(kinds):
+    """Only new splits have `stuffthings_mask` as ids."""
+    kinds = {field: kind for field, kind in kinds.items() if field != "stuffthings_mask"}
+    return {field: kind for field, kind in kinds.items() if kind not in ("label", "text")}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_gives_older_splits_the_kinds_that_its_converter_records(name):
+    configured = compose(f"dataset={name}").dataset.kinds
+    recorded = spatial(registry.find(name)[0].field_kinds)
+    recorded = {f: kind for f, kind in recorded.items() if not f.startswith(LACKS.get(name, ()))}
+    assert spatial(configured) == recorded != {}
 
 
 def test_repacking_keeps_kinds_class_names_and_frame_fields(tmp_path):

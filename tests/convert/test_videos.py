@@ -51,7 +51,7 @@ def test_mixed_containers_and_frame_folders_all_read_as_video(tmp_path):
     pictures = {f"walk/f{n}.jpg": picture(seed=n) for n in (8, 9, 10)}
     mixed = {"run/1.jpg": picture(), "run/2.png": picture(format="PNG", seed=1)}
     output = run(tmp_path, files | pictures | mixed)
-    assert f"dataset=videos recipe=basic_video dataset.train_shards={tmp_path}/out" in output
+    assert f"dataset=folder dataset.path={tmp_path}/out recipe=basic_video" in output
     for found in read(tmp_path / "out"), read(tmp_path / "out", ["video"]):
         assert len(found) == 7
         for name, data in files.items():
@@ -167,6 +167,7 @@ def test_splits_come_from_folders_or_ratios(tmp_path):
     assert f"dataset.val_shards={tmp_path}/out/valid" in output
     assert read(tmp_path / "out/train")["vtrain"]["segmentations"].max() == 2
     assert read(tmp_path / "out/valid")["vvalid"]["labelled"].tolist() == [False]
+    assert "would mix" in run(tmp_path, {}, ok=False, ratios="a=0.5,b=0.5")
     files = {f"{n}/{m}.jpg": picture() for n in range(4) for m in range(2)}
     run(tmp_path / "b", files, ratios="train=0.75,val=0.25")
     train, val = (read(tmp_path / "b/out" / split) for split in ("train", "val"))

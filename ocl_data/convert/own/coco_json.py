@@ -16,9 +16,14 @@ from ocl_data.convert.formats.coco_format import (
 from ocl_data.convert.formats.outlines import is_outline
 from ocl_data.convert.formats.text import decode_text
 from ocl_data.convert.own.export_paths import locate
+from ocl_data.convert.questions import ChoiceError, Reading
 from ocl_data.convert.source import PICTURES, Job, OwnSource, Raw, option
 from ocl_data.errors import ConfigError, DataError, NotFoundError, require_choice
 
+_ISCROWD = (
+    Reading("--iscrowd masks", "they are single objects that were painted, as CVAT marks them"),
+    Reading("--iscrowd crowds", "they are crowds, which COCO's protocols do not score"),
+)
 _LABEL_STUDIO = ("Label Studio", "Label Studio Converter")  # As `info.contributor` of its exports.
 
 
@@ -74,11 +79,10 @@ class CocoJson(OwnSource):
         if self.iscrowd is not None:
             require_choice("--iscrowd", self.iscrowd, ("crowds", "masks"))
         elif crowds and (len(crowds) == len(objects) or any(e.attributes for e in crowds)):
-            raise ConfigError(
+            raise ChoiceError(
                 f"{where}: {len(crowds):,} of {len(objects):,} objects have `iscrowd` set, which "
-                "can mean two things. Choose one:\n"
-                "  --iscrowd masks: they are single objects that were painted, as CVAT marks them\n"
-                "  --iscrowd crowds: they are crowds, which COCO's protocols do not score"
+                "can mean two things.",
+                _ISCROWD,
             )
         if self.iscrowd == "masks":
             for entry in crowds:

@@ -11,6 +11,8 @@ from typing import ClassVar
 from rich.filesize import decimal as size_text
 
 from ocl_data.convert import splitting
+from ocl_data.convert.files import Files
+from ocl_data.convert.formats.masks import MaskReader
 from ocl_data.convert.notes import some
 from ocl_data.convert.own import layouts
 from ocl_data.convert.own.video_survey import (
@@ -27,6 +29,7 @@ from ocl_data.storage import urls
 from ocl_data.types import Kind
 
 log = logging.getLogger(__name__)
+_MASKS = "segmentations"
 _SHARD_BYTES = 100e6
 _FEWEST_SHARDS = 16  # A worker writes a whole shard, so even a few videos should make several.
 
@@ -86,24 +89,27 @@ class Videos(OwnSource):
         return result
 
     def _divided(self, videos: list[VideoPaths]) -> list[VideoPaths]:
-        if folders := sorted({video.split for video in videos} - {""}):
-            raise ConfigError(
-                f"--ratios would mix the videos of the split folders {folders}. To divide just one "
-                "of them, name it with --raw. To pool them all, pass --no-split-folders."
-            )
         ratios = splitting.parse_ratios(self.ratios or "")
-        groups = splitting.groups_of([video.key for video in videos], self.group or "none")
+        divided = splitting.split_to_divide({video.split for video in videos}, ratios)
+        own = [video for video in videos if video.split == divided]
+        groups = splitting.groups_of([video.key for video in own], self.group or "none")
         splits = splitting.assign_groups(groups, ratios, self.seed)
-        if empty := sorted(ratios.keys() - set(splits)):
-            raise ConfigError(
-                f"--ratios leaves none of the {len(videos)} video(s) for the split {empty[0]!r}. "
-                "Give it a larger share."
-            )
-        return [video._replace(split=split) for video, split in zip(videos, splits, strict=True)]
+        dealt = [video._replace(split=split) for video, split in zip(own, splits, strict=True)]
+        dealt.sort(key=lambda video: list(ratios).index(video.split))
+        return dealt + [video for video in videos if video.split != divided]
 
     def splits_in(self, raw: Raw) -> Sequence[str]:
-        found = [video.split for video in self._survey(raw).videos]
-        return list(splitting.parse_ratios(self.ratios) if self.ratios else dict.fromkeys(found))
+        return list(dict.fromkeys(video.split for video in self._survey(raw).videos))
+
+    def _mask_reader(self, raw: Raw, files: Files) -> tuple[MaskReader, Kind]:
+        """With the kind of its ids, which have a void for frames without a mask."""
+        paths = [path for video in self._survey(raw).videos for path in video.masks]
+        declared, values = self.kinds.get(_MASKS), raw.choices.get("mask_values")
+        if declared and declared.name != "ids":
+            raise ConfigError(f"--kind makes `{_MASKS}` {declared}, but masks of videos are ids.")
+        reader = MaskReader.of(files, paths, raw.exif, values, kind=declared)
+        unused = 255 if len(reader.palette) < 256 else -1
+        return reader, declared or Kind("ids", unused if reader.void is None else reader.void)
 
     def _first_frame(self, found: VideoSurvey) -> int | None:
         """As given, or 0 if some mask has that number. The names of all masks are checked."""
@@ -145,11 +151,12 @@ class Videos(OwnSource):
 
         found, masks = self._survey(raw), None
         inputs, fields = [found.files.stamp()], ["video", SOURCE_FRAME] if self.fps else ["video"]
-        ids = Kind.parse(self.kinds.get("segmentations", self.field_kinds["segmentations"]))
+        ids = Kind("ids")
         if found.mask_files:
-            masks = raw.mask_reader(found.mask_files, [p for v in found.videos for p in v.masks])
+            masks, ids = self._mask_reader(raw, found.mask_files)
             inputs += [found.mask_files.stamp(), str(ids)]
-            fields += ["segmentations", "labelled"]
+            fields += [_MASKS, "labelled"]
+        kinds: dict[str, str | Kind] = {**self.field_kinds, _MASKS: ids}
         make = MakeVideo(
             found.files,
             raw.exif,
@@ -167,9 +174,7 @@ class Videos(OwnSource):
             size = sum(size_of(found.files, video) for video in videos)
             shards = max(size / _SHARD_BYTES, _FEWEST_SHARDS)
             per_shard = min(math.ceil(len(videos) / shards), 1000)
-            yield Job.of(
-                split, videos.copy, make, inputs, per_shard, tuple(fields), kinds=self.field_kinds
-            )
+            yield Job.of(split, videos.copy, make, inputs, per_shard, tuple(fields), kinds=kinds)
 
     def _conclude(self, raw: Raw, folders: Mapping[str, str]) -> Iterator[str]:
         from ocl_data.convert.own.video_sample import REENCODED
