@@ -93,7 +93,7 @@ def test_they_run_on_a_wrapper_that_reads_a_whole_pass_ahead():
         def train_dataloader(self):
             return Wrapper(super().train_dataloader())
 
-    trainer().fit(model := Draws(), module(of=Wrapping, keys=False))
+    trainer(limit_val_batches=0).fit(model := Draws(), module(of=Wrapping, keys=False))
     assert len(set(model.steps)) == 6
 
 
