@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-import ocl_data
 from ocl_data.storage import local
 from ocl_data.types import Array
 
@@ -26,8 +25,9 @@ Arrays = list[Array]
 @functools.cache
 def _software() -> str:
     """Stands for all code that decodes a field: the versions of Python and of every package."""
-    installed = sorted(path.name for path in Path(np.__file__).parents[1].glob("*.dist-info"))
-    return f"{sys.version} {ocl_data.__version__} {np.__version__} {installed}"
+    folders = {Path(np.__file__).parents[1], Path(__file__).parents[2]}  # NumPy's, and our own.
+    installed = sorted(path.name for folder in folders for path in folder.glob("*.dist-info"))
+    return f"{sys.version} {np.__version__} {installed}"
 
 
 def once(folder: Path, key: str, compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
