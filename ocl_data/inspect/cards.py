@@ -92,8 +92,8 @@ def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
     value = value[..., :3] if value.shape[-1] > 2 else value[..., :1].repeat(3, axis=-1)
     if value.dtype == np.uint8:
         return value
-    value = value / np.iinfo(value.dtype).max if value.dtype.kind == "u" else value.astype(float)
-    value = np.nan_to_num(value, posinf=0, neginf=0)
+    white = 2 ** (8 * value.itemsize) - 1 if value.dtype.kind == "u" else 1
+    value = np.nan_to_num(value / float(white), posinf=0, neginf=0)
     if name not in hints.statistics and (value.min() < 0 or value.max() > 1):
         value = (value - value.min()) / (np.ptp(value) or 1)
     return np.asarray((255 * value.clip(0, 1)).round(), np.uint8)

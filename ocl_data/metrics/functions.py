@@ -161,7 +161,7 @@ def panoptic_quality(
     """
     tables, _ = _tables(truth, predicted, ignore, per_frame, video)
     found = [
-        scores.matches(table[1:][table[1:].any(1)], table[0], table.any(0)) for table in tables
+        scores.matches(table[1:][table[1:].any(1)], table[0], table.sum(0) > 0) for table in tables
     ]
     pooled = scores.Matches(*map(sum, zip((0.0, 0, 0), *found, strict=True)))
     return {name: a / b if b else math.nan for name, (a, b) in pooled.fractions().items()}
