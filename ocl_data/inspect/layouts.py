@@ -55,7 +55,7 @@ def converted_kinds(source: Mapping[str, Any], axes: Mapping[str, int]) -> dict[
         return {}
     if converter == "folder":
         masks = str(source.get("options", {}).get("masks") or "")
-        return {name.strip(): _IDS for name in masks.split(",")}
+        return {name.strip(): _IDS for name in masks.split(",") if name}
     return _CONVERTED | {
         "mask": Kind("planes", background=True) if axes.get("mask", 0) > 3 else _IDS,
         "segmentations": Kind("planes") if axes.get("segmentations", 0) > 4 else _IDS,

@@ -55,8 +55,9 @@ def datasets(prefix: str, only: tuple[str, ...] = ()) -> list[Dataset]:
     published = {name: kind for name, kind in registry.all_sources().items() if kind().folder}
     found = {n: (kind.__doc__ or "").strip().partition("\n")[0] for n, kind in published.items()}
     found |= shipped("dataset")
-    for name in (name for name in only if name not in found):
+    if unknown := [name for name in only if name not in found]:
         raise ConfigError(
-            f"There is no dataset {name!r}.{suggest(name, found)} `ocl-data datasets` lists them."
+            f"There is no dataset {unknown[0]!r}.{suggest(unknown[0], found)} `ocl-data datasets` "
+            "lists them."
         )
     return [_describe(name, found[name], prefix) for name in only or sorted(found)]
