@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ocl_data.steps.effect import Effect, has_method
 from ocl_data.types import Kind
 
-T = TypeVar("T")
 _TRUE_OF_ANY = ("assumed", "read", "copied", "padded", "in_column", "in_picture_files")
 
 
@@ -66,8 +65,7 @@ class Fields(dict[str, FieldInfo]):
         made = {name: info for name, info in self.items() if name not in replaced}
         made |= {new: self[old] for old, new in effect.renames.items() if old in self}
         for name, info in made.items():
-            if info.kind and info.kind.of in effect.renames:
-                picture = effect.renames[info.kind.of]
+            if info.kind and info.kind.of and (picture := effect.renames.get(info.kind.of)):
                 made[name] = replace(info, kind=replace(info.kind, of=picture))
         for old, new in effect.copies.items():
             made[new] = replace(made.get(old, FieldInfo()), copied=True)
@@ -99,7 +97,8 @@ def _changed(info: FieldInfo, **changes: Any) -> FieldInfo:
     return replace(info, stored_dtype=None, stored_axes=None, **changes)
 
 
-def _by_field(declared: Mapping[str, T] | T | None, written: Iterable[str]) -> Mapping[str, T]:
+def _by_field(declared: Any, written: Iterable[str]) -> Mapping[str, Any]:
+    """One value stands for every field that is written."""
     if declared is None:
         return {}
     return declared if isinstance(declared, Mapping) else dict.fromkeys(written, declared)
