@@ -25,7 +25,7 @@ def val_batch(path, sample, kinds, recipe, *overrides, frames=()):
     write_shards([sample] * 2, path / "val", kinds=kinds, frame_fields=frames)
     loader = load(path, recipe, *overrides).val_dataloader()
     assert loader.planned
-    return next(iter(loader))
+    return {name: value for name, value in next(iter(loader)).items() if name != "__kinds__"}
 
 
 def assert_pixels(got, share):

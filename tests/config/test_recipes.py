@@ -239,6 +239,8 @@ def test_a_recipe_gives_the_plain_chains_tensors(root, monkeypatch, recipe):
             for field in {"image", "target", "video"} & set(wanted):
                 own = 0.5 if field == "target" or "slot" in recipe or "vit" in recipe else deviation
                 assert_same(got.pop(field), wanted.pop(field), 1 / 255 / own)
+            for batch in (got, wanted):  # The plain chain's functions declare no kinds.
+                batch.pop("__kinds__", None)
             assert_same(got, wanted)
 
 
