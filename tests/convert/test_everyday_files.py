@@ -26,6 +26,7 @@ PETS = "images/{0}.jpg annotations/trimaps/{0}.png"
         ("img_{0}.jpg mask_{0}.png", None, "a", "img mask"),
         ("{0}_photo.jpg {0}_photo_mask.png", None, "a_photo", "image mask"),
         ("{0}.jpg {0}_parts.png", "suffix", "a", "image parts"),
+        ("cat_{0}_1.jpg", None, "cat_a_1", "image"),
         ("shots/{0}.jpg", None, "shots/a", "image"),
         ("{0}/1/rgb/x.jpg {0}/1/masks/x.png", "classes", "a/1/x", "label masks rgb"),
         (PETS, None, "a", "images trimaps"),

@@ -67,6 +67,7 @@ def read_labelme(files: Files, path: str) -> LabelmeFile:
     where = files.where(path)
     found: LabelmeFile = read_json(files.parse(path, decode_text), where, LabelmeFile)
     for number, shape in enumerate(found.shapes, 1):
+        shape.label = shape.label.strip()
         kind, place = shape.shape_type or "polygon", f"{where}: shape {number} ({shape.label!r})"
         if kind not in _POINTS:
             raise DataError(f"{place} has the type {kind!r}, which has no area. Remove it.")

@@ -1,5 +1,6 @@
 """Reads small tables: a truth for each name, and the names and colours of classes."""
 
+import contextlib
 import csv
 import re
 from collections import Counter
@@ -18,7 +19,9 @@ _Row = tuple[str, Sequence[str]]  # A class's name, and its red, green and blue 
 def _rows(lines: Sequence[str], columns: Collection[str], where: str) -> Iterator[dict[str, str]]:
     """Of a CSV file whose header has these columns and may follow a title. "" holds the place."""
     for delimiter in ",;\t|":
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(
+            (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+        )
         rows = ([cell.strip() for cell in row] for row in reader)
         try:
             headers = ([cell.lower() for cell in row] for row in rows)
@@ -75,7 +78,7 @@ def _matched(lines: Sequence[str], pattern: str, form: str, where: str) -> Itera
     for number, line in enumerate(lines, 1):
         if not line or line.startswith("#"):
             continue
-        if not (match := re.fullmatch(pattern, line, re.IGNORECASE)):
+        if not (match := re.fullmatch(pattern, line.replace('"', ""), re.IGNORECASE)):
             raise DataError(f"{where}, line {number}, is {line[:60]!r}. Write it as {form}.")
         yield match
 
@@ -87,7 +90,7 @@ def _labelmap(lines: Sequence[str], where: str) -> list[_Row]:
 
 
 def _label_colours(lines: Sequence[str], where: str) -> list[_Row]:
-    pattern = r"(\d+)\s+(\d+)\s+(\d+)\s+(.+)|(\D.*)"
+    pattern = r"(\d+)\s+(\d+)\s+(\d+)\s+([^\t]+).*|(\D[^\t]*)"
     found = _matched(lines, pattern, "`red green blue name`", where)
     return [(match[4], match.groups()[:3]) if match[4] else (match[5], ()) for match in found]
 
@@ -103,10 +106,10 @@ def _names(lines: Sequence[str], where: str) -> list[_Row]:
 
 def _object_info(lines: Sequence[str], where: str) -> list[_Row]:
     """ADE20K's. It does not score 0, which marks all other objects."""
-    pattern = r"idx\s.*|(\d+)\s+\S+\s+\d+\s+\d+\s+(.+)"
+    pattern = r"idx\s.*|(\d+)\s+\S+\s+\d+\s+\d+\s+([^\t]+).*"
     found = _matched(lines, pattern, "`index ratio train val name`", where)
     names = {int(match[1]): match[2] for match in found if match[1]}
-    if sorted(names) != list(range(1, len(names) + 1)):
+    if not names or sorted(names) != list(range(1, len(names) + 1)):
         raise DataError(f"{where} does not number its classes from 1 on. Restore it.")
     return [("void", ()), *((names[number], ()) for number in sorted(names))]
 
@@ -123,12 +126,13 @@ CLASS_TABLES = {  # By the file's name in lower case.
 
 def _colour(row: _Row, where: str) -> int:
     name, channels = row
-    if not all(re.fullmatch(r"\d{1,3}(\.0*)?", text) and float(text) < 256 for text in channels):
-        raise DataError(
-            f"{where} gives {name!r} the colour {', '.join(channels)}. Write red, green and blue "
-            "from 0 to 255."
-        )
-    return int.from_bytes(bytes(int(float(text)) for text in channels), "big")
+    with contextlib.suppress(ValueError):
+        if all(float(text).is_integer() for text in channels):
+            return int.from_bytes(bytes(int(float(text)) for text in channels), "big")
+    raise DataError(
+        f"{where} gives {name!r} the colour {', '.join(channels)}. Write red, green and blue as "
+        "whole numbers from 0 to 255."
+    )
 
 
 def read_classes(files: Files, path: str) -> ClassTable:

@@ -40,18 +40,13 @@ def _header(files: Files, path: str) -> npy.Header:
         return npy.read_header(files.read(path), zipped=path.lower().endswith(".gz"))
 
 
-def _fits_as_mask(files: Files, sample: SampleFiles, name: str) -> bool:
-    """Whether an array is whole numbers in its picture's size, and so no table of boxes."""
-    header = _header(files, sample.paths[name])
-    if (
-        len(header.shape) < 2
-        or header.shape[2:] not in ((), (1,))
-        or header.dtype.kind not in "biu"
-    ):
+def _has_size_of_picture(files: Files, sample: SampleFiles, shape: Sequence[int]) -> bool:
+    """As a mask has, and a table of boxes has not."""
+    if len(shape) < 2 or tuple(shape[2:]) not in ((), (1,)):
         return False
     picture = next(filter(layouts.is_picture, sample.paths.values()), None)
     size = pictures.read_picture(files, picture, "ignore").size if picture else ()
-    return sorted(header.shape[:2]) == sorted(size)
+    return sorted(shape[:2]) == sorted(size)
 
 
 def _masks_or(kind: str, name: str, problem: str) -> ChoiceError:
@@ -70,15 +65,17 @@ def _kind_of(files: Files, sample: SampleFiles, name: str, is_video: bool) -> st
     if not path.lower().endswith(masks.ARRAYS):
         codec = codec_of(f"x.{layouts.split_extension(path)[1]}")
         return {"text": "text", "int": "label"}.get(codec.kind)
+    header = _header(files, path)
     if named in ("image", "depth"):
-        shape = _header(files, path).shape[1 if is_video else 0 :]
+        shape = header.shape[1:] if is_video else header.shape
         has_channels = len(shape) == 3 and shape[2] <= min(shape[:2])
         return named if has_channels or (named == "depth" and len(shape) == 2) else None
-    if is_video or not _fits_as_mask(files, sample, name):
+    signs = [named == "ids", header.dtype.kind in "biu"]
+    if is_video or not any(signs) or not _has_size_of_picture(files, sample, header.shape):
         return None
-    if named != "ids":
+    if not all(signs):
         raise _masks_or(
-            "array", name, f"{files.where(path)} has whole numbers in its picture's size"
+            "array", name, f"{files.where(path)} is {header.dtype} in its picture's size"
         )
     return named
 
@@ -116,7 +113,7 @@ def _add_readers(
 ) -> None:
     names, placed = fields.of_kind("ids"), found.placed
     values = _mask_values(mask_values, names)
-    class_field = placed.class_field or (names[0] if len(names) == 1 else None)
+    class_field = placed.class_field or (names[0] if len(names) == 1 else "SegmentationClass")
     for name in names:
         given, table = values.get(name), None
         if name == class_field and given in (None, "ids"):

@@ -127,7 +127,12 @@ def _by_any_word(stems: Collection[str], known: Places) -> Places:
     shared -= known.keys()
     counts = Counter(word for key, word in found.values() if key in shared)
     samples = len(shared & {key for key, _ in (found | known).values()})
-    return {stem: place for stem, place in found.items() if 2 * counts[place[1]] > samples}
+    whole = {*stems, *(key for key, _ in known.values())}  # IMG_a and IMG_b alone are two samples.
+    return {
+        stem: (key, word)
+        for stem, (key, word) in found.items()
+        if 2 * counts[word] > samples and (counts[word] > 1 or key in whole)
+    }
 
 
 def _in_sample_folders(stems: Collection[str]) -> Places:

@@ -329,7 +329,8 @@ def survey(
     inside = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
     placed, empty = None, set[str]()
     for name, (_, place) in KNOWN.items():
-        if layout in (None, name) and (placed := place(files, inside, layout == name)):
+        is_open = layout is None and splits is not False
+        if (is_open or layout == name) and (placed := place(files, inside, layout == name)):
             layout = name
     if layout is None or placed is None:
         shown = [p for p in empty_folders if p.startswith(prefix) and not is_junk(p)]
@@ -339,6 +340,11 @@ def survey(
     if not samples:
         raise NotFoundError(
             f"{files.root} holds no samples of the {layout} layout. Check --raw and --layout."
+        )
+    if splits and not any(place.split for place in placed.places.values()):
+        raise DataError(
+            f"{files.root} has no split folders of the {layout} layout. Call them train, val and "
+            "test, or leave out --split-folders."
         )
     found = FolderSurvey(layout, placed, samples, hidden=len(everything) - len(visible))
     found.ignored = len(visible) - len(paths)
