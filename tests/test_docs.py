@@ -113,7 +113,7 @@ def write_own_data(folder):
         mask = picture(format="PNG", mode="1")
         write(folder / "scenes", {f"image/{n}.jpg": picture(seed=n), f"mask/{n}.png": mask})
         make_tar(folder / f"old/{n:03d}.tar.gz", {f"{n}.jpg": picture()}, "w:gz")
-    box = {"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4]}
+    box = {"image_id": 1, "category_id": 1, "segmentation": [[1, 2, 4, 2, 4, 6]]}
     notes = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [box]}
     write(folder / "export", {"train.json": json.dumps(notes).encode(), "images/a.jpg": picture()})
 

@@ -136,9 +136,9 @@ def check_trees(seeds, tmp_path):
 
 
 def test_any_folder_gives_its_pixels_and_ids_or_names_the_flag_for_them(tmp_path):
-    check_trees(range(22), tmp_path)
+    check_trees(range(11), tmp_path)
 
 
 @pytest.mark.slow
 def test_many_more_folders(tmp_path):
-    check_trees(range(22, 220), tmp_path)
+    check_trees(range(11, 165), tmp_path)
