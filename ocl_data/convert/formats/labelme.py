@@ -59,7 +59,7 @@ class LabelmeFile(msgspec.Struct, rename="camel"):
 
 
 def is_labelme(files: Files, path: str) -> bool:
-    found = read_json(files.parse(path, decode_text).strip("\x1a"), files.where(path), Any)
+    found: Any = read_json(files.parse(path, decode_text).strip("\x1a"), files.where(path), Any)
     return isinstance(found, dict) and {"shapes", "imagePath"} <= found.keys()
 
 
@@ -101,4 +101,4 @@ def draw(shape: LabelmeShape, size: pictures.Size, where: str) -> Array:
             image.paste(patch.convert("L"), (round(x), round(y)))
     else:
         pen.polygon(points, 1, 1)
-    return np.asarray(image) != 0
+    return np.asarray(image).astype(bool)

@@ -87,7 +87,8 @@ def _mvtec(files: Files, paths: Paths, asked: bool) -> Placed | None:
     pictures = {inner: path for inner, path in paths.items() if layouts.is_picture(path)}
     matches = {path: m for inner, path in pictures.items() if (m := _MVTEC.fullmatch(inner))}
     folders = {match.group(2, 3) for match in matches.values()}
-    if not asked and not (("train", "good") in folders and "ground_truth" in dict(folders)):
+    has_masks = any(match[2] == "ground_truth" for match in matches.values())
+    if not asked and not (has_masks and ("train", "good") in folders):
         return None
     found = Placed(blank="good")
     for path, match in matches.items():

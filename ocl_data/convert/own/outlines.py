@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -56,8 +57,8 @@ class Outlines:
         return cls(files, "labelme", field, (labelme.BACKGROUND, *names), max(most, len(names)))
 
     @property
-    def _dtype(self) -> "np.dtype[np.unsignedinteger]":
-        return np.min_scalar_type(self.highest + 1)  # type: ignore[return-value]
+    def _dtype(self) -> np.dtype[Any]:
+        return np.min_scalar_type(self.highest + 1)
 
     @property
     def void(self) -> int | None:
