@@ -27,6 +27,7 @@ FRAME = np.dtype([("offset", "<u8"), ("size", "<u8"), ("checksum", "<u8")])
 MEMBER = np.dtype([*FRAME.descr, ("name", "<u4"), ("layout", "<u4")])
 _RESIDENT_BYTES = 32 << 20
 _BLOCK = 512  # Rows that are checked together.
+_FRAMES_AT_ONCE = 1 << 20
 _LARGEST_FILE = 1 << 60
 RAGGED_BY_ROW = ("keys", "origins", "members")
 RAGGED_BY_MEMBER = ("frames", "inline", "runs")
@@ -209,18 +210,27 @@ class Index:
         stored = (name for name in RAGGED_BY_MEMBER if name != "runs" or self.has_runs)
         starts |= {name: self._checked_starts(name, first, last) for name in stored}
         members = self.between("members", first, last)
-        frames = self.between("frames", starts["frames"][0], starts["frames"][-1])
-        for table in (members, frames):
-            if (table["offset"] | table["size"]).max(initial=0) >= _LARGEST_FILE:
-                raise _damaged(self._path, "an offset or a size is larger than any file")
+        self._check_places(members)
+        frames = range(starts["frames"][0], starts["frames"][-1])
+        for at in frames[::_FRAMES_AT_ONCE]:
+            self._check_places(self.between("frames", at, min(at + _FRAMES_AT_ONCE, frames.stop)))
+            if len(frames) > _FRAMES_AT_ONCE:
+                self.release()
         for name in ("name", "layout"):
             if (members[name] >= len(self.arrays[f"{name}s_starts"]) - 1).any():
                 raise _damaged(self._path, f"a member's {name} is not among its {name}s")
         if len(frames):
             videos = [number for number, name in enumerate(self.names) if video_codec(name)]
-            packets = np.isin(members["name"], videos)
-            self._check_frames(members["layout"], np.where(packets, 0, np.diff(starts["frames"])))
+            counts = np.where(np.isin(members["name"], videos), 0, np.diff(starts["frames"]))
+            arrays = [number for number, name in enumerate(self.names) if name.endswith(".npy")]
+            in_blocks = np.isin(members["name"], arrays) & (np.diff(starts["inline"]) > 0)
+            self._check_frames(members["layout"], np.where(in_blocks, 0, counts), True)
+            self._check_frames(members["layout"], np.where(in_blocks, counts, 0), False)
         self._unchecked.difference_update(blocks)
+
+    def _check_places(self, table: Array) -> None:
+        if (table["offset"] | table["size"]).max(initial=0) >= _LARGEST_FILE:
+            raise _damaged(self._path, "an offset or a size is larger than any file")
 
     def _checked_starts(self, name: str, first: int, last: int) -> Array:
         starts = self.between(f"{name}_starts", first, last + 1)
@@ -228,14 +238,15 @@ class Index:
             raise _damaged(self._path, f"'{name}_starts' is out of order")
         return starts
 
-    def _check_frames(self, layouts: Array, counts: Array) -> None:
+    def _check_frames(self, layouts: Array, counts: Array, one_per_frame: bool) -> None:
         """Frames are decoded by their member's layout alone, so it has to fit them."""
         framed = counts > 0
         pairs = zip(layouts[framed].tolist(), counts[framed].tolist(), strict=True)
         for number, count in set(pairs):
             if layout := self.layout(number):
                 dtype, shape = parse_layout(layout)
-                if shape[:1] != (count,) or np.dtype(dtype).hasobject:
+                fits = shape[:1] == (count,) if one_per_frame else shape[:1] >= (count,)
+                if not fits or np.dtype(dtype).hasobject:
                     raise _damaged(self._path, f"{count} frames have the layout {layout!r}")
 
     def __reduce__(self) -> tuple[Any, ...]:

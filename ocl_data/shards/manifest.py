@@ -18,7 +18,7 @@ from ocl_data.types import Kind
 NAME = "ocl-manifest.json"
 UNFINISHED = ".unfinished"  # The folder in which writers keep their progress.
 STARTED = f"{UNFINISHED}/job"  # Without a manifest, it says that the shards are not all there.
-FORMAT_VERSION = 2  # The newest that can be read. A split without packet tables is written as 1.
+FORMAT_VERSION = 3  # The newest that can be read. A split is written as the lowest that holds it.
 VERSION_NAME = r"0\d{5}\.json"  # The zero rules out a user's file that is named after a date.
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
@@ -51,6 +51,12 @@ class Layer(msgspec.Struct, frozen=True):
         """The field of each member that has packet tables."""
         videos = ((field, entry) for field, entry in self.fields.items() if entry.get("packets"))
         return {name: field for field, entry in videos for name in entry["members"]}
+
+    @property
+    def format_version(self) -> int:
+        if any(entry.get("blocks") for entry in self.fields.values()):
+            return 3
+        return 2 if self.video_members else 1
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -189,7 +195,7 @@ def _seal(content: dict[str, Any]) -> str:
 
 def dump(manifest: Manifest) -> bytes:
     content = {
-        "format_version": 2 if any(one.video_members for one in manifest.layers.values()) else 1,
+        "format_version": max(layer.format_version for layer in manifest.layers.values()),
         "fingerprint": manifest.fingerprint,
         "samples": manifest.samples,
         **msgspec.to_builtins(manifest),

@@ -79,8 +79,7 @@ class Store:
             info = self.client(url).info(url)
             if encoding.is_gzipped(url, info.get("contentEncoding") or info.get("ContentEncoding")):
                 raise encoding.unreadable(url, "gzip")
-            names = ("ETag", "etag", "generation", "mtime", "created")
-            return info["size"], str(next((info[name] for name in names if name in info), ""))
+            return info["size"], _stamp(info)
 
         return retrying(url, ask)
 
@@ -181,10 +180,16 @@ class Store:
         """Every file below a folder, by relative path. Empty if there is no such folder."""
         if urls.is_local(folder):
             return dict(local.files_below(folder))
+        return {path: size for path, (size, _) in self.remote_files(folder).items()}
+
+    def remote_files(self, folder: str) -> dict[str, tuple[int, str]]:
+        """As `sizes`, with each file's size and stamp, from one listing."""
         with suppress(NotFoundError):
             listed = retrying(folder, lambda: self._lister(folder).find(folder, detail=True))
             root = self._fs(folder)._strip_protocol(folder).rstrip("/") + "/"
-            return {path.removeprefix(root): info["size"] for path, info in listed.items()}
+            return {
+                p.removeprefix(root): (info["size"], _stamp(info)) for p, info in listed.items()
+            }
         return {}
 
     @contextmanager
@@ -272,6 +277,11 @@ class Store:
                 with suppress(OSError):
                     for above in Path(path).parents[:-1]:
                         Path(folder, above).rmdir()
+
+
+def _stamp(info: Mapping[str, Any]) -> str:
+    names = ("ETag", "etag", "generation", "blob_id", "mtime", "created")
+    return str(next((info[name] for name in names if name in info), ""))
 
 
 def _is_json_object(url: str) -> bool:

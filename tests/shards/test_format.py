@@ -177,8 +177,8 @@ def test_the_fingerprint_covers_content_and_not_location(tmp_path):
 def test_a_newer_format_is_refused_by_name(tmp_path):
     write_numbered(tmp_path, 1)
     path = tmp_path / "ocl-manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(DataError, match=r"format version 3.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(DataError, match=r"format version 4.*Upgrade"):
         open_shards(tmp_path)
 
 

@@ -15,6 +15,7 @@ from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array, Bytes
 
 FRAME = ".*."  # In the index, `video.*.jpg` stands for video.000000.jpg, video.000001.jpg, ...
+Numbers = Sequence[int]  # Of distinct frames: a range, or a list in ascending order.
 BY_EXTENSION: dict[str, type["Codec"]] = {}
 DECODERS: dict[str, type["Codec"]] = {}  # By extension, those with `bytes_in_format_1`.
 
@@ -80,12 +81,12 @@ class Codec(_MemberName):
         """The value of a whole member that comes with its entry in the index."""
         return self.decode_files([data[:] for _, data in blob.files()], limits)
 
-    def ranges(self, table: Array, frames: range, setup: bytes) -> Array:
+    def ranges(self, table: Array, frames: Numbers, setup: bytes) -> Array:
         """The rows of a member's frame table whose bytes are needed to decode `frames`."""
-        return table[as_slice(frames)]
+        return table[as_index(frames)]
 
     def decode_frames(
-        self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
+        self, pieces: Sequence[Bytes], layout: str, frames: Numbers, setup: bytes, limits: Limits
     ) -> Any:
         """The stacked `frames`, from the bytes of each row that `ranges` chose."""
         limits.check("member_bytes", len(pieces) * int(np.prod(parse_layout(layout)[1][1:])))
@@ -172,8 +173,10 @@ def join_frames(name: str, files: Sequence[Bytes], frame_layout: str) -> Blob:
     return Blob(name, b"".join(files), layout, back_to_back(list(map(len, files))))
 
 
-def as_slice(frames: range) -> slice:
+def as_index(frames: Numbers) -> slice | list[int]:
     """A range that runs backwards to frame 0 has a negative stop, which a slice must not have."""
+    if not isinstance(frames, range):
+        return list(frames)
     return slice(frames.start, frames.stop if frames.stop >= 0 else None, frames.step)
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from ocl_data.errors import DataError
 from ocl_data.shards.codecs import image as pictures
-from ocl_data.shards.codecs.base import Blob, Codec, parse_layout
+from ocl_data.shards.codecs.base import Blob, Codec, Numbers, parse_layout
 from ocl_data.shards.codecs.shape import Shape
 from ocl_data.shards.codecs.video import VideoFile
 from ocl_data.shards.limits import Limits
@@ -63,7 +63,7 @@ def _stored_white(image: Image.Image, data: Bytes) -> int | None:
 
 class IdVideo(VideoFile):
     def decode_frames(
-        self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
+        self, pieces: Sequence[Bytes], layout: str, frames: Numbers, setup: bytes, limits: Limits
     ) -> Array:
         raise DataError(f"a video file decodes to colours, which are no ids; {_REMEDY}")
 

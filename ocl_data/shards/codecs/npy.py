@@ -2,6 +2,9 @@
 
 A gzipped frame field is several gzip members in a row: the header, and then one per frame. Each
 frame inflates on its own, and to `gzip` and NumPy the whole is still one file.
+
+Small rows, such as an episode's actions, are stored in a plain `.npy` instead, whose frame table
+has an entry for each block of rows. The member's `setup` holds the rows of a block.
 """
 
 import functools
@@ -16,7 +19,14 @@ from isal import igzip, isal_zlib
 from numpy.lib import format as npy
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs.base import Blob, Codec, back_to_back, format_layout, parse_layout
+from ocl_data.shards.codecs.base import (
+    Blob,
+    Codec,
+    Numbers,
+    back_to_back,
+    format_layout,
+    parse_layout,
+)
 from ocl_data.shards.codecs.compression import compress, inflate, inflated_blocks
 from ocl_data.shards.codecs.pickle import pickle_refused
 from ocl_data.shards.limits import NO_LIMITS, Limits
@@ -24,6 +34,7 @@ from ocl_data.types import Array, Bytes
 
 VIDEO_RANK = 4  # In other programs' tars, an array with at least this many axes counts as a video.
 MAX_HEADER = 10_012  # NumPy's limit for a header, plus the bytes before it.
+BLOCK_BYTES = 8192  # Reading and checking this much costs hardly more than a single row.
 _USUAL_START = npy.MAGIC_PREFIX + bytes([1, 0, 118, 0])  # Version 1.0, and a header of 128 bytes.
 _PLAIN_UP_TO = 512 - 128  # With its header it fits one tar block, so gzip would save nothing.
 
@@ -49,12 +60,25 @@ class Npy(Codec):
         order: Any = "F" if header.fortran else "C"
         return np.ndarray(header.shape, header.dtype, whole, header.size, order=order)
 
+    def ranges(self, table: Array, frames: Numbers, setup: bytes) -> Array:
+        if not setup:
+            return super().ranges(table, frames, setup)
+        rows = int.from_bytes(setup, "little")
+        if not rows or max(frames, default=0) // rows >= len(table):
+            raise DataError(f"The index has no block for a row of {self.name!r}. Convert it again.")
+        return table[sorted({frame // rows for frame in frames})]
+
     def decode_frames(
-        self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
+        self, pieces: Sequence[Bytes], layout: str, frames: Numbers, setup: bytes, limits: Limits
     ) -> Array:
         dtype, (_, *shape) = parse_layout(layout)
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        limits.check("member_bytes", size * len(pieces))
+        limits.check("member_bytes", size * len(frames))
+        if setup:
+            rows = int.from_bytes(setup, "little")
+            places = {block: n for n, block in enumerate(sorted({f // rows for f in frames}))}
+            read = np.frombuffer(b"".join(pieces), dtype).reshape(-1, *shape)
+            return read.take([places[f // rows] * rows + f % rows for f in frames], 0)
         if self.zipped and len(pieces) == 1:
             return np.ndarray((1, *shape), dtype, _inflate_exactly(pieces[0], size))
         video = np.empty((len(pieces), *shape), dtype)
@@ -104,6 +128,18 @@ class Npy(Codec):
         size = int.from_bytes(data[-4:], "little") if self.zipped else len(data)
         if size != header.total and not header.dtype.hasobject:
             self.decode(data, NO_LIMITS)
+
+
+def in_blocks(field: str, array: Array) -> Blob:
+    """A frame field of small rows, as a plain `.npy` that is read a block of rows at a time."""
+    data, row = encode_npy(array), array[:1].nbytes
+    blob = Blob(f"{field}.npy", data, format_layout(array.dtype, array.shape))
+    if not row or array.dtype.names:  # A layout cannot describe a structured dtype.
+        return blob
+    rows = max(BLOCK_BYTES // row, 1)
+    starts = range(len(data) - array.nbytes, len(data), rows * row)
+    blocks = [(start, min(rows * row, len(data) - start)) for start in starts]
+    return blob._replace(frames=blocks, setup=rows.to_bytes(4, "little"))
 
 
 class Header(NamedTuple):

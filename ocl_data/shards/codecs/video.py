@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs.base import Blob, Codec, format_layout, parse_layout
+from ocl_data.shards.codecs.base import Blob, Codec, Numbers, format_layout, parse_layout
 from ocl_data.shards.limits import Limits
 from ocl_data.storage.on_disk import Data
 from ocl_data.types import Array, Bytes
@@ -53,13 +53,13 @@ class VideoFile(Codec):
         pieces = [blob.data[start : start + size] for start, size in places]
         return self.decode_frames(pieces, blob.layout, frames, blob.setup, limits)
 
-    def ranges(self, table: Array, frames: range, setup: bytes) -> Array:
+    def ranges(self, table: Array, frames: Numbers, setup: bytes) -> Array:
         from ocl_data.video.table import PacketTable
 
         return table[PacketTable.parse(setup).packets(frames)]
 
     def decode_frames(
-        self, pieces: Sequence[Bytes], layout: str, frames: range, setup: bytes, limits: Limits
+        self, pieces: Sequence[Bytes], layout: str, frames: Numbers, setup: bytes, limits: Limits
     ) -> Array:
         from ocl_data.video.table import PacketTable
 

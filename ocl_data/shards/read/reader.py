@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ocl_data.errors import DataError, NotFoundError
-from ocl_data.shards.codecs.base import Codec, as_slice, parse_layout
+from ocl_data.shards.codecs.base import Codec, Numbers, as_index, parse_layout
 from ocl_data.shards.codecs.runs import StoredRuns
 from ocl_data.shards.codecs.shape import Shape
 from ocl_data.shards.index import Index, checksum
@@ -21,6 +21,9 @@ from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.ranges import Range
 from ocl_data.types import Array, Bytes, Kind, Sample
 
+# The frames of one row: the same range of each frame field, or each field's own numbers, which
+# may repeat and be in any order.
+Cut = range | Mapping[str, Sequence[int]]
 log = logging.getLogger(__name__)
 _TINY = 16 << 10  # The bytes that a sample takes in its tar, up to which requests cost the most.
 _AHEAD = 128 << 20  # The bytes of tar whose tiny samples are announced at a time.
@@ -42,8 +45,9 @@ class _MemberRead(NamedTuple):
     first: int  # The position of its first range among those of the `Fetch`.
     checksums: Sequence[int]  # One per range. Without ranges, `inline` is the member.
     layout: str | None  # Set if the ranges are frames, or only the shape is wanted.
-    frames: range | None  # The frames to return, or None for all.
+    frames: Numbers | None  # The frames to decode, or None for all.
     inline: bytes
+    order: list[int] | None = None  # Positions among `frames`, if others are to be returned.
 
 
 class Reader:
@@ -130,7 +134,7 @@ class Reader:
         return {field: missing_field(field, self.catalog.fields, str(where)) for field in absent}
 
     def fetch(
-        self, rows: Array, frames: Sequence[range] = (), frame_fields: Collection[str] = ()
+        self, rows: Array, frames: Sequence[Cut] = (), frame_fields: Collection[str] = ()
     ) -> "Fetch":
         """Start reading rows. Of the `frame_fields`, read only each row's `frames`."""
         return Fetch(self, rows, frames, frame_fields)
@@ -153,11 +157,22 @@ def _wanted_members(layer: _Layer, rows: Array) -> tuple[Array, Array, Array]:
     return members[wanted], positions[wanted], np.repeat(np.arange(len(rows)), counts)[wanted]
 
 
+def _distinct(cut: Cut, field: str) -> tuple[Numbers | None, list[int] | None]:
+    """The frames of a field to decode, and the position among those of each that is asked for."""
+    if isinstance(cut, range):
+        return cut, None
+    asked = list(cut[field])
+    if (distinct := sorted(set(asked))) == asked:
+        return distinct, None
+    places = {frame: place for place, frame in enumerate(distinct)}
+    return distinct, [places[frame] for frame in asked]
+
+
 class Fetch:
     """Samples that are being read. Each is decoded separately, so an error affects only it."""
 
     def __init__(
-        self, reader: Reader, rows: Array, frames: Sequence[range], frame_fields: Collection[str]
+        self, reader: Reader, rows: Array, frames: Sequence[Cut], frame_fields: Collection[str]
     ) -> None:
         self._reader, self._frames, self._frame_fields = reader, frames, frame_fields
         self._places = reader.catalog.addresses(np.asarray(rows, np.int64))
@@ -199,7 +214,9 @@ class Fetch:
             offset, size, digest, named, layout = member
             codec, first, count = layer.wanted[named], len(ranges), span[1] - span[0]
             file = layer.files[self._places[number][1]]
-            cut = frames[number] if codec.field in frame_fields else None
+            cut, order = None, None
+            if codec.field in frame_fields:
+                cut, order = _distinct(frames[number], codec.field)
             if isinstance(codec, Shape) and index.layout(layout):
                 read = _MemberRead(codec, first, (), index.layout(layout), None, b"")
             elif runs and codec.field in as_runs:
@@ -214,12 +231,12 @@ class Fetch:
                 if codec.has_packets:
                     self._joined.update(range(first + 1, len(ranges)))
                 digests = [frame[2] for frame in chosen]
-                read = _MemberRead(codec, first, digests, index.layout(layout), cut, copy)
+                read = _MemberRead(codec, first, digests, index.layout(layout), cut, copy, order)
             elif metadata and copy and not count:
-                read = _MemberRead(codec, first, (), None, cut, copy)
+                read = _MemberRead(codec, first, (), None, cut, copy, order)
             else:
                 ranges.append((file, offset, size))
-                read = _MemberRead(codec, first, (digest,), None, cut, b"")
+                read = _MemberRead(codec, first, (digest,), None, cut, b"", order)
             self._reads[number].append(read)
 
     def shard(self, number: int) -> str:
@@ -262,7 +279,7 @@ class Fetch:
         sample: Sample = {"__key__": self.keys[number]}
         limits = self._reader.limits
         for read, pieces in zip(self._reads[number], members, strict=True):
-            codec, _, _, layout, frames, inline = read
+            codec, _, _, layout, frames, inline, order = read
             try:
                 if layout is not None and frames is not None:
                     value = codec.decode_frames(pieces, layout, frames, inline, limits)
@@ -275,8 +292,8 @@ class Fetch:
             if codec.field in sample:
                 raise stored_twice(self._where(number), codec.field)
             if layout is None and frames is not None:  # The frames could not be read singly.
-                value = value[as_slice(frames)].copy()
-            sample[codec.field] = value
+                value = value[as_index(frames)].copy()
+            sample[codec.field] = value if order is None else value[order]
         return self._reader.selection.finish(sample)
 
     def _stale_error(self, number: int) -> DataError:

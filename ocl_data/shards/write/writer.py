@@ -164,11 +164,16 @@ def summarise_fields(index: Index) -> dict[str, dict[str, Any]]:
     layouts: dict[str, list[tuple[str, tuple[int, ...]]]] = {}
     members, naming = index.arrays["members"], naming_of_index(index)
     codecs = naming.unasked()
+    has_frames, has_inline = (
+        np.diff(index.arrays[f"{n}_starts"]) > 0 for n in ("frames", "inline")
+    )
     for number, name in enumerate(index.names):
         field, chosen = codecs[name].field, members["name"] == number
         entry = fields.setdefault(field, {"members": [], "samples": 0, "bytes": 0})
         entry["members"] = sorted([*entry["members"], name])
         entry |= {"packets": True} if name in naming.videos else {}
+        if name.endswith(".npy") and (has_frames & has_inline & chosen).any():
+            entry["blocks"] = True
         entry["samples"] += int(chosen.sum())
         entry["bytes"] += int(members["size"][chosen].sum())
         used = (index.text("layouts", layout) for layout in np.unique(members["layout"][chosen]))
@@ -178,9 +183,15 @@ def summarise_fields(index: Index) -> dict[str, dict[str, Any]]:
             layouts[field] = [layout for layout in layouts[field] if layout[1][0]]
     for field, found in layouts.items():
         if found:
-            fields[field]["dtype"] = "|".join(sorted({np.dtype(kind).name for kind, _ in found}))
+            fields[field]["dtype"] = "|".join(sorted({_dtype_name(kind) for kind, _ in found}))
             fields[field]["shape"] = common_shape([shape for _, shape in found])
     return dict(sorted(fields.items()))
+
+
+def _dtype_name(code: str) -> str:
+    """Texts go without their width, which differs from sample to sample."""
+    dtype = np.dtype(code)
+    return {"U": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
 
 
 def common_shape(shapes: Sequence[Sequence[int | None]]) -> list[int | None] | None:
