@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ocl_data.errors import ConfigError
 from ocl_data.loading import ranks
 from ocl_data.loading.collate import CollateFn, Collation
@@ -173,6 +175,8 @@ class Loader:
     def _numbered(self, position: Position) -> Generator[tuple[int, bool, Any], None, None]:
         """From a position on: the step count with each batch, and whether it is the last."""
         length, pin = self._epoch.length, self._options.workers.pin_memory
+        if pin is None:  # Pinning would start CUDA, after which no forked process can use it.
+            pin = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         if position.step == length:
             return
         with contextlib.closing(self._batches(position)) as batches:

@@ -85,7 +85,7 @@ class TorchLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
             num_workers=workers.num_workers,
             prefetch_factor=workers.prefetch_factor if workers.num_workers else None,
             persistent_workers=workers.persistent_workers,
-            pin_memory=workers.pin_memory,
+            pin_memory=bool(workers.pin_memory),
             timeout=(workers.num_workers and workers.timeout) or 0,
             pin_memory_device="",
             in_order=True,

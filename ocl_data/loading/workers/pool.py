@@ -51,7 +51,7 @@ class WorkerOptions:
     prefetch_factor: int = 2
     persistent_workers: bool = False
     start_method: str | None = None
-    pin_memory: bool = False
+    pin_memory: bool | None = False  # None: once the program has started CUDA.
     timeout: float | None = None  # Seconds without a batch until it fails. None only reports.
 
 
