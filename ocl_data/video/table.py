@@ -119,6 +119,3 @@ class PacketTable(NamedTuple):
             if places:
                 raise DataError(f"frame {numbers[min(places.values())]} could not be decoded")
         return video
-
-
-Table = PacketTable

@@ -8,7 +8,7 @@ from ocl_data.inspect import split as reading
 from ocl_data.inspect.cards import card
 from ocl_data.inspect.preview import config_cards
 from ocl_data.inspect.stored import stored_cards
-from ocl_data.video.table import Table
+from ocl_data.video.table import PacketTable
 from tests.inspect.test_stats import assert_moments, stats
 from tests.support.data import cli
 from tests.support.videos import encode, moving, played, with_matrix
@@ -40,8 +40,8 @@ def grey_frames(shown):
 
 
 def test_a_long_video_is_shown_from_its_first_labelled_frame(split, monkeypatch):
-    decoded, decode = [], Table.decode
-    monkeypatch.setattr(Table, "decode", lambda *a: decoded.append(len(a[1])) or decode(*a))
+    decoded, decode = [], PacketTable.decode
+    monkeypatch.setattr(PacketTable, "decode", lambda *a: decoded.append(len(a[1])) or decode(*a))
     (short, long, _), _ = stored_cards([str(split[0])], 8, None, {})
     assert decoded == [6, 48, 5] and "shown" not in short.notes
     assert long.notes["shown"] == "frames 60 to 107 of 120"
