@@ -7,6 +7,7 @@ from ocl_data.shards.manifest import Manifest
 from ocl_data.storage import urls
 
 _ROLES = "train", "val", "test"
+_OF_EPISODES = "convert episodes", "convert lerobot", "convert rlds"
 
 
 def _override(name: str, value: str) -> str:
@@ -19,7 +20,11 @@ def _override(name: str, value: str) -> str:
 
 def _recipe(split: Manifest) -> tuple[str, list[str]]:
     """The basic recipe that suits a split's kinds, and the fields to pick where it has several."""
-    videos = set(split.base.frame_fields)
+    if split.source.get("command") in _OF_EPISODES:
+        return "basic_episodes", []
+    stacks = (f for f, entry in split.base.fields.items() if len(entry.get("shape") or ()) > 3)
+    pictures = {field for field, kind in split.kinds.items() if kind.name == "image"}
+    videos = {*split.base.frame_fields, *pictures.intersection(stacks)}
     is_video = any(kind.name == "image" and f in videos for f, kind in split.kinds.items())
     alike = {f: kind for f, kind in sorted(split.kinds.items()) if (f in videos) == is_video}
     images, ids, planes = (
@@ -33,7 +38,8 @@ def _recipe(split: Manifest) -> tuple[str, list[str]]:
         picks += [_override("pick.mask", ids[0])] if len(ids) > 1 else []
         return "basic_video" if is_video else "basic_ids", picks
     if is_video:
-        return "basic_video", picks
+        has_planes = any(kind.name == "planes" for kind in split.kinds.values())
+        return "basic_ytvis" if has_planes else "basic_video", picks
     return "basic_coco" if "instance_mask" in planes else "basic_image", picks
 
 

@@ -1,4 +1,4 @@
-"""Finds sources by name: ours in `own/` and `published/`, and others through an entry point."""
+"""Finds sources by name: ours in `own/`, `episodes/` and `published/`, and plugins."""
 
 import functools
 import importlib
@@ -15,6 +15,7 @@ from ocl_data.storage import urls
 from ocl_data.types import names
 
 ENTRY_POINT = "ocl_data.sources"
+_OF_EPISODES = [f"ocl_data.convert.episodes.{n}" for n in ("own", "lerobot", "rlds", "parquet")]
 log = logging.getLogger(__name__)
 
 
@@ -23,9 +24,9 @@ def _is_source(value: object) -> TypeGuard[type[Source]]:
 
 
 def _shipped_sources() -> set[type[Source]]:
-    packages = own, published
-    modules = (m for p in packages for m in pkgutil.iter_modules(p.__path__, f"{p.__name__}."))
-    found = (value for m in modules for value in vars(importlib.import_module(m.name)).values())
+    listed = (pkgutil.iter_modules(p.__path__, f"{p.__name__}.") for p in (own, published))
+    modules = [*(module.name for package in listed for module in package), *_OF_EPISODES]
+    found = (value for name in modules for value in vars(importlib.import_module(name)).values())
     return set(filter(_is_source, found))
 
 

@@ -41,23 +41,29 @@ def _class_and_body(node: Mapping[str, Any]) -> tuple[str, Any]:
     return name.rpartition(".")[2], json.loads(body) if isinstance(body, str) else body
 
 
-def leaves(
-    node: Mapping[str, Any], path: str = "", lengths: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Leaf]]:
+def leaves(node: Mapping[str, Any]) -> Iterator[tuple[str, Leaf]]:
     """The features of a `features.json`, by their keys in an Example."""
+    return ((key, leaf) for key, leaf, _ in described_leaves(node))
+
+
+def described_leaves(
+    node: Mapping[str, Any], path: str = "", lengths: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Leaf, Mapping[str, Any]]]:
+    """As `leaves`, each with all that the file says of it."""
     kind, body = _class_and_body(node)
     if kind == "FeaturesDict":
         plain = isinstance(node.get("content"), dict)
         for name, child in sorted((body if plain else body["features"]).items()):
-            yield from leaves(child, f"{path}/{name}".lstrip("/"), lengths)
-    elif kind == "Sequence":
-        yield from leaves(body["feature"], path, (*lengths, int(body.get("length") or -1)))
+            yield from described_leaves(child, f"{path}/{name}".lstrip("/"), lengths)
+    elif kind in ("Sequence", "Dataset"):
+        length = int(body.get("length") or -1)
+        yield from described_leaves(body["feature"], path, (*lengths, length))
     else:
         shape = body.get("shape", ())
         sizes = shape.get("dimensions", ()) if isinstance(shape, dict) else shape
         sizes = [4] if kind == "BBoxFeature" else [int(size or -1) for size in sizes]
         dtype = body.get("dtype", "float32" if kind == "BBoxFeature" else "int64")
-        yield path, Leaf(kind, dtype, tuple(sizes), lengths)
+        yield path, Leaf(kind, dtype, tuple(sizes), lengths), body
 
 
 def _only(values: Any, key: str) -> Any:
