@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ocl_data import transforms as transforms
     from ocl_data.columns.compact import compact as compact
     from ocl_data.columns.derive import derive as derive
+    from ocl_data.columns.precompute import precompute as precompute
     from ocl_data.columns.update import update as update
     from ocl_data.columns.writing import drop_column as drop_column
     from ocl_data.config import from_config as from_config
@@ -30,6 +31,7 @@ _DEFINED_IN = {
     "drop_column": "columns.writing",
     "from_config": "config",
     "open_shards": "shards.view",
+    "precompute": "columns.precompute",
     "register_resolvers": "config",
     "show": "inspect.pages",
     "update": "columns.update",

@@ -48,5 +48,6 @@ world_size: null
 image_size: null
 mask_size: null
 timeout: null
+use_precomputed: null
 normalize_on_device: false
 decode_on_device: false

@@ -1,4 +1,4 @@
-"""`ocl-data get`, `verify`, `index`, `derive`, `log`, `compact` and `migrate`."""
+"""`ocl-data get`, `verify`, `index`, `derive`, `precompute`, `log`, `compact` and `migrate`."""
 
 import sys
 from pathlib import Path
@@ -110,7 +110,7 @@ def index(
 
 @main.command(
     epilog=example(
-        "ocl-data derive outputs/coco2017/train resized resized_224",
+        "ocl-data derive outputs/mine/train small reencoded_256",
         "ocl-data derive outputs/mine/train area my_module:area --fields mask --version v1",
         "ocl-data derive outputs/mine/train area --drop",
     )
@@ -145,6 +145,26 @@ def derive(
         workers = default if workers is None else workers
         fingerprint = ocl_data.derive(shards, name, transform, workers=workers, **given)
     click.echo(f"{urls.redact(shards)}: now {fingerprint}")
+
+
+@main.command(
+    epilog=example(
+        "ocl-data precompute dataset=coco recipe=spot_coco",
+        "ocl-data precompute dataset=movi_c recipe=videosaur_movi --dry-run",
+    )
+)
+@click.argument("overrides", nargs=-1, required=True)
+@click.option("--dry-run", is_flag=True, help="Only say how much room it needs.")
+@click.option("--drop", is_flag=True, help="Delete the config's columns instead.")
+@WORKERS
+@SCHEDULER
+def precompute(overrides: tuple[str, ...], workers: int | None, **given: Any) -> None:
+    """Decode and resize once, for all splits of a config. Its loaders then read the result.
+
+    OVERRIDES are those of your training run. The batches stay the same, bit for bit.
+    """
+    workers = available_cores() if workers is None else workers
+    ocl_data.precompute(*overrides, workers=workers, **given)
 
 
 @main.command(epilog=example("ocl-data log outputs/coco2017/train"))

@@ -19,6 +19,7 @@ from ocl_data.shards import manifest
 from ocl_data.shards.index import Index, Member, Row, checksum, text_bytes
 from ocl_data.shards.manifest import Layer, Manifest, Shard
 from ocl_data.shards.read.catalog import Table
+from ocl_data.shards.read.precomputed import has_files
 from ocl_data.shards.read.selection import select
 from ocl_data.shards.read.stored import read_stored
 from ocl_data.shards.write import writer
@@ -51,14 +52,18 @@ def _columns_in_order(layers: Mapping[str, Layer]) -> dict[str, Layer]:
 
 
 def open_for_change(store: Store, folder: str) -> Table:
-    """The newest version of a split, after finishing a compaction that was stopped."""
+    """The newest version of a split, after finishing a compaction that was stopped.
+
+    A precomputed column whose files were deleted is left out, so that a change removes it.
+    """
     found = manifest.require(store, folder)
     if found.compacting:
         in_turn(store, folder, finish_compaction)
         if (found := manifest.require(store, folder)).compacting:
             raise manifest.conflict(folder)
     try:
-        return Table(store, folder, found)
+        whole = [n for n, layer in found.precomputed.items() if has_files(store, folder, layer)]
+        return Table(store, folder, found, precomputed=whole)
     except (OSError, DataError) as error:
         _raise_if_conflict(error, store, folder, found)
         raise
@@ -101,7 +106,7 @@ class Change:
     def __init__(self, store: Store, table: Table) -> None:
         _refuse_repeats_within_shards(table)
         self.store, self.table, self.folder = store, table, table.folder
-        self.layers, self.source = dict(table.manifest.layers), table.manifest.source
+        self.layers, self.source = dict(table.layers), table.manifest.source
         self.version = f"v{table.manifest.version + 1}"
         self._tag = f"{self.version}-{uuid.uuid4().hex[:12]}"
         self._ranges = RangeReader(store)
@@ -135,7 +140,7 @@ class Change:
         self, layer: str, numbers: Collection[int], make: Callable[[int], Written], **described: Any
     ) -> None:
         """Give a layer the shard `make(number)` for each of `numbers`, and keep its other ones."""
-        old, shards = self.table.manifest.layers.get(layer), list[Shard]()
+        old, shards = self.table.layers.get(layer), list[Shard]()
         changed = self._changed[layer] = set(numbers)
         count = max(len(self.layers[""].shards), max(changed, default=-1) + 1)
 
@@ -210,26 +215,33 @@ class Change:
         before = self.table.manifest
         if newest is None or newest.compacting or newest.oldest != before.oldest:
             raise manifest.conflict(self.folder)
-        mine, theirs = _differences(before, self.layers), _differences(before, newest.layers)
+        mine, theirs = _differences(before, self.layers), _differences(before, newest.all_layers)
         # Kinds that were declared meanwhile are kept, and only matter in a layer that this writes.
         theirs = {
             name: layer
             for name, layer in theirs.items()
-            if name in mine or _without_kinds(layer) != _without_kinds(before.layers.get(name))
+            if name in mine or _without_kinds(layer) != _without_kinds(before.all_layers.get(name))
         }
         if _depends_on(mine, theirs) or _depends_on(theirs, mine):
             raise manifest.conflict(self.folder)
-        return {name: layer for name, layer in (newest.layers | mine).items() if layer}
+        return {name: layer for name, layer in (newest.all_layers | mine).items() if layer}
 
     def _commit(self, description: str, turn: Turn) -> Manifest:
         self._turns.append(turn)
         layers = self._applied_to(turn.newest)
         assert turn.newest is not None
         columns = _columns_in_order(layers)
+        precomputed = {
+            name: columns.pop(name) for name in list(columns) if _is_precomputed(layers[name])
+        }
         changed: dict[str, Any] = {"base": layers[""], "columns": columns}
         if self.source != self.table.manifest.source:
             changed["source"] = self.source
-        after = manifest.successor(turn.newest, description, **changed)
+        after = manifest.successor(turn.newest, description, precomputed=precomputed, **changed)
+        same_data = (after.layers, after.source) == (turn.newest.layers, turn.newest.source)
+        if same_data and turn.newest.is_as_written and precomputed != turn.newest.precomputed:
+            # It stays as written, and can still be indexed or converted again.
+            after = msgspec.structs.replace(turn.newest, precomputed=precomputed)
         new = after.paths() - turn.newest.paths()
         unlisted = (urls.join(self.folder, path) for path in new - turn.files.keys())
         # Another writer may have deleted our files. A listing leaves out linked folders, so ask.
@@ -246,21 +258,27 @@ class Change:
         return in_turn(self.store, self.folder, commit).fingerprint
 
 
+def _is_precomputed(layer: Layer) -> bool:
+    return "precomputed" in layer.derived
+
+
 def _without_kinds(layer: Layer | None) -> Layer | None:
     return layer and msgspec.structs.replace(layer, kinds={})
 
 
 def _differences(before: Manifest, layers: Mapping[str, Layer]) -> dict[str, Layer | None]:
     """The layers that are not as `before` has them, with None for those that are gone."""
-    names = dict.fromkeys([*layers, *before.layers])
-    return {n: layers.get(n) for n in names if layers.get(n) != before.layers.get(n)}
+    old = before.all_layers
+    return {
+        name: layers.get(name) for name in {**layers, **old} if layers.get(name) != old.get(name)
+    }
 
 
 def _depends_on(one: Mapping[str, Layer | None], other: Mapping[str, Layer | None]) -> bool:
     """Whether `other` changed a layer that `one` changed or read, or took a field name of it."""
     written = [layer for layer in one.values() if layer]
     used = {*one, *(name for layer in written for name in layer.derived.get("reads", ()))}
-    fields = {field for layer in written for field in layer.fields}
+    fields = {field for layer in written if not _is_precomputed(layer) for field in layer.fields}
     return bool(one) and any(
         name == "" or name in used or (layer and fields & layer.fields.keys())
         for name, layer in other.items()

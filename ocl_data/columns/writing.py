@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -125,10 +125,13 @@ def require_column(split: Manifest, folder: str, name: str) -> Layer:
     return split.columns[name]
 
 
-def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[str]:
-    others = {layer: index for layer, index in table.indexes.items() if layer != name}
+def layers_read(
+    table: Table, name: str, fields: Sequence[str] | None, must_exist: bool = True
+) -> list[str]:
+    """The base, and the columns that hold some of the fields which the column `name` reads."""
+    others = {layer: table.indexes[layer] for layer in table.manifest.layers if layer != name}
     selection = Selection(table.naming(others), fields)
-    if selection.unmatched:
+    if selection.unmatched and must_exist:
         present = Selection(selection.naming, None).fields
         raise missing_field(selection.unmatched[0], sorted(present), urls.redact(table.folder))
     wanted = selection.members if fields else set()
@@ -141,15 +144,26 @@ def _layers_read(table: Table, name: str, fields: Sequence[str] | None) -> list[
     return ["", *used]
 
 
-def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str, Shard]:
-    """The shards that a stopped run of this work finished, by receipt.
+def _live_files(store: Store, folder: str, name: str) -> dict[str, int]:
+    """A column's folder is listed by itself, since it may lie behind a link."""
+    place, deleting = f"columns/{name}", pending_deletions(store, folder)
+    own = {f"{place}/{path}": size for path, size in store.sizes(urls.join(folder, place)).items()}
+    return {
+        path: size for path, size in (store.sizes(folder) | own).items() if path not in deleting
+    }
 
-    Any other files that earlier runs left of this column are deleted, to make room.
-    """
-    folder, deleting = table.folder, pending_deletions(store, table.folder)
-    files = {path: size for path, size in store.sizes(folder).items() if path not in deleting}
+
+def finished_shards(store: Store, folder: str, name: str, work: str) -> dict[str, Shard]:
+    """The shards that a stopped run of this work finished, by receipt."""
+    files = _live_files(store, folder, name)
     receipts = [path for path in files if path.startswith(work) and path.endswith(".receipt")]
-    done = {r: shard for r in receipts if (shard := finished_shard(store, folder, r, files))}
+    return {r: shard for r in receipts if (shard := finished_shard(store, folder, r, files))}
+
+
+def _delete_leftovers(store: Store, table: Table, name: str, done: Mapping[str, Shard]) -> None:
+    """Make room: delete what earlier runs left of this column, other than the `done` shards."""
+    folder = table.folder
+    files = store.sizes(folder).keys() - pending_deletions(store, folder)
     places = f"columns/{name}/", f"{UNFINISHED}/{name}."
     left = {path for path in ownership.own_files(files) if path.startswith(places)}
     left -= {*done, *(shard.path for shard in done.values()), *table.manifest.paths()}
@@ -166,12 +180,62 @@ def _finished_work(store: Store, table: Table, name: str, work: str) -> dict[str
                 turn.remove(sorted(left))
 
         in_turn(store, folder, discard)
-    return done
+
+
+@dataclass(frozen=True)
+class ColumnRun:
+    """Writes the shards `numbers` of a column. Their receipts lie in the folder `work`."""
+
+    change: Change
+    name: str
+    work: str
+    numbers: Sequence[int]
+    metadata: tuple[str, ...] | None
+
+    @staticmethod
+    def receipt(work: str, number: int) -> str:
+        return f"{work}{number:06d}.receipt"
+
+    def write(
+        self,
+        samples: Callable[[int], Callable[[], Iterable[Encoded]]],
+        executor: Executor,
+        title: str,
+    ) -> Generator[int, None, None]:
+        """Write those that no stopped run finished, and give the number of each when it is done."""
+        store, table = self.change.store, self.change.table
+        done = finished_shards(store, table.folder, self.name, self.work)
+        _delete_leftovers(store, table, self.name, done)
+        missing = [number for number in self.numbers if self.receipt(self.work, number) not in done]
+
+        def task(number: int) -> ShardTask:
+            path = self.change.path(self.name, number, resumable=True)
+            receipt = self.receipt(self.work, number)
+            return ShardTask(store, table.folder, path, receipt, self.metadata, samples(number))
+
+        shards = table.manifest.base.shards
+        with progress_bar(title, sum(shards[number].samples for number in self.numbers)) as advance:
+            advance(sum(shard.samples for shard in done.values()))
+            for count, shard in enumerate(executor.run(map(task, missing))):
+                advance(shard.samples)
+                yield missing[count]
+
+    def written(self, number: int) -> Written:
+        url = urls.join(self.change.folder, self.receipt(self.work, number))
+        receipt = read_receipt(self.change.store, url)
+        return receipt.shard, receipt.rows
+
+    def remove_receipts(self) -> None:
+        receipts = [self.receipt(self.work, number) for number in self.numbers]
+        with contextlib.suppress(OSError):  # Else `compact` deletes them.
+            self.change.store.remove(self.change.folder, receipts)
 
 
 def _check_place(store: Store, table: Table, name: str) -> None:
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise ConfigError(f"A column's name is made of letters, digits, _ and -, unlike {name!r}.")
+    if name in table.manifest.precomputed:
+        raise ConfigError(f"{name!r} is a precomputed column. Give yours another name.")
     place = urls.join(table.folder, "columns", name)
     if name not in table.manifest.columns and store.exists(urls.join(place, manifest.NAME)):
         raise ConfigError(
@@ -225,8 +289,8 @@ def derive_column(
     _check_place(store, table, name)
     change, found, identity = Change(store, table), table.manifest, derivation.identity
     where = f"{urls.redact(folder)}, column {name!r}"
-    reads = _layers_read(table, name, derivation.fields)
-    others = [layer for layer in table.indexes if layer != name] if derivation.fields else [""]
+    reads = layers_read(table, name, derivation.fields)
+    others = [layer for layer in found.layers if layer != name] if derivation.fields else [""]
     selection = Selection(table.naming(others), derivation.fields)
     taken = {
         stored: f"the column {layer!r}" if layer else "the split"
@@ -254,38 +318,30 @@ def derive_column(
         log.info("If this run stops, %r is computed from the start. %s", name, _GIVE_A_VERSION)
     basis = json.dumps([name, identity or uuid.uuid4().hex, found.fingerprint, keeps_rows])
     work = f"{UNFINISHED}/{name}.{change.version}-{xxhash.xxh3_64_hexdigest(basis.encode())}/"
-    receipts = {number: f"{work}{number:06d}.receipt" for number in numbers}
     metadata = derivation.metadata_fields
     options: dict[str, Any] = {
         "frame_fields": list(derivation.frame_fields),
         "metadata_fields": None if metadata is None else list(metadata),
     }
 
-    def task(number: int) -> ShardTask:
+    def samples(number: int) -> _ColumnShard:
         inputs = [(table.files[layer][number], table.rows(layer, number)) for layer in reads]
         fresh = None
         if keeps_rows:
             fresh = table.files[name][number], [r for r in table.rows(name, number) if not r.stale]
-        samples = _ColumnShard(store, derivation, selection, inputs, fresh, taken)
-        path = change.path(name, number, resumable=True)
-        return ShardTask(store, folder, path, receipts[number], metadata, samples)
+        return _ColumnShard(store, derivation, selection, inputs, fresh, taken)
 
-    def written(number: int) -> Written:
-        receipt = read_receipt(store, urls.join(folder, receipts[number]))
-        return receipt.shard, receipt.rows
-
+    run = ColumnRun(change, name, work, numbers, metadata)
     with change:
-        done = _finished_work(store, table, name, work)
-        missing = [number for number in numbers if receipts[number] not in done]
-        with progress_bar(name, sum(found.base.shards[n].samples for n in numbers)) as advance:
-            advance(sum(shard.samples for shard in done.values()))
-            for count, shard in enumerate(executor.run(map(task, missing))):
+        with contextlib.closing(run.write(samples, executor, name)) as written:
+            for count, number in enumerate(written):
                 if derivation.kinds and not count:  # Refuse a wrong one now, not after hours.
-                    check_rows(derivation.kinds, written(missing[0])[1], where)
-                advance(shard.samples)
+                    check_rows(derivation.kinds, run.written(number)[1], where)
         fields = derivation.fields and list(derivation.fields)
         derived = {**derivation.record, "identity": identity, "fields": fields, "reads": reads}
-        change.replace(name, numbers, written, derived=derived, kinds=derivation.kinds, **options)
+        change.replace(
+            name, numbers, run.written, derived=derived, kinds=derivation.kinds, **options
+        )
         old, column = found.columns[name] if refresh else None, change.layers[name]
         if old and not keeps_rows:
             _refuse_lost_fields(old, column, where)
@@ -297,8 +353,7 @@ def derive_column(
             kinds = {key: kind for key, kind in derivation.kinds.items() if key not in gone}
             check_kinds(kinds, all_fields(change.layers.values()), where)
         fingerprint = change.commit(f"{'refresh' if refresh else 'derive'} {name}")
-    with contextlib.suppress(OSError):  # Else `compact` deletes them.
-        store.remove(folder, list(receipts.values()))
+    run.remove_receipts()
     if not refresh:
         writer.warn_of_unknown_fields(column, where, metadata_fields=metadata)
     return fingerprint
@@ -308,10 +363,33 @@ def drop_column(url: Url, name: str, *, storage_options: Mapping[str, Any] | Non
     """Remove a column from a split, and return the new fingerprint. `compact` frees its files."""
     store = Store(storage_options)
     table = open_for_change(store, urls.normalise(url))
+    if name in table.manifest.precomputed:
+        return drop_precomputed(store, table.folder, name)
     require_column(table.manifest, table.folder, name)
     for other, column in table.manifest.columns.items():
         if name in column.derived["reads"]:
             raise ConfigError(f"The column {other!r} is derived from {name!r}. Drop that first.")
     with Change(store, table) as change:
         del change.layers[name]
+        for other, column in table.manifest.precomputed.items():
+            if name in column.derived["reads"]:
+                change.layers.pop(other, None)
         return change.commit(f"drop {name}")
+
+
+def drop_precomputed(store: Store, folder: str, name: str) -> str:
+    """Its files go at once, since no version of the data needs them."""
+    table = open_for_change(store, folder)
+    with Change(store, table) as change:
+        change.layers.pop(name, None)
+        fingerprint = change.commit(f"drop {name}")
+
+    def delete(turn: Turn) -> None:
+        if turn.newest and name not in turn.newest.all_layers:
+            places = f"columns/{name}/", f"{UNFINISHED}/{name}."
+            named = table.manifest.precomputed[name]
+            files = {*turn.files, named.index.path, *(shard.path for shard in named.shards)}
+            turn.remove(sorted(path for path in files if path.startswith(places)))
+
+    in_turn(store, folder, delete)
+    return fingerprint

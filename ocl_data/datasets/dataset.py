@@ -15,6 +15,7 @@ from ocl_data.loading.fetching import Fetched
 from ocl_data.loading.loader import LoaderOptions
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.pipeline import Pipeline
+from ocl_data.loading.precomputed import without_precomputed
 from ocl_data.loading.randomness import isolated
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.steps.context import Context
@@ -25,6 +26,8 @@ from ocl_data.types import Sample
 def all_samples(pipeline: Pipeline, base_seed: int, epoch: int) -> Pipe:
     """The samples of all ranks, in the epoch's order."""
     options = pipeline.options
+    if pipeline.planned and pipeline.steps_in_batch:  # Here those run apart from the reading.
+        pipeline = without_precomputed(pipeline)
     seed = EpochSeed(base_seed, epoch if options.training else 0, options.training, options.shuffle)
 
     def samples() -> Pipe:

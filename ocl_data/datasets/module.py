@@ -90,6 +90,8 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         mask_size: Likewise.
         timeout: Seconds without a batch after which a loader with workers fails. By default it
             only reports the worker, the sample and the step.
+        use_precomputed: False ignores the columns that `precompute` stored. True also reads remote
+            ones that are larger than what they replace, and do not fit the cache.
         normalize_on_device: uint8 leaves the workers, and is normalised before `device_transforms`.
         decode_on_device: JPEG files leave the workers, and are decoded, cut and normalised there.
 
@@ -145,6 +147,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         image_size: int | Sequence[int] | None = None,
         mask_size: int | Sequence[int] | None = None,
         timeout: float | None = None,
+        use_precomputed: bool | None = None,
         normalize_on_device: bool = False,
         decode_on_device: bool = False,
     ) -> None:
@@ -177,6 +180,8 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self.shuffle_buffer_size = shuffle_buffer_size or 4 * batch_size
         self.collate_fn = collate_with_autopadding if use_autopadding else collate_with_batch_size
         self.image_size, self.mask_size = image_size, mask_size
+        require_choice("use_precomputed", use_precomputed, (None, True, False))
+        self.use_precomputed = None if use_precomputed is None else bool(use_precomputed)
         self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
         self._own_steps = {"val": val_transforms, "test": test_transforms}
         self._device_steps = device_steps(device_transforms)

@@ -17,6 +17,7 @@ from ocl_data.loading.chain import Step, Steps, named_steps
 from ocl_data.loading.collate import CollateFn, Collation
 from ocl_data.loading.mix import Mix
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
+from ocl_data.loading.precomputed import use_precomputed
 from ocl_data.loading.sources.base import ReadOptions
 from ocl_data.shards.read.locations import NoShardsError
 from ocl_data.steps.fields import FieldInfo
@@ -75,6 +76,7 @@ class SplitOpener:
     shuffle_train: bool
     shuffle_buffer_size: int
     collate_fn: CollateFn
+    use_precomputed: bool | None
     _steps: dict[bool, list[Step]]  # For training, and for evaluation.
     _own_steps: dict[str, Steps]
     _device_steps: DeviceSteps
@@ -148,6 +150,7 @@ class SplitOpener:
         steps = self._steps_of(name)
         settings = [shuffle, self.shuffle_buffer_size, given.fingerprint, *_contents(given.shards)]
         settings += [*names(given.fields or ()), *(value for step in steps for value in step)]
+        settings.append(self.use_precomputed)
         if option and Collation.of(self.collate_fn).function:
             raise ConfigError(
                 f"Your `collate_fn` would get unfinished images. Turn off `{option}`, or do its "
@@ -177,6 +180,8 @@ class SplitOpener:
             remedy = f"Make it with `{command}`" if command else "Write it with `ocl-data convert`"
             problem = f"{error} {remedy}, or check DATASET_PREFIX."
             raise NotFoundError(urls.redact(problem)) from None
+        if self.use_precomputed is not False:
+            pipeline = use_precomputed(pipeline, always=bool(self.use_precomputed))
         self._splits[entry] = settings, pipeline
         how = "planned" if pipeline.planned else f"streamed, because {pipeline.streamed_because}"
         log.info("The %s split is %s.", name, how)

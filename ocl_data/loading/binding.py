@@ -33,6 +33,7 @@ def stored_fields(source: AnySource, given: Mapping[str, Kind], asked: Collectio
                 in_picture_files=is_picture,
                 stored_dtype=entry.get("dtype"),
                 stored_axes=None if shape is None else len(shape) - per_frame,
+                stored_last_axis=shape[-1] if shape else None,
             )
         described.append(found)
     read = source.known_fields()  # Also entries such as `objects.bbox`, and other names of members.

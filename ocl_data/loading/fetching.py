@@ -28,8 +28,8 @@ class Fetched:
     def __init__(self, inputs: Sequence[Input], items: Array, seed: EpochSeed, monitor: Monitor):
         self._seeds = seed.of_items(items)
         self._loads: list[Any] = [None] * len(items)
-        for part in np.unique(items["part"]).tolist():
-            chosen, source, chain = items["part"] == part, inputs[part].source, inputs[part].chain
+        for one, chosen in _readers(inputs, items):
+            source, chain = one.source, one.chain
             assert source.indexed
             monitor.origins.note("starting to read", f"samples of {source.name}")
             if chain.choice:
@@ -37,7 +37,7 @@ class Fetched:
             else:
                 load = source.fetch(items["row"][chosen])
             for number, position in enumerate(np.flatnonzero(chosen).tolist()):
-                self._loads[position] = load, number, inputs[part]
+                self._loads[position] = load, number, one
 
     def __len__(self) -> int:
         return len(self._loads)
@@ -48,11 +48,26 @@ class Fetched:
             if seeded or own.draws:
                 reseed(seed)
             try:
-                sample = apply_steps((*own.chain.steps, *steps), load(number, monitor), monitor)
+                later = steps if own.later is None else own.later
+                sample = apply_steps((*own.chain.steps, *later), load(number, monitor), monitor)
             except OclDataError as error:
                 monitor.bad.skip_or_raise(error)
             else:
                 yield sample
+
+
+def _readers(inputs: Sequence[Input], items: Array) -> Iterator[tuple[Input, Array]]:
+    """Each input that reads some of the items, with a flag for each item."""
+    for part in np.unique(items["part"]).tolist():
+        one, chosen = inputs[part], items["part"] == part
+        if one.usual and one.lacks:
+            lacking = np.zeros(len(items), bool)
+            lacking[chosen] = one.lacks(items["row"][chosen])
+            if lacking.any():
+                yield one.usual, lacking
+            chosen &= ~lacking
+        if chosen.any():
+            yield one, chosen
 
 
 def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed: EpochSeed) -> Load:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,7 @@ from ocl_data.shards import manifest
 from ocl_data.steps.base import Batcher
 from ocl_data.steps.effect import still_holds
 from ocl_data.steps.fields import Fields
+from ocl_data.types import Array
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,19 @@ class PipelineOptions:
 
 @dataclass(frozen=True)
 class Input:
-    """A source with its own steps: the only one of a split, or one part of a mix."""
+    """A source with its own steps: the only one of a split, or one part of a mix.
+
+    Attributes:
+        later: If it reads precomputed columns, its version of the shared steps of each item.
+        usual: Then also the input that reads none.
+        lacks: Tells which rows `usual` has to read, if there are any.
+    """
 
     source: AnySource
     chain: PlannedChain
+    later: Chain | None = None
+    usual: "Input | None" = None
+    lacks: Callable[[Array], Array] | None = None
 
     @cached_property
     def draws(self) -> bool:

@@ -1,19 +1,21 @@
 """The true masks that `ObjectDiscovery` reads, from COCO's, COCO panoptic's and VOC's fields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
+from ocl_data.preprocessing.halves import mask_halves
 from ocl_data.preprocessing.mask_grid import MaskGrid, positions
 from ocl_data.preprocessing.masks import dense_categories
 from ocl_data.preprocessing.painting import Canvas
 from ocl_data.shards.codecs.runs import Runs
 from ocl_data.steps.effect import Effect
+from ocl_data.steps.halves import Halves, key_of
 from ocl_data.types import Array, Sample
 
 _VOID = 255
@@ -44,6 +46,17 @@ def _effect(
         per_frame=dict.fromkeys(kinds, False),
         uses=tuple(field for field in reads if field != "image"),  # Of that, only the shape.
     )
+
+
+def _halves(function: Any, has_classes: bool, **fields: tuple[str, ...]) -> Halves | None:
+    if function.grid is not None and type(function.grid) is not MaskGrid:
+        return None  # Its fields need not tell which pixels it picks.
+    makes = ["instance_mask"]
+    if has_classes:
+        makes.append("class_mask")
+    if function.planes:
+        makes.append("instance_planes")
+    return mask_halves(function, key_of(**asdict(function)), [*makes, "ignore_mask"], **fields)
 
 
 def _canvas(sample: Sample, key: str, per_object: Sequence[str], grid: MaskGrid | None) -> Canvas:
@@ -133,6 +146,10 @@ class PrepareCocoMasks:
         refuses = {"val_nocrowd": _NO_CROWDS} if self.crowds else {}
         return replace(own, refuses=refuses, takes_runs=("instance_mask",))
 
+    def halves(self) -> Halves | None:
+        drops = (*self._per_object, "instance_class")
+        return _halves(self, bool(self.classes), shapes=("image",), drops=drops)
+
     def __call__(self, sample: Sample) -> Sample:
         canvas = _canvas(sample, "instance_mask", self._per_object, self.grid)
         kept, classes = list(range(canvas.count)), np.zeros(0, np.uint8)
@@ -194,6 +211,9 @@ class PreparePanopticMasks:
         own = _effect(needed, "dataset=coco_panoptic", ["image"], False, bool(self.planes))
         return replace(own, takes_runs=("panoptic_mask",))
 
+    def halves(self) -> Halves | None:
+        return _halves(self, False, shapes=("image",), drops=("panoptic_mask", *self._per_object))
+
     def __call__(self, sample: Sample) -> Sample:
         canvas = _canvas(sample, "panoptic_mask", self._per_object, self.grid)
         if self.background == "stuff":
@@ -234,6 +254,9 @@ class PrepareVocMasks:
     def effect(self) -> Effect:
         needed = [field for _, field in self._FIELDS]
         return _effect(needed, "dataset=voc2012_trainaug", (), True, bool(self.planes))
+
+    def halves(self) -> Halves | None:
+        return _halves(self, True, drops=tuple(field for _, field in self._FIELDS))
 
     def __call__(self, sample: Sample) -> Sample:
         masks = {}

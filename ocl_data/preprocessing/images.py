@@ -13,10 +13,12 @@ import torch
 from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import LongSide, Offset, Size
+from ocl_data.preprocessing.halves import image_halves
 from ocl_data.preprocessing.on_device import WorkersHalf
 from ocl_data.steps import batch_rows
 from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.steps.fields import FieldInfo
+from ocl_data.steps.halves import Halves
 from ocl_data.types import Array, Sample
 
 
@@ -129,7 +131,7 @@ class PrepareImage(Deterministic):
         max_value: The value that becomes 1, such as 4095 for 12 bits that are stored in 16.
     """
 
-    _takes_floats = _grey_video = False
+    _takes_floats = _grey = _grey_video = False
 
     def __init__(
         self,
@@ -171,10 +173,11 @@ class PrepareImage(Deterministic):
     def for_field(self, info: FieldInfo) -> "PrepareImage":
         takes_floats = "float" in (info.stored_dtype or "")
         grey_video = bool(info.per_frame) and info.stored_axes == 2
-        if not (takes_floats or grey_video):
+        grey = info.stored_axes == 2 or info.stored_last_axis == 1
+        if not (takes_floats or grey):
             return self
         bound = copy.copy(self)
-        bound._takes_floats, bound._grey_video = takes_floats, grey_video
+        bound._takes_floats, bound._grey, bound._grey_video = takes_floats, grey, grey_video
         return bound
 
     def effect(self) -> Effect:
@@ -183,6 +186,14 @@ class PrepareImage(Deterministic):
     def _deferring(self, decode: bool, is_batch: bool) -> WorkersHalf | None:
         can = type(self) is PrepareImage and self.normalize and not (decode and is_batch)
         return WorkersHalf(self._normalize, self, is_batch) if can else None
+
+    def halves(self) -> Halves | None:
+        """None for pixels that are resized as floats."""
+        if self._takes_floats or self.max_value not in (None, 255):
+            return None
+        if self._grey and self.normalize and not self._normalize.is_quick_for(1):
+            return None
+        return image_halves(self, self._grey, self._grey_video)
 
     def _random_box(self, shape: Sequence[int]) -> tuple[slice, slice]:
         share = min(shape) / max(shape) if self.scale_of == "square" else 1

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from ocl_data.preprocessing.geometry import Size
+from ocl_data.preprocessing.halves import mask_halves
 from ocl_data.preprocessing.mask_resizing import PrepareMask
 from ocl_data.preprocessing.masks import dense_categories, split_dense
 from ocl_data.steps.effect import Deterministic, Effect
+from ocl_data.steps.halves import Halves, key_of
 from ocl_data.types import Array, Sample
 
 _OTHER, _FIRST_STUFF, _VOID = 183, 92, 255
@@ -110,6 +112,11 @@ class VOCInstanceMasksToDenseMasks(Deterministic):
         uses = self.instance_mask_key, self.class_mask_key, self.classes_key, self.ignore_mask_key
         return replace(super().effect(), uses=uses)
 
+    def halves(self) -> Halves:
+        makes = self.instance_mask_key, self.classes_key, self.ignore_mask_key
+        key, uses = key_of(**vars(self)), (self.class_mask_key,)
+        return Halves(key, self, saves_work=False, uses=uses, makes=makes)
+
     def __call__(self, sample: Sample) -> Sample:
         class_map = np.expand_dims(sample[self.class_mask_key], self.instance_axis)
         dense = sample[self.instance_mask_key] * class_map
@@ -157,6 +164,12 @@ class PrepareInstanceMasks(Deterministic):
         kinds = {"instance_mask": "planes", "segmentation_mask": "planes"}
         uses = (*kinds, "instance_category", "instance_class", *filter(None, [self.ignore_key]))
         return replace(super().effect(), kinds=kinds, uses=uses)
+
+    def halves(self) -> Halves:
+        key = key_of(size=self._resize.size, crop=self._resize.crop, ignore_key=self.ignore_key)
+        makes = (*filter(None, [self.ignore_key]), "instance_mask", "segmentation_mask")
+        drops = "instance_category", "instance_class"
+        return mask_halves(self, key, makes, shapes=("image",), drops=drops)
 
     def __call__(self, sample: Sample) -> Sample:
         made = {k: v for k, v in sample.items() if k not in ("instance_category", "instance_class")}

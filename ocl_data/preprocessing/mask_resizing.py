@@ -11,6 +11,7 @@ import torch
 from ocl_data.errors import ConfigError, require_choice
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import Size
+from ocl_data.preprocessing.halves import AsArray, mask_halves
 from ocl_data.preprocessing.masks import (
     argmax_planes,
     as_bytes,
@@ -20,6 +21,7 @@ from ocl_data.preprocessing.masks import (
 )
 from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.steps.fields import FieldInfo, Fields
+from ocl_data.steps.halves import Halves, key_of
 from ocl_data.types import Array, Sample, names
 
 _MOST_PLANE_PIXELS = 1 << 26  # Of one frame's planes, which then take 256 MiB.
@@ -98,6 +100,21 @@ class PrepareMask(Deterministic):
 
     def effect(self) -> Effect:
         return replace(super().effect(), kinds="planes:background" if self.kind == "ids" else {})
+
+    def halves(self) -> Halves:
+        settings = (
+            "size",
+            "kind",
+            "crop",
+            "crop_first",
+            "max_instances",
+            "_void",
+            "_needs_channel",
+        )
+        key = key_of(**{name.lstrip("_"): getattr(self, name) for name in settings})
+        rest = torch.from_numpy if self.kind in ("dense", "map") else as_floats
+        framewise = self.kind != "ids" or bool(self.max_instances)
+        return Halves(key, AsArray(self), rest, framewise=framewise, compress=True)
 
     def _planes_of(self, ids: Array, whole: Array) -> torch.Tensor:
         known = np.True_ if self._void is None else ids != self._void
@@ -181,6 +198,10 @@ class PrepareClipMasks(Deterministic):
                     "recipe=basic_video_planes does."
                 )
         return self
+
+    def halves(self) -> Halves:
+        key = key_of(size=self.size, crop=self.crop, video_key=self.video_key)
+        return mask_halves(self, key, self.keys, shapes=(self.video_key,), framewise=True)
 
     def __call__(self, sample: Sample) -> Sample:
         keys = (key for key in self.keys if key in sample)

@@ -9,6 +9,7 @@ import torch
 
 from ocl_data.errors import ConfigError
 from ocl_data.steps.effect import Deterministic, Effect
+from ocl_data.steps.halves import Halves, key_of
 from ocl_data.types import Array, Sample, names
 
 
@@ -138,6 +139,9 @@ class IntegerToOneHotMask(Deterministic):
         kind = "planes" if self.ignore_typical_background else "planes:background"
         return replace(super().effect(), kinds=kind)
 
+    def halves(self) -> Halves:
+        return Halves(key_of(**vars(self)), self, framewise=self.framewise, saves_work=False)
+
     def __call__(self, mask: Any) -> Any:
         first = int(self.ignore_typical_background)
         if first:
@@ -188,6 +192,10 @@ class AddEmptyMasks(Deterministic):
 
     def effect(self) -> Effect:
         return replace(super().effect(), uses=self.mask_keys)
+
+    def halves(self) -> Halves:
+        key, shapes = key_of(**vars(self)), (self.take_size_from,)
+        return Halves(key, self, saves_work=False, shapes=shapes, makes=self.mask_keys)
 
     def __call__(self, sample: Sample) -> Sample:
         shape = (1, *sample[self.take_size_from].shape[:2], 1)

@@ -12,7 +12,9 @@ import torch
 
 from ocl_data.errors import ConfigError, DataError, require_choice, require_count, require_positive
 from ocl_data.preprocessing import geometry
+from ocl_data.preprocessing.halves import AsTensors
 from ocl_data.steps.effect import Deterministic, Effect
+from ocl_data.steps.halves import Halves, key_of
 from ocl_data.types import Array, Sample
 
 
@@ -45,6 +47,9 @@ class ResizeFramesNearest(Deterministic):
         require_count(short_side=short_side)
         require_positive(short_side=short_side)
         self.short_side = short_side
+
+    def halves(self) -> Halves:
+        return Halves(key_of(short_side=self.short_side), self, framewise=True)
 
     def __call__(self, video: Array) -> Array:
         frames = np.asarray(video)
@@ -94,6 +99,15 @@ class PrepareVideoTruth(Deterministic):
         if self.planes is not None:
             kinds["segmentation_planes"] = "planes:background" if self.kind == "ids" else "planes"
         return replace(super().effect(), kinds=kinds, per_frame=dict.fromkeys(kinds, True))
+
+    def halves(self) -> Halves:
+        masks = (
+            ("segmentations",) if self.planes is None else ("segmentations", "segmentation_planes")
+        )
+        drops = ("instance_iscrowd",) if self.kind == "tracks" else ()
+        key, makes = key_of(**vars(self)), (*masks, "labelled")
+        rest = AsTensors(masks)
+        return Halves(key, self, rest, framewise=True, compress=True, makes=makes, drops=drops)
 
     def _picked(self, masks: Array) -> Array:
         """T,H,W to T,S,S. Both resizes and the crop only choose pixels, so they are one look-up."""

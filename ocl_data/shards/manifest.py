@@ -69,6 +69,8 @@ class Manifest(msgspec.Struct, frozen=True):
     oldest: _Version = 1  # The earliest version whose files still exist.
     compacting: bool = False  # Whether files are being copied to their plain names.
     parent: str | msgspec.UnsetType = msgspec.UNSET  # The `stamp` of the version before.
+    # Columns that only save work. They are no part of the data, nor of its fingerprint.
+    precomputed: dict[str, Layer] = {}
 
     @property
     def stamp(self) -> str:
@@ -88,6 +90,10 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def layers(self) -> dict[str, Layer]:
         return {"": self.base, **self.columns}
+
+    @property
+    def all_layers(self) -> dict[str, Layer]:
+        return self.layers | self.precomputed
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -115,7 +121,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return ",".join(f"{name}={layer.shards[number].checksum}" for name, layer in layers)
 
     def paths(self) -> set[str]:
-        layers = self.layers.values()
+        layers = self.all_layers.values()
         return {file.path for layer in layers for file in (layer.index, *layer.shards)}
 
 
@@ -156,11 +162,13 @@ def _check(manifest: Manifest) -> None:
     shards = len(manifest.base.shards)
     if len(source.indexed) > shards:
         raise ValueError("it names more indexed tars than it has shards")
-    for layer in manifest.layers.values():
+    if twice := manifest.layers.keys() & manifest.precomputed.keys():
+        raise ValueError(f"it has two columns {min(twice)!r}")
+    for layer in manifest.all_layers.values():
         msgspec.convert(layer.fields, dict[str, _Field])
         for kind in layer.kinds.values():
             Kind.parse(kind)
-    for name, column in manifest.columns.items():
+    for name, column in (manifest.columns | manifest.precomputed).items():
         if not name or len(column.shards) != shards:
             raise ValueError(f"the column {name!r} does not match the shards of the base")
         if not set(msgspec.convert(column.derived, _Derived).reads) <= set(manifest.layers):
@@ -200,6 +208,8 @@ def dump(manifest: Manifest) -> bytes:
         "samples": manifest.samples,
         **msgspec.to_builtins(manifest),
     }
+    if not manifest.precomputed:
+        del content["precomputed"]
     return json.dumps({**content, "checksum": _seal(content)}, indent=1).encode() + b"\n"
 
 

@@ -39,6 +39,8 @@ class Effect:
         uses: The fields whose values it uses or replaces, if those are fewer than it reads and
             writes. To rename, copy or drop a field, or to take its `shape`, is no use.
         takes_runs: Planes of objects that it uses up, and also takes as `Runs` if it comes first.
+        only_cuts: Of a step that plans `Frames`: all that it does to the fields that it reads is to
+            index their first axis. Later functions can then be precomputed.
         screen: A stream ends at its first error, so with on_error="skip", True has samples that
             lack the step's `fields` skipped before it. A function is first called on each sample
             too, and returns the sample to go on with or raises a `DataError`.
@@ -62,6 +64,7 @@ class Effect:
     uses: tuple[str, ...] | None = None
     takes_runs: tuple[str, ...] = ()
     screen: bool | Callable[[Sample], Sample] = False
+    only_cuts: bool = False
 
 
 # Of a step that only chooses samples or their order.

@@ -25,6 +25,7 @@ class FieldInfo:
         in_picture_files: It is stored as picture files, such as PNGs.
         stored_dtype: Such as "float32". None if it is not known, or may have changed.
         stored_axes: Their number, without that of the frames. Likewise.
+        stored_last_axis: Its length, such as a picture's channels. Likewise.
     """
 
     kind: Kind | None = None
@@ -37,6 +38,7 @@ class FieldInfo:
     in_picture_files: bool = False
     stored_dtype: str | None = None
     stored_axes: int | None = None
+    stored_last_axis: int | None = None
 
     def holds(self, *kinds: str) -> bool:
         """Whether it is declared as one of these kinds, such as "ids" and "planes"."""
@@ -94,7 +96,7 @@ class Fields(dict[str, FieldInfo]):
 
 
 def _changed(info: FieldInfo, **changes: Any) -> FieldInfo:
-    return replace(info, stored_dtype=None, stored_axes=None, **changes)
+    return replace(info, stored_dtype=None, stored_axes=None, stored_last_axis=None, **changes)
 
 
 def _by_field(declared: Any, written: Iterable[str]) -> Mapping[str, Any]:

@@ -10,6 +10,7 @@ from ocl_data.steps.context import Asking
 from ocl_data.steps.deferred import deferring, values_used
 from ocl_data.steps.effect import CHOOSES, Effect, effects_of
 from ocl_data.steps.fields import FieldInfo, Fields, for_field, for_fields
+from ocl_data.steps.halves import ChangeFunction
 from ocl_data.steps.pipe import Pipe
 from ocl_data.types import Sample, names
 
@@ -48,6 +49,11 @@ class SimpleTransform(OneToOne):
         step = copy.copy(self)
         step.transforms = bound
         step.fields = tuple(field for field in self.fields if field not in absent)
+        return step
+
+    def with_functions(self, change: ChangeFunction) -> "SimpleTransform":
+        step = copy.copy(self)
+        step.transforms = {f: _changed(fn, change, f) for f, fn in self.transforms.items()}
         return step
 
     def effect(self) -> list[Effect]:
@@ -90,6 +96,15 @@ def _is_compose(function: Any) -> bool:
     return (kind.__module__, kind.__name__) == ("torchvision.transforms.transforms", "Compose")
 
 
+def _changed(function: Any, change: ChangeFunction, field: str | None) -> Any:
+    """Each function inside torchvision's `Compose` counts by itself."""
+    if not _is_compose(function):
+        return change(function, field)
+    composed = copy.copy(function)
+    composed.transforms = [_changed(inner, change, field) for inner in function.transforms]
+    return composed
+
+
 def _used_by(function: Any, declared: Sequence[str]) -> set[str] | None:
     """Renames inside torchvision's `Compose` are not followed, so they count as uses."""
     if not _is_compose(function):
@@ -129,6 +144,12 @@ class Map(OneToOne):
             return self
         step = copy.copy(self)
         step.transform, step._asking = function, Asking(function)
+        return step
+
+    def with_functions(self, change: ChangeFunction) -> "Map":
+        step = copy.copy(self)
+        step.transform = _changed(self.transform, change, None)
+        step._asking = Asking(step.transform)
         return step
 
     def effect(self) -> list[Effect]:

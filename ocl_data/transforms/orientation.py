@@ -90,4 +90,4 @@ class PickOrientation(Slicer):
         fields = (*self.fields, *self.mirror, *self.masks)
         writes = ("__key__", *fields)
         own = replace(super().effect(), reads=fields, writes=writes)
-        return replace(own, draws=self.one_to_one, per_frame=None)
+        return replace(own, draws=self.one_to_one, per_frame=None, only_cuts=False)

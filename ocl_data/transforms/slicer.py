@@ -116,6 +116,7 @@ class Slicer(Transform):
             kinds={},
             per_frame=dict.fromkeys(self.fields, self.keeps_axis) if on_frames else None,
             screen=self._with_videos,
+            only_cuts=on_frames,
         )
 
     def plan(self, items: Items, stored: StoredFields) -> Frames:

@@ -36,7 +36,7 @@ def test_every_command_has_help_with_an_example():
         ),
         ("preview dataset=shapes --fields msk", "mask"),
         ("preview SHAPES/val --fields msk", "mask"),
-        ("derive SHAPES/val a resized_22", "resized_224"),
+        ("derive SHAPES/val a reencoded_25", "reencoded_256"),
     ],
 )
 def test_a_typo_suggests_the_nearest_name(shapes, words, meant):
@@ -70,7 +70,7 @@ def test_list_says_what_is_converted(shapes):
     assert re.search(r"^  shapes +train,val ", output, re.M) and re.search(
         r"^  coco +- ", output, re.M
     )
-    assert "dinosaur_coco " in output and "resized_224" in output
+    assert "dinosaur_coco " in output and "reencoded_256" in output
 
 
 def test_progress_is_quiet_without_a_terminal(tmp_path):

@@ -14,7 +14,7 @@ from tests.cli.test_without_torch import NO_TORCH
 from tests.convert.test_published import PUBLISHED, mirror  # noqa: F401
 from tests.support.data import cli, convert, python
 
-NEED_A_COLUMN = {"dinosaur_coco_resized", "dinosaur_coco_features"}
+NEED_A_COLUMN = {"dinosaur_coco_features"}
 # Not cater6: its filter leaves none of the few training videos in the test data.
 VARIANTS = ["clevr5", "clevr6", "cater", "movi_c_image"]
 VARIANTS += [f"movi_{level}" for level in "abdef"]

@@ -12,6 +12,7 @@ from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Layer
 from ocl_data.shards.read.catalog import Shapes
+from ocl_data.shards.read.reader import Reader
 from ocl_data.storage import Store
 from ocl_data.types import Array, Kind, Sample
 
@@ -63,6 +64,10 @@ class SampleSource:
 
     def summary(self) -> dict[str, Any] | None:
         """What `ocl-data info` prints."""
+        return None
+
+    def reader(self) -> Reader | None:
+        """What reads its shards, if they can have precomputed columns. See `with_reader`."""
         return None
 
     def close(self) -> None:
@@ -117,6 +122,10 @@ class IndexedSource(SampleSource, ABC):
 
     def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
         """Like `fetch`, but of `fields` it reads only each row's `frames`."""
+        raise NotImplementedError
+
+    def with_reader(self, reader: Reader) -> "IndexedSource":
+        """The same source, whose rows are fetched by another reader of its shards."""
         raise NotImplementedError
 
     def shard_starts(self, items: Items) -> Array | None:

@@ -1,5 +1,6 @@
 """Shards with an index: at a location, or as `open_shards` gave them."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -64,6 +65,14 @@ class ShardSource(IndexedSource):
 
     def fetch(self, rows: Array) -> Load:
         return functools.partial(_load, self._reader.fetch(rows))
+
+    def reader(self) -> Reader:
+        return self._reader
+
+    def with_reader(self, reader: Reader) -> "ShardSource":
+        other = copy.copy(self)
+        other._reader = reader
+        return other
 
     def rows_ahead(self) -> int:
         return self._reader.rows_ahead()

@@ -94,14 +94,23 @@ class Table:
     """One version of one split. Row i of its base and of each column is the same sample."""
 
     def __init__(
-        self, store: Store, folder: str, found: Manifest, tars: Sequence[str] | None = None
+        self,
+        store: Store,
+        folder: str,
+        found: Manifest,
+        tars: Sequence[str] | None = None,
+        precomputed: Collection[str] = (),
     ) -> None:
-        """`tars` says where the shards are, if the index is kept apart from them."""
+        """`tars` says where the shards are, if the index is kept apart from them.
+
+        Of the precomputed columns, it has only those that are named.
+        """
         self.folder, self.manifest = folder, found
+        self.layers = found.layers | {name: found.precomputed[name] for name in precomputed}
         self.starts = np.cumsum([0, *(shard.samples for shard in found.base.shards)])
         self.indexes: dict[str, Index] = {}
         self.files: dict[str, list[File]] = {}
-        for name, layer in found.layers.items():
+        for name, layer in self.layers.items():
             self.indexes[name] = open_index(store, folder, layer.index)
             places = tars or [urls.join(folder, shard.path) for shard in layer.shards]
             self.files[name] = [
@@ -110,7 +119,7 @@ class Table:
             ]
 
     def check_rows(self) -> None:
-        for name, layer in self.manifest.layers.items():
+        for name, layer in self.layers.items():
             if len(self.indexes[name]) != self.starts[-1]:
                 raise DataError(
                     f"{urls.redact(urls.join(self.folder, layer.index.path))} has "
@@ -125,7 +134,7 @@ class Table:
         """A member stays bytes if its field has no dtype, or is a video but no frame field."""
         indexes = [self.indexes[layer] for layer in layers]
         names = sorted({name for index in indexes for name in index.names})
-        found = [self.manifest.layers[layer] for layer in layers]
+        found = [self.layers[layer] for layer in layers]
         entries = (entry for layer in found for entry in layer.fields.values())
         as_bytes = {n for entry in entries if "dtype" not in entry for n in entry["members"]}
         for layer in found:

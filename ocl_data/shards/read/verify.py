@@ -13,8 +13,10 @@ from ocl_data.shards.codecs.image import ImageFile, SeveralFramesError
 from ocl_data.shards.codecs.pickle import PickleRefusedError
 from ocl_data.shards.index import checksum
 from ocl_data.shards.limits import Limits
+from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.read.catalog import Table
 from ocl_data.shards.read.locations import Finder
+from ocl_data.shards.read.precomputed import has_files
 from ocl_data.storage import File, Store, urls
 from ocl_data.types import Location
 
@@ -75,6 +77,12 @@ def _foreign_problems(store: Store, url: str) -> Iterator[str]:
         yield str(error)
 
 
+def _table(store: Store, folder: str, found: Manifest) -> Table:
+    """With the precomputed columns that a loader could use."""
+    usable = [name for name, layer in found.precomputed.items() if has_files(store, folder, layer)]
+    return Table(store, folder, found, precomputed=usable)
+
+
 def verify(location: Location, store: Store) -> Iterator[Verdict]:
     """A verdict for each shard, those of columns included."""
     finder, tables = Finder(store), dict[str, Table]()
@@ -84,7 +92,7 @@ def verify(location: Location, store: Store) -> Iterator[Verdict]:
             if isinstance(shard, str):
                 yield Verdict(urls.redact(shard), list(_foreign_problems(store, shard)), False)
             elif found := finder.manifests[shard.folder]:
-                table = tables.get(shard.folder) or Table(store, shard.folder, found)
+                table = tables.get(shard.folder) or _table(store, shard.folder, found)
                 tables[shard.folder] = table
                 for layer, files in table.files.items():
                     problems = _problems(store, table, layer, shard.number, files[shard.number])

@@ -48,7 +48,7 @@ def linked_files(store: Store, folder: str, newest: Manifest | None) -> dict[str
     if not any(map(os.path.islink, [root / "changes", root / "columns", *root.glob("columns/*")])):
         return {}
     versions = manifest.history(store, folder, newest)
-    layers = (layer for old in versions for layer in old.layers.values())
+    layers = (layer for old in versions for layer in old.all_layers.values())
     found = {}
     for file in {file for layer in layers for file in (layer.index, *layer.shards)}:
         path = root / file.path
