@@ -68,6 +68,9 @@ def _print_shards(info: dict[str, Any]) -> None:
         click.echo("No kinds are declared. `ocl-data index --kind NAME=KIND` adds them.")
     for name, column in info["columns"].items():
         click.echo(f"Column {name}: {', '.join(column['fields'])} ({column['stale']} stale rows)")
+    for name, column in info["precomputed"].items():
+        steps = ", then ".join(step.removeprefix("ocl_data ") for step in column["steps"])
+        click.echo(f"Precomputed column {name}, {size_text(column['bytes'])}: {steps}")
 
 
 def _print_split(name: str, info: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.npy import Npy
 from ocl_data.shards.manifest import UNFINISHED
 from ocl_data.shards.read.catalog import Catalog, Table
-from ocl_data.shards.read.precomputed import failed_rows, is_too_large, stored_bytes
+from ocl_data.shards.read.precomputed import column_bytes, failed_rows, is_too_large, stored_bytes
 from ocl_data.shards.read.reader import Reader
 from ocl_data.shards.read.stored import read_stored
 from ocl_data.storage import Store, urls
@@ -111,7 +111,7 @@ class _Column:
     def objection(self, always: bool) -> str | None:
         """Why a loader would be no faster with this column."""
         if layer := self.table.manifest.precomputed.get(self.call.column):
-            size = sum(shard.size for shard in layer.shards)
+            size = column_bytes(layer)
         else:
             try:
                 size = int(self.shard_sizes.sum())

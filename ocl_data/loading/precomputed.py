@@ -25,6 +25,7 @@ from ocl_data.shards.read.precomputed import (
     OpenColumn,
     PrecomputedReader,
     Unread,
+    column_bytes,
     is_too_large,
     member_field,
     open_column,
@@ -125,7 +126,7 @@ def _open(reader: Reader, split: str, always: bool, call: Call) -> OpenColumn | 
     if not all(layers):
         return None
     unused = f"The {split} split does not use the column {call.column}"
-    size = sum(shard.size for layer in layers if layer for shard in layer.shards)
+    size = sum(column_bytes(layer) for layer in layers if layer)
     inputs = {one.value.name for one in call.sources() if not one.shape_only}
     if not always and is_too_large(reader, size, inputs):
         log.info(

@@ -151,6 +151,7 @@ class _Derived(msgspec.Struct):
     identity: str | None = None
     version: str | None = None
     aligned_with: str | None = None
+    precomputed: list[str] = []  # The keys of the functions whose results it holds.
 
 
 def _check(manifest: Manifest) -> None:
@@ -171,6 +172,8 @@ def _check(manifest: Manifest) -> None:
     for name, column in (manifest.columns | manifest.precomputed).items():
         if not name or len(column.shards) != shards:
             raise ValueError(f"the column {name!r} does not match the shards of the base")
+        if (name in manifest.precomputed) != ("precomputed" in column.derived):
+            raise ValueError(f"it is not clear whether the column {name!r} is precomputed")
         if not set(msgspec.convert(column.derived, _Derived).reads) <= set(manifest.layers):
             raise ValueError(f"the column {name!r} reads one that is not there")
 

@@ -128,6 +128,11 @@ def failed_rows(index: Index) -> Array:
     return index.arrays["members_starts"].searchsorted(members, "right") - 1
 
 
+def column_bytes(layer: Layer) -> int:
+    """What a loader reads of it, which is less than its tars take."""
+    return sum(entry["bytes"] for entry in layer.fields.values())
+
+
 def stored_bytes(tables: Sequence[Table], fields: Collection[str]) -> int:
     layers = (layer for table in tables for layer in table.manifest.layers.values())
     return sum(

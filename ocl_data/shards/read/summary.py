@@ -42,4 +42,14 @@ def summarise(catalog: Catalog) -> dict[str, Any]:
         "fingerprint": catalog.fingerprint,
         "fields": fields,
         "columns": columns,
+        "precomputed": _precomputed(catalog),
     }
+
+
+def _precomputed(catalog: Catalog) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for table in catalog.tables:
+        for name, layer in table.manifest.precomputed.items():
+            column = found.setdefault(name, {"bytes": 0, "steps": layer.derived["precomputed"]})
+            column["bytes"] += sum(shard.size for shard in layer.shards)
+    return found
