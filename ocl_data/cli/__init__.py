@@ -4,7 +4,7 @@ They import torch and Hydra inside the commands that need them, so that the othe
 """
 
 # Importing these adds their commands to `main`.
-from ocl_data.cli import convert, listing, look, maintain, score, stats  # noqa: F401
+from ocl_data.cli import convert, copy, listing, look, maintain, score, stats  # noqa: F401
 from ocl_data.cli.app import main
 
 __all__ = ["main"]

@@ -186,7 +186,8 @@ class Output:
         self._turn.commit(made)
         with contextlib.suppress(OSError, DataError, ConflictError):  # `writing` tries again.
             files = ownership.sizes(self.store, self.folder, made).items()
-            self._turn.files |= {p: n for p, n in files if p == STARTED or self._is_own(p)}
+            own = {STARTED, *made.paths()}
+            self._turn.files |= {p: n for p, n in files if p in own or self._is_own(p)}
             compaction.tidy(self._turn)
         return self._turn.newest or made
 

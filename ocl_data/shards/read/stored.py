@@ -1,7 +1,7 @@
 """Samples as they are stored, undecoded: for copying them, and for tracing them to their source."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.codecs.base import Blob, back_to_back
 from ocl_data.shards.index import Member, Row, checksum
 from ocl_data.shards.read.catalog import Catalog
-from ocl_data.shards.write.encoding import Encoded
+from ocl_data.shards.write.encoding import Encoded, in_order
 from ocl_data.storage import File, RangeReader
+from ocl_data.types import Array
 
 _READ_AHEAD = 16
 
@@ -33,6 +34,30 @@ def read_stored(ranges: RangeReader, file: File, rows: Sequence[Row]) -> Iterato
                     )
                 blobs.append(_blob(member, b"".join(found)))
             yield Encoded(row.key, blobs, row.origin, row.inputs)
+
+
+def read_layer(ranges: RangeReader, rows: Iterable[tuple[File, Row]]) -> Iterator[Encoded]:
+    """Likewise for rows of any shards, each with its own."""
+    for file, group in itertools.groupby(rows, key=lambda pair: pair[0]):
+        yield from read_stored(ranges, file, [row for _, row in group])
+
+
+def read_joined(
+    catalog: Catalog, rows: Array, members: Collection[str], ranges: RangeReader
+) -> Iterator[Encoded]:
+    """Some members of some samples, with those of columns among those of the base."""
+    for start in range(0, len(rows), _READ_AHEAD):
+        places = catalog.addresses(rows[start : start + _READ_AHEAD])
+        for (number, shard), group in itertools.groupby(places, key=lambda place: place[:2]):
+            table, positions, layers = catalog.tables[number], [place[2] for place in group], []
+            for layer, index in table.indexes.items():
+                chosen = list(map(index.row, positions))
+                for row in chosen:
+                    row.members = [member for member in row.members if member.name in members]
+                layers.append(read_stored(ranges, table.files[layer][shard], chosen))
+            for parts in zip(*layers, strict=True):
+                blobs = in_order(blob for part in parts for blob in part.blobs)
+                yield Encoded(parts[0].key, blobs, parts[0].origin)
 
 
 def _blob(member: Member, data: bytes) -> Blob:
