@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 import click
+import numpy as np
 
 from ocl_data.cli.app import example, main
 from ocl_data.cli.convert import KIND
@@ -13,6 +14,7 @@ from ocl_data.convert.executors import available_cores
 from ocl_data.types import Kind
 
 _CLASSES_SHOWN, _BARS, _BAR_WIDTH = 20, 16, 30
+_ENTRIES_SHOWN, _FIGURES = 16, ("mean", "std", "min", "q01", "q99", "max")
 
 
 def _heading(title: str, found: dict[str, Any], samples: int) -> None:
@@ -44,6 +46,21 @@ def _print_image(name: str, found: dict[str, Any]) -> None:
         if sizes["samples"] != (found["samples_read"] or found["samples"]):
             rows.append(["", f"sizes are those of {sizes['samples']:,} samples"])
     print_table(rows)
+
+
+def _print_vector(name: str, found: dict[str, Any]) -> None:
+    click.echo(f"\nValues of {name} ({found['steps']:,} steps)")
+    entries = np.column_stack([np.ravel(found[figure]) for figure in _FIGURES])
+    shown = enumerate(entries[:_ENTRIES_SHOWN])
+    print_table([["entry", *_FIGURES], *([n, *(f"{x:.6g}" for x in row)] for n, row in shown)])
+    if len(entries) > _ENTRIES_SHOWN:
+        click.echo(f"  And {len(entries) - _ENTRIES_SHOWN:,} more entries, which --json lists.")
+    if found["quantile_steps"] < found["steps"]:
+        click.echo(f"  The quantiles are estimated from {found['quantile_steps']:,} steps.")
+    if found["not_finite"]:
+        click.echo(
+            f"  {found['not_finite']:,} more step(s) hold NaN or infinity, and are left out."
+        )
 
 
 def _print_objects(found: dict[str, Any]) -> None:
@@ -89,12 +106,14 @@ def _print(found: dict[str, Any]) -> None:
         click.echo(f"Masks, which get no mean or std: {', '.join(found['masks'])}")
     for name, image in found["images"].items():
         _print_image(name, image)
+    for name, vector in found["vectors"].items():
+        _print_vector(name, vector)
     if found["objects"]:
         _print_objects(found["objects"])
     for name, classes in found["classes"].items():
         _print_classes(name, classes)
     absent = [name for name in ("images", "objects", "classes") if not found[name]]
-    if absent:
+    if absent and not found["vectors"]:
         click.echo(f"\nThe fields that were read give no {', no '.join(absent)}.")
 
 
@@ -131,7 +150,7 @@ def stats(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Measure mean and std per channel, sizes, objects per sample and class counts."""
+    """Measure mean and std per channel, sizes, vectors, objects per sample and class counts."""
     from ocl_data.inspect.stats import statistics
 
     if options["index_only"] and options["sample"]:

@@ -14,11 +14,12 @@ from ocl_data.inspect import drawing, layouts
 from ocl_data.inspect.counting import classes_in, entry
 from ocl_data.inspect.kinds import PICTURE_FIELDS, channels_last, default_kinds, without_channels
 from ocl_data.inspect.layouts import BoxFormat, Names
+from ocl_data.inspect.plots import plot
 from ocl_data.shards.codecs import video_codec
 from ocl_data.types import Array, Kind
 
 HEIGHT = 192
-_MAX_FRAMES, _MAX_VIDEO_BYTES = 48, 320 << 20
+_MAX_FRAMES, _MAX_VIDEO_BYTES, _MAX_PLOTS = 48, 320 << 20, 4
 
 
 @dataclass
@@ -30,6 +31,13 @@ class Hints:
     names: Names = field(default_factory=dict)
     statistics: dict[str, tuple[Sequence[float], Sequence[float]]] = field(default_factory=dict)
     box_formats: dict[str, BoxFormat] = field(default_factory=layouts.BOX_FORMATS.copy)
+    steps: Sequence[int] = ()  # Of an episode: the one that each frame of its cameras shows.
+    asked: Collection[str] = ()  # Fields that the user named.
+
+    def is_plotted(self, name: str, axes: int) -> bool:
+        """A vector for each step is. A single number for each is only if it was asked for."""
+        fits = axes == 2 or (axes == 1 and name in self.asked)
+        return fits and name in self.per_frame and self.kinds.get(name) == Kind("array")
 
     @classmethod
     def of(cls, sample: Mapping[str, Any]) -> "Hints":
@@ -47,6 +55,7 @@ class Card(NamedTuple):
     key: str
     panels: dict[str, Array]  # Each is uint8 T,HEIGHT,W,3.
     notes: dict[str, str]
+    plots: Collection[str] = ()  # The panels whose frames differ only in a cursor.
 
 
 def _entries(sample: Mapping[str, Any], kinds: Mapping[str, Kind]) -> Iterator[tuple[str, Any]]:
@@ -84,6 +93,8 @@ def _video_frames(data: bytes) -> Array | str:
 def _pixels(name: str, value: Array, hints: Hints) -> Array | None:
     """An image or a video as (T,)H,W,3 in uint8. Of more bands, the first three are shown."""
     value = channels_last(value, name in hints.per_frame)
+    if value.ndim > 4 and name in hints.per_frame:  # A window with nested offsets.
+        value = value.reshape(-1, *value.shape[-3:])
     if value.ndim not in (3, 4):
         return None
     value = value[:_MAX_FRAMES] if value.ndim == 4 else value
@@ -198,7 +209,21 @@ def _panel(
     return _flow(name, sample) if kind.name == "flow" else None
 
 
+def _plots(sample: Mapping[str, Any], hints: Hints) -> dict[str, Array]:
+    """Of the first few vectors in the order of their names, or of all that were asked for."""
+    arrays = {n: v for n, v in sorted(sample.items()) if isinstance(v, np.ndarray) and v.size}
+    found = [n for n, v in arrays.items() if v.dtype.kind in "biuf" and hints.is_plotted(n, v.ndim)]
+    found = [name for name in found if arrays[name].dtype != bool or name in hints.asked]
+    return {
+        name: plot(arrays[name].reshape(len(arrays[name]), -1), HEIGHT, hints.steps)
+        for name in (found if hints.asked else found[:_MAX_PLOTS])
+    }
+
+
 def _note(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U" and value.size > 12:
+        runs = itertools.groupby(value.ravel().tolist())  # Such as the task of each step.
+        return "\n".join(text for text, _ in itertools.islice(runs, 12))
     if isinstance(value, np.ndarray):
         small = not value.ndim or (value.size <= 12 and value.dtype.kind != "f")
         return str(value.tolist()) if small else f"{value.dtype} {list(value.shape)}"
@@ -250,7 +275,9 @@ def card(sample: Mapping[str, Any], hints: Hints | None = None) -> Card:
         if (drawn := _panel(name, kinds[name], under, entries, hints)) is not None:
             panels[name] = drawn
     masks = [name for name in arrays if kinds[name].name in ("ids", "planes")]
+    panels |= (plots := _plots(entries, hints))
     named = _class_notes(entries, masks, hints.names)
     rest = sorted(entries.keys() - {*panels, *named})
     rest.sort(key=lambda name: isinstance(entries[name], np.ndarray))
-    return Card(key, panels, named | {name: _note(entries[name]) for name in rest})
+    rest.sort(key=lambda name: kinds.get(name) != Kind("text"))
+    return Card(key, panels, named | {name: _note(entries[name]) for name in rest}, list(plots))

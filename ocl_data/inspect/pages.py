@@ -75,7 +75,11 @@ def _card_picture(shown: Card) -> Image.Image:
     font, placed, x, y = ImageFont.load_default(13), [], 0, _LINE
     for name, frames in shown.panels.items():
         spread = np.unique(np.linspace(0, len(frames) - 1, _STILLS, dtype=int))
-        stills = np.hstack(list(frames[spread]))
+        stills = (
+            frames[(len(frames) - 1) // 2]
+            if name in shown.plots
+            else np.hstack(list(frames[spread]))
+        )
         if x and x + stills.shape[1] > _MAX_WIDTH:
             x, y = 0, y + HEIGHT + _LINE + 2
         placed.append((name, stills, x, y))

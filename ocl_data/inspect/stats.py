@@ -1,4 +1,4 @@
-"""What `ocl-data stats` reports: pixel statistics, sizes, objects per sample and class counts."""
+"""What `ocl-data stats` reports: pixels, sizes, vectors, objects per sample and class counts."""
 
 import multiprocessing
 import sys
@@ -15,6 +15,7 @@ from ocl_data.inspect import counting, kinds, layouts
 from ocl_data.inspect.moments import Moments
 from ocl_data.inspect.split import FieldPieces, IndexedSplit, RowRange, StoredSplit, StreamedSplit
 from ocl_data.inspect.stats_plan import StatsPlan, mask_kinds
+from ocl_data.inspect.vectors import VectorSums
 from ocl_data.runtime.processes import become_worker, signals_held
 from ocl_data.runtime.progress import progress_bar
 from ocl_data.shards.limits import Limits
@@ -38,6 +39,7 @@ class _Tally:
                 self.of[name] = counting.IdMaps(kind.void, is_sparse and kind.void is not None)
             else:
                 self.of[name] = Moments()
+        self.vectors = {name: VectorSums(stored[name]) for name in plan.vectors}
         self.samples = Counter[str]()  # How many had each field.
         self.objects = Counter[int]()
         self.shapes = defaultdict[str, Counter[kinds.Shape]](Counter)  # Of decoded images.
@@ -47,6 +49,8 @@ class _Tally:
             with self._measuring(item.key, item.field):
                 self._add_pixels(plan, item.field, item.pieces)
             return
+        for name in self.vectors.keys() & item.keys():
+            self.vectors[name].add(item["__key__"], item[name])
         for name in dict.fromkeys([*plan.classes, plan.objects]):
             if name not in plan.large and counting.entry(item, name) is not None:
                 with self._measuring(item["__key__"], name):
@@ -95,6 +99,8 @@ class _Tally:
     def merge(self, other: "_Tally") -> None:
         for name, sums in other.of.items():
             self.of[name].merge(sums)
+        for name, vector in other.vectors.items():
+            self.vectors[name].merge(vector)
         for name, shapes in other.shapes.items():
             self.shapes[name].update(shapes)
         self.samples.update(other.samples)
@@ -228,6 +234,7 @@ def _report(plan: StatsPlan, tally: _Tally, drawn: int) -> dict[str, Any]:
     read = split.samples if plan.rule else drawn
     return {
         "images": images,
+        "vectors": {name: sums.results() for name, sums in tally.vectors.items() if sums.steps},
         "masks": sorted([*plan.planes, *plan.id_maps]),
         "undeclared": [] if split.declared else plan.undeclared,
         "objects": _objects(plan, tally, read, read < split.samples),
@@ -270,7 +277,7 @@ def statistics(
     if sample is not None and sample < split.samples:
         drawn = np.sort(np.random.default_rng(seed).choice(split.samples, sample, replace=False))
     total = _Tally(plan)
-    parts = split.parts(drawn, plan.large) if plan.small or plan.large else []
+    parts = split.parts(drawn, [*plan.large, *plan.vectors]) if plan.small or plan.large else []
     tallies = _tallies(plan, parts, workers)
     with progress_bar("Measuring samples", split.samples) as advance:
         for part, tally in zip(parts, tallies, strict=True):

@@ -6,6 +6,7 @@ from typing import Any
 from ocl_data.errors import ConfigError
 from ocl_data.inspect import counting, layouts
 from ocl_data.inspect.split import StoredSplit
+from ocl_data.inspect.vectors import is_vector
 from ocl_data.shards.codecs import codec_of
 from ocl_data.shards.read.catalog import missing_field
 from ocl_data.types import Kind
@@ -31,6 +32,7 @@ class StatsPlan:
     Attributes:
         classes: Small fields, and entries of those, such as `objects.label`.
         per_slot: The classes that go with `visibility`.
+        vectors: Those with a small array for each step, such as actions.
         objects: The field in which objects are counted, by `rule` unless it is a mask.
         small: The stored fields that are read of every sample.
         large: Those that are read of the drawn samples.
@@ -58,7 +60,10 @@ class StatsPlan:
         self.undeclared = [n for n in chosen if n not in self.kinds and split.fields[n].axes > 1]
         self.classes, self.per_slot = self._find_classes()
         self.objects, self.rule = self._find_objects()
-        self.small = set(map(self._holder, self.classes))
+        readable = filter(self._can_read, chosen)
+        self.vectors = [n for n in readable if is_vector(split.fields[n], self.kinds.get(n))]
+        self.undeclared = [name for name in self.undeclared if name not in self.vectors]
+        self.small = {*map(self._holder, self.classes), *self.vectors}
         self.small |= {"visibility"} if self.per_slot else set()
         large = [*self.images, *self.id_maps]
         if self.rule:

@@ -1,4 +1,4 @@
-"""Stored samples, made ready for `ocl-data preview`. Of a long video, only an excerpt is read."""
+"""Stored samples, made ready for `ocl-data preview`. Of a long video, only a part is read."""
 
 import itertools
 import math
@@ -27,13 +27,25 @@ def _first_labelled(split: IndexedSplit, row: int) -> int:
     return int(found.argmax()) if found.dtype == bool and found.size else 0
 
 
-def _card(split: IndexedSplit, reader: Reader, kinds: dict[str, Kind], row: int) -> Card:
+def _card(
+    split: IndexedSplit, reader: Reader, kinds: dict[str, Kind], row: int, asked: Sequence[str]
+) -> Card:
     known = ((n, split.shapes[n]) for n in sorted(reader.selection.fields) if n in split.fields)
     shapes = {name: one.distinct[one.of_row[row]] for name, one in known if one.of_row[row] >= 0}
     pictures = {name for name in shapes if kinds.get(name) == Kind("image")}
     per_frame = {name for name in shapes if split.fields[name].per_frame}
+    [(table, _, _)] = split.catalog.addresses(np.array([row]))
+    labels = split.catalog.tables[table].manifest.source.get("labels", {})
+    hints = Hints(kinds, per_frame, class_names(labels), asked=asked)
     frames, cut, length = range(0), list[str](), 0
-    if videos := sorted(pictures & per_frame):
+    videos = sorted(pictures & per_frame)
+    if videos and any(hints.is_plotted(name, len(shape)) for name, shape in shapes.items()):
+        # An episode plays from end to end, beside plots of all its steps.
+        cut = [name for name in per_frame if kinds.get(name, Kind()).name not in ("array", "text")]
+        length = min(shapes[name][0] for name in cut)
+        count = frames_shown(sum(math.prod(shapes[name][1:]) for name in cut))
+        hints.steps = frames = range(0, length, max(-(-length // count), 1))
+    elif videos:
         length, *frame = shapes[min(videos, key=lambda name: name not in PICTURE_FIELDS)]
         if (count := frames_shown(math.prod(frame))) < length:
             start = min(_first_labelled(split, row), length - count)
@@ -41,11 +53,12 @@ def _card(split: IndexedSplit, reader: Reader, kinds: dict[str, Kind], row: int)
             stills = {name for name in pictures - per_frame if len(shapes[name]) < 4}
             cut = [n for n, shape in shapes.items() if shape[:1] == (length,) and n not in stills]
     sample = reader.fetch(np.array([row]), [frames], cut).sample(0)
-    [(table, _, _)] = split.catalog.addresses(np.array([row]))
-    labels = split.catalog.tables[table].manifest.source.get("labels", {})
-    made = card(sample, Hints(kinds, per_frame, class_names(labels)))
-    excerpt = {"shown": f"frames {frames[0]:,} to {frames[-1]:,} of {length:,}"} if cut else {}
-    return made._replace(notes=excerpt | made.notes)
+    made = card(sample, hints)
+    if not 0 < len(frames) < length:
+        return made
+    apart = f", {frames.step:,} apart" if frames.step > 1 else ""
+    shown = f"frames {frames[0]:,} to {frames[-1]:,} of {length:,}{apart}"
+    return made._replace(notes={"shown": shown} | made.notes)
 
 
 def stored_cards(
@@ -59,7 +72,8 @@ def stored_cards(
         split = IndexedSplit(opened, store, limits)
         kinds = split.kinds(given, fields or split.fields)
         reader = checked_reader(opened.with_kinds(kinds), fields, split.ranges, limits)
-        cards = [_card(split, reader, kinds, row) for row in range(min(count, len(opened)))]
+        rows = range(min(count, len(opened)))
+        cards = [_card(split, reader, kinds, row, fields or ()) for row in rows]
     else:
         from ocl_data.transforms import Pipe
 
