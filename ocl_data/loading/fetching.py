@@ -16,7 +16,7 @@ from ocl_data.loading.planning import FrameChoice
 from ocl_data.loading.randomness import reseed, seed_own
 from ocl_data.loading.sources.base import IndexedSource, Load
 from ocl_data.plan.seeds import EpochSeed, derive_seed
-from ocl_data.steps.base import Finish
+from ocl_data.steps.base import FieldFrames, Finish
 from ocl_data.types import Array, Sample, names
 
 T = TypeVar("T")
@@ -70,7 +70,31 @@ def _readers(inputs: Sequence[Input], items: Array) -> Iterator[tuple[Input, Arr
             yield one, chosen
 
 
+def _fetch_by_field(source: IndexedSource, choice: FrameChoice, items: Array) -> Load:
+    assert isinstance(choice.frames, FieldFrames) and choice.by_field is not None
+    step, rows, fields = choice.step, items["row"], names(choice.frames.fields)
+    lines, read, finishes = choice.by_field[choice.lengths[rows]].tolist(), [], []
+    with step.planning():
+        for line, slot in zip(lines, items["slot"].tolist(), strict=True):
+            frames, finish = choice.frames.choose(dict(zip(fields, line, strict=True)), slot)
+            read.append(own := dict[str, Sequence[int]]())
+            for field, stored, length in zip(fields, choice.stored_fields, line, strict=True):
+                own[stored] = numbers = frames[field]
+                if not 0 <= min(numbers) <= max(numbers) < length:
+                    raise ValueError(f"{numbers} are not among the {length} frames of {field!r}")
+            finishes.append(finish)
+    load = source.fetch_frames(rows, choice.stored_fields, read)
+
+    def load_clip(number: int, monitor: Monitor) -> Sample:
+        sample = apply_steps(choice.before, load(number, monitor), monitor)
+        return step.run(finishes[number], sample, monitor)
+
+    return load_clip
+
+
 def _fetch_clips(source: IndexedSource, choice: FrameChoice, items: Array, seed: EpochSeed) -> Load:
+    if isinstance(choice.frames, FieldFrames):
+        return _fetch_by_field(source, choice, items)
     step, rows, videos = choice.step, items["row"], items.copy()
     videos["slot"] = 0  # The clips of a video share one seed, as in a streamed epoch.
     keys, lengths = source.keys(rows), choice.lengths[rows].tolist()

@@ -18,7 +18,7 @@ from ocl_data.plan.buckets import Buckets
 from ocl_data.plan.items import Clips, Flagged, Items
 from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.read.catalog import Shapes
-from ocl_data.steps.base import Frames, Transform
+from ocl_data.steps.base import FieldFrames, Frames, Transform
 from ocl_data.steps.context import Context
 from ocl_data.steps.effect import declares
 from ocl_data.steps.stored_fields import StoredFields
@@ -33,12 +33,13 @@ class FrameChoice:
     """A planned step that has only some frames read."""
 
     step: Step
-    frames: Frames
+    frames: Frames | FieldFrames
     stored_fields: list[str]
-    lengths: Array  # Of the video in each row.
+    lengths: Array  # Of the video in each row. For `FieldFrames`, the row's line of `by_field`.
     draws: bool
     before: Chain  # Steps that come before it, and are run on the chosen frames.
     whole: bool  # One of those may not be framewise after all, so videos are cut only after them.
+    by_field: Array | None = None  # Each distinct line of the fields' lengths.
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def plan_chain(
         planned = _plan_of(step, chain.items, stored or StoredFields())
         if isinstance(planned, Items):
             chain = replace(chain, items=planned)
-        elif isinstance(planned, Frames) and stored and (cut := stored.cut_into(planned)):
+        elif stored and (cut := stored.cut(planned)):
             chain = cut
         elif step.transform.one_to_one:
             chain = replace(chain, steps=(*chain.steps, step))
@@ -108,9 +109,14 @@ class _SourceFields(StoredFields):
     ) -> None:
         self._source, self._chain, self._step, self._monitor = source, chain, step, monitor
         self._split, self._earlier = split, effects(chain.per_item)
+        # The clips of a video have the same stored fields, so nothing is listed for each clip.
+        self._clips = chain.items if isinstance(chain.items, Clips) else None
+        self._samples = self._clips.videos() if self._clips else chain.items
 
     def key(self, position: int) -> str:
-        return self._source.keys(self._chain.items.rows()[[position]])[0]
+        return self._source.keys(self._chain.items.take(np.array([position]), EpochSeed())["row"])[
+            0
+        ]
 
     def _stored_names(self) -> dict[str, str] | None:
         """Of each of the step's fields. None if an earlier step may have changed one."""
@@ -129,16 +135,24 @@ class _SourceFields(StoredFields):
         return evaluation.of_items(self._chain.items)
 
     def passing(self, test: Callable[[Sample], bool], cache_key: str | None = None) -> Items | None:
-        found = self._collected(evaluating.flags, test, cache_key)
-        return None if found is None else Flagged(self._chain.items, found[0])
+        if (found := self._collected(evaluating.flags, test, cache_key)) is None:
+            return None
+        passed = Flagged(self._samples, found[0])
+        if not self._clips:
+            return passed
+        return self._clips.of_videos(passed, np.flatnonzero(np.unpackbits(found[0])))
 
     def classes(
         self, labels: Callable[[Sample], Sequence[Hashable]], cache_key: str | None = None
-    ) -> dict[str, Array] | None:
+    ) -> dict[str, Items] | None:
         if (found := self._collected(evaluating.classes, labels, cache_key)) is None:
             return None
         texts = (text.tobytes().decode(errors="surrogatepass") for text in found[: len(found) // 2])
-        return dict(zip(texts, found[len(found) // 2 :], strict=True))
+        return dict(zip(texts, map(self._at, found[len(found) // 2 :]), strict=True))
+
+    def _at(self, positions: Array) -> Items:
+        chosen = self._samples.select(positions)
+        return self._clips.of_videos(chosen, positions) if self._clips else chosen
 
     def _collected(
         self,
@@ -147,11 +161,12 @@ class _SourceFields(StoredFields):
         cache_key: str | None,
     ) -> selections.Arrays | None:
         """What `collect` makes of a function's results. With a key, it is kept."""
-        items, step = self._chain.items, self._step
+        items, step = self._samples, self._step
         if (stored := self._stored_names()) is None:
             return None
         if cache_key is None or not (data := self._source.lasting_identity()):
-            return collect([(self.evaluate(function) or [], np.arange(items.size))], items.size)
+            values = Evaluation(function, step, self._source, stored, self._monitor).of_items(items)
+            return collect([(values, np.arange(items.size))], items.size)
 
         def of_values(sample: Sample) -> T:
             """Samples with equal values share a call, so an undeclared key must not be read."""
@@ -171,7 +186,7 @@ class _SourceFields(StoredFields):
         """The field's shapes by row, if the index has them for every item."""
         stored = stored_name(field, self._earlier, framewise)
         shapes = self._source.shapes(stored) if stored else None
-        return shapes if shapes and (shapes.of_row[self._chain.items.rows()] >= 0).all() else None
+        return shapes if shapes and (shapes.of_row[self._samples.rows()] >= 0).all() else None
 
     def measure(self, field: str, function: Callable[[tuple[int, ...]], float]) -> Array | None:
         if (shapes := self._shapes(field)) is None:
@@ -211,8 +226,13 @@ class _SourceFields(StoredFields):
                 self._monitor.bad.skip_or_raise(error)
         return items.select(np.flatnonzero(lengths[rows]))
 
-    def cut_into(self, frames: Frames) -> PlannedChain | None:
+    def cut(self, planned: object) -> PlannedChain | None:
         """The chain with an item for each clip. Only one step of a chain can choose frames."""
+        if isinstance(planned, FieldFrames):
+            return self._cut_each(planned)
+        return self._cut_alike(planned) if isinstance(planned, Frames) else None
+
+    def _cut_alike(self, frames: Frames) -> PlannedChain | None:
         chain, step, fields = self._chain, self._step, names(frames.fields)
         can_cut = not chain.choice and can_cut_first(fields, self._earlier)
         if not can_cut or (lengths := self._frame_counts(fields, frames.dim)) is None:
@@ -233,3 +253,40 @@ class _SourceFields(StoredFields):
         whole = any(effect.framewise == "inherited" for effect in self._earlier)
         choice = FrameChoice(step, frames, stored, lengths, may_draw([step]), chain.steps, whole)
         return PlannedChain(Clips(items, np.array(counts, np.int64)[length_of_item]), choice)
+
+    def _lengths_by_field(self, fields: Sequence[str]) -> tuple[Array, Array] | None:
+        """The distinct lines of the fields' lengths, and each row's line, if frames can be read."""
+        lines, line_of_row = np.zeros((1, 0), np.int64), np.zeros(len(self._source), np.int64)
+        cheap, has_video_file = True, False
+        for field in fields:  # One at a time, since each has an entry for every row.
+            if (shapes := self._shapes(field, framewise=True)) is None:
+                return None
+            if not all(shapes.distinct):
+                return None
+            cheap &= shapes.framed or shapes.largest <= _SMALL_MEMBER
+            has_video_file |= shapes.is_video_file
+            lengths, which = np.unique([*(s[0] for s in shapes.distinct), 0], return_inverse=True)
+            pairs = line_of_row * len(lengths) + which[shapes.of_row]
+            used, line_of_row = np.unique(pairs, return_inverse=True)
+            lines = np.column_stack([lines[used // len(lengths)], lengths[used % len(lengths)]])
+        if not (cheap or has_video_file):
+            return None
+        return lines, line_of_row.astype(np.min_scalar_type(len(lines)))
+
+    def _cut_each(self, frames: FieldFrames) -> PlannedChain | None:
+        """The fields get different frames, so no earlier step may join two."""
+        chain, step, fields = self._chain, self._step, names(frames.fields)
+        apart = all(can_cut_first([field], self._earlier) for field in fields)
+        if chain.choice or not apart or any(e.framewise == "inherited" for e in self._earlier):
+            return None
+        if (found := self._lengths_by_field(fields)) is None:
+            return None
+        lines, line_of_row = found
+        stored = [str(stored_name(field, self._earlier, framewise=True)) for field in fields]
+        items = self._without_damaged(stored, lines.min(axis=1)[line_of_row])
+        used, line_of_item = np.unique(line_of_row[items.rows()], return_inverse=True)
+        with step.planning():
+            counts = [frames.count(dict(zip(fields, n, strict=True))) for n in lines[used].tolist()]
+        require_count(count=min(counts, default=0))
+        choice = FrameChoice(step, frames, stored, line_of_row, False, chain.steps, False, lines)
+        return PlannedChain(Clips(items, np.array(counts, np.int64)[line_of_item]), choice)

@@ -1,5 +1,6 @@
 """What an epoch holds before it is shuffled: a numbered set of items, computed on demand."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -77,10 +78,13 @@ class Items(ABC):
         return _Repeated(self, times)
 
     def resample(
-        self, groups: Iterable[Array | Sequence[int]], weights: Sequence[float], size: int
+        self, groups: Iterable["Items | Array | Sequence[int]"], weights: Sequence[float], size: int
     ) -> "Items":
-        """`size` of them, drawn anew in each epoch from groups of positions, by their weights."""
-        selected = [self.select(group) for group in groups]
+        """`size` of them, drawn anew in each epoch from groups by their weights.
+
+        A group is some of these items, or their positions.
+        """
+        selected = [g if isinstance(g, Items) else self.select(g) for g in groups]
         if not all(group.size for group in selected):
             raise ValueError("a group is empty. Leave it out, with its weight")
         return Weighted(selected, weights, size)
@@ -211,6 +215,24 @@ class Clips(Items):
         items = self.inner.take(videos, seed)
         items["slot"] = positions - self.starts[videos]
         return items
+
+    def count_before(self, rows: Array) -> Array | None:
+        positions = self.inner.count_before(rows)
+        return None if positions is None else self.starts[positions]
+
+    def videos(self) -> Items:
+        """Those of `inner` that give any item."""
+        counts = np.diff(self.starts)
+        return self.inner if counts.all() else Flagged(self.inner, np.packbits(counts > 0))
+
+    def of_videos(self, chosen: Items, positions: Array) -> "Clips":
+        """The items of some `videos`, which are at these positions among all."""
+        return Clips(chosen, self._video_counts[positions])
+
+    @functools.cached_property
+    def _video_counts(self) -> Array:
+        counts = np.diff(self.starts)
+        return np.asarray(counts[counts > 0])
 
     def identity(self) -> str:
         return f"clips({self.inner.identity()}, {digest(self.starts)})"

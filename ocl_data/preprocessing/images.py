@@ -132,6 +132,7 @@ class PrepareImage(Deterministic):
     """
 
     _takes_floats = _grey = _grey_video = False
+    _frame_axes = 1  # More in a window with nested offsets.
 
     def __init__(
         self,
@@ -174,10 +175,12 @@ class PrepareImage(Deterministic):
         takes_floats = "float" in (info.stored_dtype or "")
         grey_video = bool(info.per_frame) and info.stored_axes == 2
         grey = info.stored_axes == 2 or info.stored_last_axis == 1
-        if not (takes_floats or grey):
+        frame_axes = info.frame_axes or 1
+        if not (takes_floats or grey or frame_axes > 1):
             return self
         bound = copy.copy(self)
         bound._takes_floats, bound._grey, bound._grey_video = takes_floats, grey, grey_video
+        bound._frame_axes = frame_axes
         return bound
 
     def effect(self) -> Effect:
@@ -255,9 +258,9 @@ class PrepareImage(Deterministic):
 
     def __call__(self, image: Array | torch.Tensor) -> Any:
         frames = np.asarray(image)
-        if frames.ndim == 2 or (self._grey_video and frames.ndim == 3):
+        if frames.ndim == 2 or (self._grey_video and frames.ndim == 2 + self._frame_axes):
             frames = frames[..., None]
-        if frames.ndim not in (3, 4):
+        if not 3 <= frames.ndim <= 3 + self._frame_axes:
             raise ConfigError(f"PrepareImage takes H,W,C or T,H,W,C, not the shape {frames.shape}.")
         as_bytes = frames.dtype == np.uint8 and self.max_value in (None, 255)
         if as_bytes and (not self.normalize or self._normalize.is_quick_for(frames.shape[-1])):

@@ -73,7 +73,7 @@ class JointAugment:
         lists = {"images": images, "masks": masks, "boxes": boxes, "flows": flows}
         self._by_kind = {name for name, listed in lists.items() if listed is None}
         self._moved: tuple[str, ...] = ()  # Those of the four that the loader reads.
-        self._grey_videos: set[str] = set()
+        self._grey_videos: dict[str, int] = {}  # With their axes.
         self.interpolation = geometry.interpolation_name(interpolation)
         self.box_format, self.flow_order = box_format, flow_order
 
@@ -100,12 +100,13 @@ class JointAugment:
         chosen = (*bound.images, *bound.masks, *bound.boxes, *bound.flows)
         read = {name: fields[name] for name in chosen if name in fields and fields[name].read}
         bound._moved = tuple(read)
-        bound._grey_videos = {n for n, i in read.items() if i.per_frame and i.stored_axes == 2}
+        grey = {name: i for name, i in read.items() if i.per_frame and i.stored_axes == 2}
+        bound._grey_videos = {name: 2 + (info.frame_axes or 1) for name, info in grey.items()}
         return bound
 
     def _is_grey(self, name: str, image: Any) -> bool:
         """Whether a picture or a video lacks the axis of channels."""
-        return bool(image.ndim == 2 or (image.ndim == 3 and name in self._grey_videos))
+        return image.ndim in (2, self._grey_videos.get(name))
 
     def __call__(self, sample: Sample) -> Sample:
         first = sample[self.images[0]]

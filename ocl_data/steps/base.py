@@ -39,6 +39,22 @@ class Frames:
     dim: int = 0
 
 
+@dataclass(frozen=True)
+class FieldFrames:
+    """Like `Frames`, where each field has its own length and its own frames.
+
+    Attributes:
+        fields: Their first axis counts frames.
+        choose: From the fields' lengths and a clip's number to each field's frames, in any order
+            and with repeats, and a function that finishes the sample. It must draw nothing.
+        count: From the fields' lengths to the number of clips.
+    """
+
+    fields: Sequence[str]
+    choose: Callable[[Mapping[str, int], int], tuple[Mapping[str, Sequence[int]], Finish]]
+    count: Callable[[Mapping[str, int]], int]
+
+
 class Transform(ABC):
     """A step from a stream of samples, or of batches, to another.
 
@@ -86,7 +102,9 @@ class Transform(ABC):
         """
         return self
 
-    def plan(self, items: Items, stored: StoredFields) -> Items | Frames | Buckets | None:
+    def plan(
+        self, items: Items, stored: StoredFields
+    ) -> Items | Frames | FieldFrames | Buckets | None:
         """The items after this step, which is then not run. None to have it run on the samples."""
         return None
 

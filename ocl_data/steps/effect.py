@@ -36,6 +36,7 @@ class Effect:
             says that none changes. A function of one value gives just the kind of its result.
             By default, kinds are only assumed to stay.
         per_frame: Likewise, for fields that gain or lose the axis of the frames.
+        frame_axes: Of those that are `per_frame`: how many axes count frames, if several do.
         uses: The fields whose values it uses or replaces, if those are fewer than it reads and
             writes. To rename, copy or drop a field, or to take its `shape`, is no use.
         takes_runs: Planes of objects that it uses up, and also takes as `Runs` if it comes first.
@@ -65,6 +66,7 @@ class Effect:
     takes_runs: tuple[str, ...] = ()
     screen: bool | Callable[[Sample], Sample] = False
     only_cuts: bool = False
+    frame_axes: Mapping[str, int] = field(default_factory=dict)
 
 
 # Of a step that only chooses samples or their order.

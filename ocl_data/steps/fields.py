@@ -17,6 +17,7 @@ class FieldInfo:
     Attributes:
         kind: None if none was declared.
         per_frame: Whether its first axis in a sample counts frames. None if that is not known.
+        frame_axes: How many of its first axes then do. Nested offsets of a window give several.
         assumed: A step that declares no kinds may have changed it. The rest is as before that step.
         read: Whether the loader reads or makes it, so that samples can have it.
         copied: A step made it as a copy of another field.
@@ -39,6 +40,7 @@ class FieldInfo:
     stored_dtype: str | None = None
     stored_axes: int | None = None
     stored_last_axis: int | None = None
+    frame_axes: int | None = 1
 
     def holds(self, *kinds: str) -> bool:
         """Whether it is declared as one of these kinds, such as "ids" and "planes"."""
@@ -80,7 +82,8 @@ class Fields(dict[str, FieldInfo]):
             info = _changed(made.get(name, FieldInfo(read=False)), kind=kind, assumed=False)
             made[name] = info if kind is None else replace(info, read=True)
         for name, per_frame in _by_field(effect.per_frame, written).items():
-            made[name] = replace(made.get(name, FieldInfo()), per_frame=per_frame)
+            axes = effect.frame_axes.get(name, 1)
+            made[name] = replace(made.get(name, FieldInfo()), per_frame=per_frame, frame_axes=axes)
         made.pop("__key__", None)
         return Fields(made, self.complete and effect.writes is not None)
 

@@ -37,8 +37,8 @@ class StoredFields:
 
     def classes(
         self, labels: Callable[[Sample], Sequence[Hashable]], cache_key: str | None = None
-    ) -> dict[str, Array] | None:
-        """Each label as text, with the positions of its items. `cache_key` is as in `passing`."""
+    ) -> dict[str, Items] | None:
+        """Each label as text, with its items. `cache_key` is as in `passing`."""
         return None
 
 

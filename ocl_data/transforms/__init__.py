@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ocl_data.plan.buckets import Buckets as Buckets
 from ocl_data.plan.items import Items as Items
 from ocl_data.steps.base import Batcher as Batcher
+from ocl_data.steps.base import FieldFrames as FieldFrames
 from ocl_data.steps.base import Frames as Frames
 from ocl_data.steps.base import Transform as Transform
 from ocl_data.steps.effect import Effect as Effect
@@ -15,6 +16,7 @@ from ocl_data.steps.pipe import Pipe as Pipe
 from ocl_data.steps.stored_fields import StoredFields as StoredFields
 from ocl_data.transforms.balance import Balance as Balance
 from ocl_data.transforms.bucketing import Bucket as Bucket
+from ocl_data.transforms.cameras import PrepareCameras as PrepareCameras
 from ocl_data.transforms.clips import SampleClips as SampleClips
 from ocl_data.transforms.clips import SplitClips as SplitClips
 from ocl_data.transforms.combining import ConcatSequences as ConcatSequences
@@ -34,13 +36,15 @@ from ocl_data.transforms.require import RequireShapes as RequireShapes
 from ocl_data.transforms.sample_slices import SampleSlices as SampleSlices
 from ocl_data.transforms.shuffling import Shuffle as Shuffle
 from ocl_data.transforms.shuffling import Unbatch as Unbatch
+from ocl_data.transforms.spatial_windows import SpatialSlidingWindow as SpatialSlidingWindow
 from ocl_data.transforms.take import Skip as Skip
 from ocl_data.transforms.take import Take as Take
 from ocl_data.transforms.take import TakePerWorker as TakePerWorker
+from ocl_data.transforms.vectors import NormalizeVectors as NormalizeVectors
 from ocl_data.transforms.video import DecodeRandomStridedWindow as DecodeRandomStridedWindow
 from ocl_data.transforms.video import DecodeRandomWindow as DecodeRandomWindow
 from ocl_data.transforms.video import VideoDecoder as VideoDecoder
-from ocl_data.transforms.windows import SpatialSlidingWindow as SpatialSlidingWindow
+from ocl_data.transforms.windows import Windows as Windows
 
 if not TYPE_CHECKING:  # Type checkers go by `as`.
     __all__ = [name for name, value in globals().items() if isinstance(value, type)]

@@ -36,6 +36,20 @@ def length_of(value: Any, dim: int) -> int:
     return len(value) if isinstance(value, list) and not dim else int(value.shape[dim])
 
 
+def with_videos(sample: Sample, fields: Sequence[str]) -> Sample:
+    """A video file without a packet table comes as bytes, under a name such as `video.mp4`."""
+    made, absent = dict(sample), set(fields).difference(sample)
+    for name, data in sample.items() if absent else ():
+        if isinstance(data, bytes) and (video := video_codec(name)) and video.field in absent:
+            from ocl_data.video.frames import LazyVideo
+
+            try:
+                made[video.field] = LazyVideo(made.pop(name))
+            except DataError as error:
+                raise DataError(f"Cannot decode the video {name!r}: {error}.") from error
+    return made
+
+
 class Slicer(Transform):
     """Makes `count` samples of each input, keyed `{key}_{label}`.
 
@@ -85,17 +99,7 @@ class Slicer(Transform):
         return clip
 
     def _with_videos(self, sample: Sample) -> Sample:
-        """A video file without a packet table comes as bytes, under a name such as `video.mp4`."""
-        made, absent = dict(sample), set(self.fields).difference(sample)
-        for name, data in sample.items() if absent else ():
-            if isinstance(data, bytes) and (video := video_codec(name)) and video.field in absent:
-                from ocl_data.video.frames import LazyVideo
-
-                try:
-                    made[video.field] = LazyVideo(made.pop(name))
-                except DataError as error:
-                    raise DataError(f"Cannot decode the video {name!r}: {error}.") from error
-        return made
+        return with_videos(sample, self.fields)
 
     def _pieces(self, sample: Sample) -> Iterator[Sample]:
         sample = self._with_videos(sample)

@@ -12,7 +12,7 @@ from ocl_data.plan.seeds import EpochSeed
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Layer
 from ocl_data.shards.read.catalog import Shapes
-from ocl_data.shards.read.reader import Reader
+from ocl_data.shards.read.reader import Cut, Reader
 from ocl_data.storage import Store
 from ocl_data.types import Array, Kind, Sample
 
@@ -120,7 +120,7 @@ class IndexedSource(SampleSource, ABC):
     def keys(self, rows: Array) -> list[str]:
         raise NotImplementedError
 
-    def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
+    def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[Cut]) -> Load:
         """Like `fetch`, but of `fields` it reads only each row's `frames`."""
         raise NotImplementedError
 

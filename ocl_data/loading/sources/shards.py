@@ -18,7 +18,7 @@ from ocl_data.shards.manifest import Layer, Manifest
 from ocl_data.shards.manifest import fingerprint as combined
 from ocl_data.shards.read import locations, marks
 from ocl_data.shards.read.catalog import Catalog, Shapes, field_of
-from ocl_data.shards.read.reader import Fetch, Reader
+from ocl_data.shards.read.reader import Cut, Fetch, Reader
 from ocl_data.shards.read.selection import Selection
 from ocl_data.shards.read.summary import summarise
 from ocl_data.shards.view import Shards
@@ -80,7 +80,7 @@ class ShardSource(IndexedSource):
     def announce(self, rows: Array) -> None:
         self._reader.announce(rows)
 
-    def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[range]) -> Load:
+    def fetch_frames(self, rows: Array, fields: Collection[str], frames: Sequence[Cut]) -> Load:
         return functools.partial(_load, self._reader.fetch(rows, frames, fields))
 
     def allow_runs(self, fields: Collection[str]) -> None:
