@@ -63,6 +63,7 @@ class Loader:
         self._options, self._progress = options, options.progress
         self._split, self.planned = options.pipeline.options, options.pipeline.planned
         self._passes: list[Any] = []
+        self._redivided: Position | None = None  # In an epoch resumed with another global batch.
         self._divide(self._place())
         self._agree()
 
@@ -135,6 +136,38 @@ class Loader:
         """Make the next pass this epoch. A position just loaded within that epoch is kept."""
         self._progress.set_epoch(epoch)
 
+    def batch_at(self, epoch: int, step: int) -> Any:
+        """This rank's batch at a step of an epoch, both counted from 0, with its augmentation.
+
+        It is made in this process, and the position stays where it is. The split must be planned.
+        """
+        self._join_ranks()
+        position, length = self._position_of(epoch, step), self._epoch.length
+        if not self.planned:
+            raise ConfigError(
+                f"The {self._split.name} split is streamed, because "
+                f"{self._options.pipeline.streamed_because}. So a batch is only known once all "
+                "before it are read. Call `set_epoch`, and iterate up to that step."
+            )
+        if epoch < 0 or step < 0 or (length is not None and step >= length):
+            steps = "from 0" if length is None else f"0 to {length - 1}"
+            raise ConfigError(
+                f"There is no step {step} in epoch {epoch}. Epochs count from 0, and the steps of "
+                f"each are {steps}."
+            )
+        if step < position.first_step:
+            raise ConfigError(
+                f"Epoch {epoch} ran with other ranks or another batch size before its step "
+                f"{position.first_step}. Ask a loader that has those."
+            )
+        return self._epoch.single_batch(self._task(position))
+
+    def _position_of(self, epoch: int, step: int) -> Position:
+        for known in (self._progress.position, self._redivided):
+            if known and known.earlier and known.epoch == epoch:
+                return known._replace(step=step)
+        return Position(epoch, step)
+
     def close(self) -> None:
         """Stop all workers now, persistent ones and those of unfinished passes too."""
         for running in filter(None, (reference() for reference in self._passes)):
@@ -190,16 +223,22 @@ class Loader:
                     return
                 yield step, False, batch
 
-    def _batches(self, position: Position) -> Batches:
+    def _task(self, position: Position) -> Task:
         training, base = self._split.training, self._progress.seed
         epoch = position.epoch if training else 0
         base = derive_seed(base, "cycle", position.cycle) if position.cycle else base
         seed = EpochSeed(base, epoch, training, self._split.shuffle)
         share = self._epoch.share._replace(earlier=position.earlier)
         if self.planned:
-            task = Task(seed, share, position.step - position.first_step, position.first_step)
-            return self._epoch.batches(task, self._producer)
-        return self._replayed(Task(seed, share), position)
+            return Task(seed, share, position.step - position.first_step, position.first_step)
+        return Task(seed, share)
+
+    def _batches(self, position: Position) -> Batches:
+        if position.earlier:
+            self._redivided = position
+        if self.planned:
+            return self._epoch.batches(self._task(position), self._producer)
+        return self._replayed(self._task(position), position)
 
     def _replayed(self, task: Task, position: Position) -> Batches:
         """A streamed epoch is run from its start, whatever the position."""

@@ -5,12 +5,13 @@ from collections.abc import Generator
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from ocl_data.datasets.dataset import SplitDataset
 from ocl_data.datasets.device import READ_AHEAD, BatchPlace, PendingBatches
 from ocl_data.errors import ConfigError
-from ocl_data.loading.collate import CollateFn
+from ocl_data.loading.collate import CollateFn, map_leaves
 from ocl_data.loading.loader import Loader
 from ocl_data.plan.progress import Progress
 from ocl_data.plan.seeds import EpochSeed
@@ -144,6 +145,28 @@ class TorchLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
         last = np.arange(max(items.size - 1, 0), items.size)
         return bool(items.take(last, EpochSeed())["occurrence"].any())
 
+    def _batch_place(self, position: Position) -> BatchPlace:
+        place = BatchPlace(position.epoch, self._split.name, self._epoch.share.rank, position.cycle)
+        if self.dataset.device_steps:
+            return place._replace(keys_recur=self._keys_recur(position))
+        return place
+
+    def batch_at(self, epoch: int, step: int, device: torch.device | str | None = None) -> Any:
+        """This rank's batch at a step of an epoch, both counted from 0, with its augmentation.
+
+        The position stays where it is. With a `device`, the batch is moved there and the
+        `device_transforms` run on it, with the draws that they had at that step.
+        """
+        batch = super().batch_at(epoch, step)
+        if device is None:
+            return batch
+        batch = map_leaves(batch, lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf)
+        place = self._batch_place(self._position_of(epoch, step))._replace(step=step + 1)
+        steps = self.dataset.device_steps
+        return (
+            steps.run(batch, self._progress.seed, self._split.training, place) if steps else batch
+        )
+
     def _loaded(self, position: Position) -> Numbered:
         """The batches before they are handed out. A trainer's loader may read ahead in them."""
         return super()._numbered(position)
@@ -151,9 +174,7 @@ class TorchLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
     def _numbered(self, position: Position) -> Numbered:
         pending, training = self._pending_batches(position), self._split.training
         checks = self.check_device_transforms and not pending.checked_by_trainer
-        place = BatchPlace(position.epoch, self._split.name, self._epoch.share.rank, position.cycle)
-        if self.dataset.device_steps:
-            place = place._replace(keys_recur=self._keys_recur(position))
+        place = self._batch_place(position)
         with contextlib.closing(self._loaded(position)) as batches:
             for step, last, batch in batches:
                 if checks:

@@ -2,19 +2,21 @@
 
 import contextlib
 import logging
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ocl_data.errors import ConfigError
+from ocl_data.errors import ConfigError, DataError
 from ocl_data.loading.absent import lacks
 from ocl_data.loading.chain import may_draw
-from ocl_data.loading.collate import Collation, Collator
+from ocl_data.loading.collate import Collation, Collator, private
 from ocl_data.loading.mask_notes import add_mask_notes
 from ocl_data.loading.monitor import BadSampleError, BadSamples, Monitor, Origins, Timings
 from ocl_data.loading.pipeline import Pipeline
 from ocl_data.loading.randomness import Generators, isolated, seed_own
+from ocl_data.loading.workers.activity import Activity
 from ocl_data.loading.workers.pool import Batches, Worker
 from ocl_data.loading.workers.producer import BatchProducer
 from ocl_data.plan.dealing import Plan, RankShare
@@ -68,6 +70,16 @@ class Epoch(ABC):
         """The rank's batches, in the main process."""
         self.skipped = self._seen = 0
         return self._received(task, producer, [])
+
+    def single_batch(self, task: Task) -> Any:
+        """A planned task's first batch, made in this process. No other batch is read."""
+        worker = Worker(0, sys.maxsize, private, Activity())
+        [result] = self(task, worker)
+        for problem in result.bad:
+            log.warning("Skipped a bad sample: %s", problem)
+        if not result.batches:
+            raise DataError(f"Every sample of that batch is bad. The last one: {result.bad[-1]}")
+        return result.batches[0]
 
     @abstractmethod
     def _plan_and_length(self) -> tuple[Plan, int | None]:
