@@ -1,5 +1,5 @@
 # ClevrTex with one material for everything in a scene.
-# Recipes: basic_ids, basic_image, slot_attention_clevrtex
+# Recipes: basic_ids, basic_image, slot_attention_clevrtex, clevrtex
 defaults:
   - base
   - _self_

@@ -1,5 +1,5 @@
 # The out-of-distribution test set of ClevrTex.
-# Recipes: basic_ids, basic_image, slot_attention_clevrtex
+# Recipes: basic_ids, basic_image, slot_attention_clevrtex, clevrtex
 defaults:
   - base
   - _self_

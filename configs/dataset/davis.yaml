@@ -1,5 +1,5 @@
 # DAVIS 2017 at 480p.
-# Recipes: basic_davis
+# Recipes: basic_davis, davis_unsupervised
 defaults:
   - base
   - parts/video@_here_

@@ -1,5 +1,5 @@
 # DAVIS 2017 at 480p with the masks of its unsupervised task.
-# Recipes: basic_davis
+# Recipes: basic_davis, davis_unsupervised
 defaults:
   - davis
   - _self_

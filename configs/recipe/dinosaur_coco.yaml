@@ -4,6 +4,7 @@ defaults:
   - parts/imagenet@train_transforms.03b_preprocessing
   - parts/imagenet@eval_transforms.03b_preprocessing
   - parts/coco_masks
+  - parts/name_protocol
   - _self_
 
 image_size: 224
@@ -15,3 +16,8 @@ eval_transforms:
   03b_preprocessing:
     transforms:
       image: {crop: center}
+  protocol:
+    transform:
+      values: {protocol: dinosaur_coco}
+      rules:
+        03a_preprocessing: ${oc.select:dataset.eval_transforms.03a_preprocessing,null}

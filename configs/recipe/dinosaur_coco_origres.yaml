@@ -14,3 +14,4 @@ eval_transforms:
       image: {size: ["${dataset.image_size}", "${dataset.image_size}"], crop: null}
   03a_preprocessing:
     transform: {size: ["${dataset.mask_size}", "${dataset.mask_size}"], crop: null}
+  protocol: null

@@ -8,3 +8,5 @@ train_transforms:
   03b_preprocessing:
     transforms:
       image: {flip: false}
+eval_transforms:
+  protocol: null

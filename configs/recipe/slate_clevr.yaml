@@ -3,3 +3,6 @@
 defaults:
   - slot_attention_clevr
   - _self_
+
+eval_transforms:
+  protocol: null

@@ -3,6 +3,7 @@
 defaults:
   - parts/half@train_transforms.03_preprocessing
   - parts/half@eval_transforms.03_preprocessing
+  - parts/name_protocol
   - _self_
 
 image_size: 128
@@ -20,3 +21,8 @@ eval_transforms:
         kind: binary
         size: ${dataset.mask_size}
         crop_first: 192
+  protocol:
+    transform:
+      values: {protocol: slot_attention_clevr}
+      rules:
+        mask: ${oc.select:dataset.eval_transforms.03_preprocessing.transforms.mask,null}

@@ -14,3 +14,4 @@ train_transforms:
       values: {n_slots: 2}
 eval_transforms:
   04_n_slots: *n_slots
+  protocol: null

@@ -55,12 +55,23 @@ def _unpadded_shapes(samples: Sequence[Sample], pipeline: Pipeline) -> dict[str,
     return found
 
 
+def _lacks_crowds(pipeline: Pipeline) -> bool:
+    """Whether `instance_mask` still has COCO's planes, and those of the split without crowds."""
+    is_planes = pipeline.batch_fields.get("instance_mask", FieldInfo()).holds("planes")
+    return is_planes and any("val_nocrowd" in one.source.split_names() for one in pipeline.inputs)
+
+
 def add_mask_notes(
     batch: Any, samples: Sequence[Sample], pipeline: Pipeline, collation: Collation
 ) -> None:
-    """Adds the kinds of planes and of ids with a void, and the shapes of masks that were padded."""
+    """Adds the kinds of planes and of ids with a void, and the shapes of masks that were padded.
+
+    A protocol that scores every stored plane counts crowds, so its name says if they were removed.
+    """
     if pipeline.options.training or not isinstance(batch, dict):
         return
+    if isinstance(batch.get("protocol"), list) and _lacks_crowds(pipeline):
+        batch["protocol"] = [f"{name} on a split without crowds" for name in batch["protocol"]]
     fields = collation.marked(pipeline.batch_fields)
     if kinds := {name: str(info.kind) for name, info in fields.items() if _needs_its_kind(info)}:
         batch[KINDS] = kinds

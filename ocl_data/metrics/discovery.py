@@ -12,25 +12,27 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from ocl_data.errors import ConfigError, DataError, MissingFieldError, require_choice
-from ocl_data.metrics.counts import Counts, count_frames
+from ocl_data.metrics.counts import count_frames
 from ocl_data.metrics.masks import best_slots, chunks
 from ocl_data.metrics.protocols import PANOPTIC, PROTOCOLS, Protocol
-from ocl_data.metrics.rules import UNIT, SampleScores
+from ocl_data.metrics.rules import UNIT, CountedFrame, SampleScores
 from ocl_data.metrics.truth import Truth, truth_of
 
 
-def _frames(protocol: Protocol, slots: Tensor, truth: Truth) -> Iterator[dict[str, Counts]]:
-    """For each frame of each sample, its counts by field. Only a few frames are held at once."""
+def _frames(protocol: Protocol, slots: Tensor, truth: Truth) -> Iterator[CountedFrame]:
+    """Each frame of each sample. Only a few frames are held at once."""
     frames, device = slots.flatten(0, -4), slots.device
     for some in chunks(frames, math.prod(truth.size)):
         predicted = best_slots(frames[some], truth.size, protocol.upsample)
         ignore = None if truth.ignore is None else truth.ignore[some].to(device, torch.bool)
-        by_field = {}
-        for mask in truth.masks:
-            ids, ignored = mask.ids(some, ignore, device)
-            by_field[mask.name] = count_frames(ids, predicted, ignored, frames.shape[1])
-        for counts in zip(*by_field.values(), strict=True):
-            yield dict(zip(by_field, counts, strict=True))
+        true = {mask.name: mask.ids(some, ignore, device) for mask in truth.masks}
+        by_field = [
+            count_frames(ids, predicted, out, frames.shape[1]) for ids, out in true.values()
+        ]
+        objects, ignored = true.get(protocol.instances) or true[protocol.classes]
+        for n, counts in enumerate(zip(*by_field, strict=True)):
+            masks = objects[n], predicted[n], None if ignored is None else ignored[n]
+            yield CountedFrame(dict(zip(true, counts, strict=True)), masks)
 
 
 def _samples(protocol: Protocol, slots: Tensor, truth: Truth) -> Iterator[SampleScores]:

@@ -39,6 +39,23 @@ def matched_overlap(iou: Array, empty: int = 0) -> float:
     return float(iou[rows, columns].sum() / (len(iou) + empty)) if len(iou) else math.nan
 
 
+def paired_overlap(iou: Array, ids: Array, is_used: Array, empty: int = 0) -> float:
+    """ClevrTex's mIoU, which is the mean over all pairs with a segment or with a slot that is used.
+
+    Both sides are first padded with empty masks. Which masks without any overlap end in one pair
+    is up to the solver, so it gets ClevrTex's own matrix: float32, and a row for each of the `ids`.
+    """
+    if not len(iou):
+        return math.nan
+    rows = ids if ids[-1] < 256 else np.arange(len(ids))
+    side = max(int(rows[-1]) + 1, len(is_used))
+    padded = np.zeros((side, side))
+    padded[rows, : len(is_used)] = iou
+    segments, slots = linear_sum_assignment(padded.astype(np.float32), maximize=True)
+    pairs = np.isin(segments, rows) | np.isin(slots, np.flatnonzero(is_used))
+    return float(padded[segments, slots].sum() / max(int(pairs.sum()), len(iou) + empty))
+
+
 class Matches(NamedTuple):
     """What the panoptic scores pool over samples."""
 

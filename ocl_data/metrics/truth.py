@@ -59,10 +59,29 @@ def _check_recipe(protocol: Protocol, batch: Mapping[str, Any]) -> None:
 
 
 def _kind(protocol: Protocol, batch: Mapping[str, Any], field: str) -> Kind:
-    kind = Kind.parse(batch.get("__kinds__", {}).get(field, "array"))
+    usual = protocol.kind if protocol.kind and field != protocol.ignore else "array"
+    kind = Kind.parse(batch.get("__kinds__", {}).get(field, usual))
     if kind.name == "planes" and batch[field].ndim == 3 + protocol.video:
         return Kind("ids")  # The caller has replaced the planes, as by `planes_to_ids`.
     return kind
+
+
+def _check_planes(protocol: Protocol, batch: Mapping[str, Any], mask: TrueMask) -> None:
+    """Plane 0 must be what the protocol takes it for."""
+    if not protocol.kind or mask.kind.name != "planes":
+        return
+    if protocol.recipe and mask.kind != Kind.parse(protocol.kind):
+        raise ConfigError(
+            f"{protocol.recipe} scores masks of the kind {protocol.kind}, but {mask.name!r} is "
+            f"{mask.kind}. Use dataset={protocol.dataset}, or a protocol of your own."
+        )
+    if mask.kind.background and mask.name not in batch.get("__kinds__", {}):
+        covered = (planes.any(0) for planes in mask.frames)
+        if any(pixels.any() and not pixels.all() for pixels in covered):
+            raise ConfigError(
+                f"The protocol takes plane 0 of {mask.name!r} for the background, but some pixels "
+                "lie in no plane. Keep the background's plane, or use a protocol of your own."
+            )
 
 
 def _unpadded_shapes(batch: Mapping[str, Any], field: str) -> list[tuple[int, ...]]:
@@ -103,20 +122,27 @@ def _mask(protocol: Protocol, batch: Mapping[str, Any], field: str) -> Tensor:
     if protocol.size and mask.shape[-2:] != (protocol.size, protocol.size):
         raise ConfigError(
             f"The protocol scores masks of {protocol.size}x{protocol.size}, but {field!r} is "
-            f"{tuple(mask.shape)}. Leave `dataset.mask_size` as it is, or make a protocol of your "
-            "own with `dataclasses.replace(protocol, size=None)`."
+            f"{tuple(mask.shape)}. Set `dataset.mask_size={protocol.size}`, or make a protocol of "
+            "your own with `dataclasses.replace(protocol, size=None)`."
         )
     return mask
 
 
-def _check_slots(slots: Tensor, shape: tuple[int, ...]) -> None:
+def _has_proportions(slots: Tensor, size: tuple[int, ...]) -> bool:
+    (rows, columns), (height, width) = slots.shape[-2:], size
+    if height == width:
+        return rows == columns
+    return abs(rows * width - columns * height) < max(height, width)
+
+
+def _check_slots(slots: Tensor, shape: tuple[int, ...], pixels: Any) -> None:
+    """`pixels` is the batch's field of `Protocol.pixels`, or None."""
+    sizes = [shape[-2:]] if pixels is None else [shape[-2:], tuple(pixels.shape[-2:])]
     lead, (height, width) = shape[:-2], shape[-2:]
     wanted = f"{'B,T' if len(lead) > 1 else 'B'},K,h,w, here ({', '.join(map(str, lead))}, K, h, w)"
     if slots.ndim != len(shape) + 1 or slots.shape[:-3] != lead or 0 in slots.shape[-3:]:
         advice = "Give a mask for each slot, and unflatten patches into rows and columns."
-    elif abs(slots.shape[-2] * width - slots.shape[-1] * height) >= max(height, width) or (
-        height == width and slots.shape[-2] != slots.shape[-1]
-    ):
+    elif not any(_has_proportions(slots, size) for size in sizes):
         advice = f"h,w must have the proportions of {height}x{width}, and K comes before them."
     elif slots.shape[-3] == 1 and (slots >= 2).any():
         advice = "These look like ids. Give a mask for each slot, from before the argmax."
@@ -179,7 +205,7 @@ def truth_of(protocol: Protocol, slots: Tensor, batch: Mapping[str, Any]) -> Tru
     if len(set(shapes.values())) > 1:
         raise ConfigError(f"The true masks must have one shape, but they are {shapes}.")
     shape = shapes[fields[0]]
-    _check_slots(slots, shape)
+    _check_slots(slots, shape, batch.get(protocol.pixels) if protocol.pixels else None)
     _check_values(protocol, slots, shape[-2:])
     frames = {name: mask.flatten(0, lead - 1) for name, mask in masks.items()}
     found = []
@@ -188,6 +214,7 @@ def truth_of(protocol: Protocol, slots: Tensor, batch: Mapping[str, Any]) -> Tru
         declared = None if protocol.recipe else kind.void  # A paper has its own rule for void.
         voids = {void for void in (protocol.void, declared) if void is not None}
         found.append(TrueMask(name, frames[name], kind, voids))
+        _check_planes(protocol, batch, found[-1])
     ignore = frames[protocol.ignore] if protocol.ignore else None
     if ignore is not None and ignore.ndim == 4:  # Declared as planes.
         ignore = ignore.any(1)

@@ -214,7 +214,7 @@ def test_every_papers_recipe_is_covered():
         "features",
     )
     papers = {n for n in shipped("recipe") if not any(word in n for word in ours)}
-    assert set(RECIPES) == papers - set(PROTOCOLS)  # Those are compared with recorded results.
+    assert papers - set(PROTOCOLS) <= set(RECIPES) <= papers  # Protocols have recorded results.
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -241,6 +241,8 @@ def test_a_recipe_gives_the_plain_chains_tensors(root, monkeypatch, recipe):
                 assert_same(got.pop(field), wanted.pop(field), 1 / 255 / own)
             for batch in (got, wanted):  # The plain chain's functions declare no kinds.
                 batch.pop("__kinds__", None)
+            is_named = recipe in PROTOCOLS and name == "val_dataloader"
+            assert set(got.pop("protocol", [])) == ({recipe} if is_named else set())
             assert_same(got, wanted)
 
 

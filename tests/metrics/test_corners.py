@@ -12,7 +12,7 @@ import torch
 from ocl_data import metrics
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery
 
-NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
+NAMES = [name for name, protocol in PROTOCOLS.items() if protocol.ignore]
 planes_to_ids = functools.partial(metrics.planes_to_ids, background=False)
 
 

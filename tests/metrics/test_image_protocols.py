@@ -18,7 +18,7 @@ from ocl_data.errors import ConfigError, MissingFieldError, TransformError
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery
 from tests.support.data import assert_same, cli, convert, keys, make_tar, picture
 
-NAMES = [name for name, protocol in PROTOCOLS.items() if not protocol.video]
+NAMES = [name for name, protocol in PROTOCOLS.items() if protocol.ignore]
 ON_COCO = ["spot_coco", "dinosaur_coco_320", "videosaur_coco", "slotdiffusion_coco"]
 PLANES = "evaluation.planes"
 

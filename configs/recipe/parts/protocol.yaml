@@ -4,6 +4,7 @@ defaults:
   - imagenet@train_transforms.pixels
   - imagenet@eval_transforms.pixels
   - planes
+  - name_protocol
   - _self_
 
 image_size: 224
@@ -26,13 +27,6 @@ eval_transforms:
     transforms:
       image: {crop: center}
   protocol:
-    _target_: ocl_data.transforms.Map
-    batch_transform: false
-    fields: []
     transform:
-      _target_: ocl_data.config.protocols.name_protocol
-      _recursive_: false
       rules:
         masks: ${oc.select:dataset.eval_transforms.masks,null}
-      values:
-        protocol: ???
