@@ -4,8 +4,9 @@ import difflib
 import importlib
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any
 
 _IN_URL = r'(?:(?!://)[^"\n])*'  # Any text up to the next URL, quote or line.
@@ -66,6 +67,18 @@ class ConflictError(OclDataError, RuntimeError):
 
 class TransformError(OclDataError, RuntimeError):
     """A step of a chain failed. The original exception is the cause."""
+
+
+class EvaluationError(OclDataError, RuntimeError):
+    """`evaluate` failed on some protocols, or on another rank.
+
+    Attributes:
+        results: The `Results` of the protocols that finished, or None.
+        errors: The exception of each protocol that failed.
+    """
+
+    results: Any = None
+    errors: Mapping[str, Exception] = MappingProxyType({})
 
 
 class MissingFieldError(OclDataError, KeyError):

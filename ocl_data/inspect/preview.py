@@ -108,6 +108,11 @@ def _hints(steps: Sequence[Any], names: Names) -> Hints:
     return hints
 
 
+def normalisation(steps: Sequence[Any]) -> dict[str, tuple[Sequence[float], Sequence[float]]]:
+    """The mean and the deviation by which the steps normalise each field."""
+    return _hints(steps, {}).statistics
+
+
 def _batches(made: object, only: str | None) -> tuple[Iterable[Any], Hints]:
     if isinstance(made, DummyDataModule):
         chain = made.train_transforms if only == "train" else made.eval_transforms
