@@ -43,7 +43,8 @@ class WebdatasetDataModule(SplitOpener, DataModule):
             `Mix`; or a sequence of samples. A split is opened only when its stage needs it.
         val_shards: Likewise, or a mapping of names to several sets, each with a loader of its
             own. A set is shards, or a dict of `shards` and any of `transforms`, `fields`,
-            `batch_size` and `fingerprint`.
+            `batch_size` and `fingerprint`. With `overrides` in place of `shards`, as in
+            `["dataset=coco", "recipe=spot_coco"]`, it has that config's shards and steps.
         test_shards: As `val_shards`.
         batch_size: Per rank.
         eval_batch_size: By default `batch_size`.
@@ -206,7 +207,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self._given_seed = seed
         self._seed_fixed = self._agreed = False
         self._progress = TrainerProgress(0, allow_data_change)
-        self._splits = {}
+        self._splits, self._configured = {}, {}
         self._loaders: dict[str, Loader] = {}
         transfer.add_hooks(self)
         for split in SPLITS:
@@ -263,7 +264,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
             self._batch_size(name),
             dataclasses.replace(self._running, num_workers=self.num_workers, pin_memory=pin),
             self._progress if training else TrainerProgress(seed),
-            self.collate_fn,
+            self._collate_fn_of(name),
             self.train_size if training else None,
             self._place,
             functools.partial(self._check_spec, name) if self._specs[training] else None,
@@ -338,7 +339,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         size, progress = batch_size or self._batch_size(name), TrainerProgress(self.seed)
         progress.ranks_agree = True  # No other rank takes part.
         running = dataclasses.replace(self._running, num_workers=workers)
-        options = LoaderOptions(self._open(name), size, running, progress, self.collate_fn)
+        options = LoaderOptions(self._open(name), size, running, progress, self._collate_fn_of(name))
         return make_loader(dataclasses.replace(options, place=(0, 1), **more))
 
     def element_spec(self, split: str = "train") -> dict[str, spec.Spec]:
@@ -352,7 +353,8 @@ class WebdatasetDataModule(SplitOpener, DataModule):
             return [spec.spec_of(self._as_the_model_gets(batch, split)) for batch in batches]
 
         found, uneven = observed(None, 4), split != "train" or bool(self._open(split).batcher)
-        free = spec.merge(observed(1, 64)) if self.collate_fn is collate_with_autopadding else {}
+        pads = self._collate_fn_of(split) is collate_with_autopadding
+        free = spec.merge(observed(1, 64)) if pads else {}
         return spec.with_free_axes(spec.merge(found), free, uneven)
 
     def state_dict(self) -> dict[str, Any]:

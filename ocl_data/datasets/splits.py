@@ -1,6 +1,7 @@
 """The part of the DataModule that turns its arguments into a pipeline for each split."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +9,11 @@ from typing import Any, NoReturn
 
 from omegaconf import ListConfig
 
+from ocl_data.config import from_config
 from ocl_data.convert import registry
 from ocl_data.datasets import deferring
 from ocl_data.datasets.device import DeviceSteps
-from ocl_data.datasets.evaluation_sets import DataSet, named_sets
+from ocl_data.datasets.evaluation_sets import DataSet, SetRecipe, named_sets
 from ocl_data.errors import ConfigError, NotFoundError, require_choice
 from ocl_data.loading.chain import Step, Steps, named_steps
 from ocl_data.loading.collate import CollateFn, Collation
@@ -86,6 +88,7 @@ class SplitOpener:
     _window: int | None
     _max_error_share: float
     _reading: ReadOptions
+    _configured: dict[tuple[str, ...], DataSet]  # By their split and their overrides.
     _splits: dict[str, tuple[list[object], Pipeline]]  # With what each was opened from.
 
     @property
@@ -119,7 +122,29 @@ class SplitOpener:
             raise ConfigError(f"Give each set its own `fingerprint`, not `{split}_fingerprint`.")
         if getattr(self, f"{split}_size") is not None:
             raise ConfigError(f"`{split}_size` cannot count several sets. Set it to null.")
-        return named_sets(split, data)
+        return named_sets(split, data, functools.partial(self._configured_set, split))
+
+    def _configured_set(self, split: str, overrides: tuple[str, ...]) -> DataSet:
+        """A split of another config. Our batch size is its default."""
+        overrides = (f"dataset.batch_size={self.eval_batch_size}", *overrides)
+        if (known := self._configured.get((split, *overrides))) is not None:
+            return known
+        other = from_config(*overrides)
+        if not isinstance(other, SplitOpener) or list(other._sets(split)) != [split]:
+            raise ConfigError(f"Its config must have one {split} split. Set `{split}_shards` in it.")
+        if len(other._device_steps):
+            raise ConfigError(
+                "Its config has device steps, which a set cannot have of its own. Give "
+                "`device_transforms` or `normalize_on_device` to the DataModule that has the set."
+            )
+        recipe = SetRecipe(other._steps_of(split), other._reading.kinds, other.collate_fn)
+        found = self._configured[(split, *overrides)] = dataclasses.replace(
+            other._set(split), fields=other._fields, batch_size=other.eval_batch_size, recipe=recipe
+        )
+        return found
+
+    def _collate_fn_of(self, name: str) -> CollateFn:
+        return recipe.collate_fn if (recipe := self._set(name).recipe) else self.collate_fn
 
     def _set(self, name: str) -> DataSet:
         require_choice("split", split := name.partition("/")[0], SPLITS)
@@ -158,14 +183,19 @@ class SplitOpener:
             )
         if entry in self._splits and _are_same(self._splits[entry][0], settings):
             return self._splits[entry][1]
+        reading = dataclasses.replace(self._reading, scattered=shuffle and not self._window)
+        fields = (*self._fields, *names(given.fields or ()))
+        if given.recipe:
+            reading = dataclasses.replace(reading, kinds=given.recipe.kinds)
+            fields = names(given.fields)
         options = PipelineOptions(
             name=name,
-            reading=dataclasses.replace(self._reading, scattered=shuffle and not self._window),
+            reading=reading,
             training=training,
             shuffle=shuffle,
             window=self._window,
             buffer_size=self.shuffle_buffer_size,
-            fields=(*self._fields, *names(given.fields or ())),
+            fields=fields,
             device_steps=self._device_steps,
             fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
@@ -191,7 +221,7 @@ class SplitOpener:
 
     def batch_fields(self, split: str = "train") -> dict[str, FieldInfo]:
         """What is known of each field that the model gets, such as its kind and its void value."""
-        return Collation.of(self.collate_fn).marked(self._open(split).batch_fields)
+        return Collation.of(self._collate_fn_of(split)).marked(self._open(split).batch_fields)
 
     def fingerprint(self, split: str = "train") -> str:
         """Identifies a split's shards and columns by their content. A named set is `val/NAME`."""
