@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ocl_data import datasets as datasets
     from ocl_data import errors as errors
+    from ocl_data import evaluation as evaluation
     from ocl_data import metrics as metrics
     from ocl_data import preprocessing as preprocessing
     from ocl_data import transforms as transforms
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ocl_data.config import from_config as from_config
     from ocl_data.config import register_resolvers as register_resolvers
     from ocl_data.convert.samples import write_shards as write_shards
+    from ocl_data.evaluation import evaluate as evaluate
     from ocl_data.inspect.pages import show as show
     from ocl_data.shards.view import open_shards as open_shards
 
@@ -29,6 +31,7 @@ _DEFINED_IN = {
     "compact": "columns.compact",
     "derive": "columns.derive",
     "drop_column": "columns.writing",
+    "evaluate": "evaluation",
     "from_config": "config",
     "open_shards": "shards.view",
     "precompute": "columns.precompute",
@@ -37,7 +40,9 @@ _DEFINED_IN = {
     "update": "columns.update",
     "write_shards": "convert.samples",
 }
-__all__ = sorted([*_DEFINED_IN, "datasets", "errors", "metrics", "preprocessing", "transforms"])
+__all__ = sorted(
+    [*_DEFINED_IN, "datasets", "errors", "evaluation", "metrics", "preprocessing", "transforms"]
+)
 
 
 def __getattr__(name: str) -> Any:

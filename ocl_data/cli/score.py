@@ -81,9 +81,15 @@ def _print(found: "SavedScores", format: str) -> None:
 @click.option("--partial", is_flag=True, help="Leave out the samples that have no prediction.")
 @click.option("--format", type=click.Choice([*_FORMATS.values(), "json"]), default="text")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with scores from 0 to 1.")
-@click.option("--per-sample", type=_FILE, help="Write all samples to .csv, .json, .md, .tex or .txt.")
-@click.option("--figure", type=_FILE, help="Draw samples of the first protocol: .pdf, .png or .svg.")
-@click.option("--by", metavar="SCORE", help="What ranks the figure's samples. By default the first.")
+@click.option(
+    "--per-sample", type=_FILE, help="Write all samples to .csv, .json, .md, .tex or .txt."
+)
+@click.option(
+    "--figure", type=_FILE, help="Draw samples of the first protocol: .pdf, .png or .svg."
+)
+@click.option(
+    "--by", metavar="SCORE", help="What ranks the figure's samples. By default the first."
+)
 @click.option("--best", is_flag=True, help="Draw the best samples, and not the worst.")
 @click.option("--count", type=click.IntRange(1), default=8, help="How many are drawn.")
 @click.option("--key", "keys", multiple=True, help="Draw this sample instead. It may be repeated.")

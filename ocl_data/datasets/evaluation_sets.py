@@ -97,7 +97,9 @@ def named_sets(
         elif entry.get("shards") is None:
             raise ConfigError(f"{where} needs `shards` or `overrides`.")
         else:
-            sets[f"{split}/{name}"] = DataSet(**{n: v for n, v in entry.items() if n != "overrides"})
+            sets[f"{split}/{name}"] = DataSet(
+                **{n: v for n, v in entry.items() if n != "overrides"}
+            )
     if not sets:
         raise ConfigError(f"`{split}_shards` names no set. Add one, or set it to null.")
     return sets

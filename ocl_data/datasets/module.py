@@ -339,7 +339,9 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         size, progress = batch_size or self._batch_size(name), TrainerProgress(self.seed)
         progress.ranks_agree = True  # No other rank takes part.
         running = dataclasses.replace(self._running, num_workers=workers)
-        options = LoaderOptions(self._open(name), size, running, progress, self._collate_fn_of(name))
+        options = LoaderOptions(
+            self._open(name), size, running, progress, self._collate_fn_of(name)
+        )
         return make_loader(dataclasses.replace(options, place=(0, 1), **more))
 
     def element_spec(self, split: str = "train") -> dict[str, spec.Spec]:

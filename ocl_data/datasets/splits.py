@@ -131,7 +131,9 @@ class SplitOpener:
             return known
         other = from_config(*overrides)
         if not isinstance(other, SplitOpener) or list(other._sets(split)) != [split]:
-            raise ConfigError(f"Its config must have one {split} split. Set `{split}_shards` in it.")
+            raise ConfigError(
+                f"Its config must have one {split} split. Set `{split}_shards` in it."
+            )
         if len(other._device_steps):
             raise ConfigError(
                 "Its config has device steps, which a set cannot have of its own. Give "

@@ -1,4 +1,4 @@
-"""Paints the truth and the slots over a picture, a slot in the colour of the object that it fits."""
+"""Paints the truth and the slots over a picture, a slot in the colour of its object."""
 
 import colorsys
 
@@ -20,7 +20,10 @@ _TINT = 0.62
 def _palette(count: int) -> Array:
     """RGB colours, of which the first are the easiest to tell apart."""
     first = [list(bytes.fromhex(code)) for code in _FIRST.split()]
-    more = (colorsys.hsv_to_rgb(n * 0.618 % 1, (0.45, 1)[n % 2], (255, 170)[n % 2]) for n in range(count))
+    more = (
+        colorsys.hsv_to_rgb(n * 0.618 % 1, (0.45, 1)[n % 2], (255, 170)[n % 2])
+        for n in range(count)
+    )
     return np.array([*first, *more][:count], float).reshape(-1, 3)
 
 
@@ -60,7 +63,9 @@ def painted_rows(sample: SamplePanels) -> list[Array]:
         pictures = np.full((len(sample.truth), height, width, 3), 128, np.uint8)
     else:
         method = cv2.INTER_AREA if sample.pictures.shape[1] > height else cv2.INTER_CUBIC
-        pictures = np.stack([cv2.resize(one, (width, height), interpolation=method) for one in sample.pictures])
+        pictures = np.stack(
+            [cv2.resize(one, (width, height), interpolation=method) for one in sample.pictures]
+        )
     ids = np.union1d(sample.truth, [0])
     truth = ids.searchsorted(sample.truth)
     colours = np.zeros((len(ids), 3))

@@ -19,8 +19,14 @@ _SIDE, _GAP, _MARGIN, _LINE = 0.81, 0.025, 0.16, 0.115
 _POINTS, _LETTERS, _DPI = 6.5, 13, 400  # That many letters fit above a picture.
 _STYLE = {"pdf.fonttype": 42, "text.parse_math": False, "svg.hashsalt": "ocl_data"}
 _NAMES = {
-    **{"fg_ari": "FG-ARI", "ari": "ARI", "mbo": "mBO", "mbo_class": "class mBO", "miou": "mIoU"},
-    **{"image_fg_ari": "image FG-ARI", "image_mbo": "image mBO", "j_and_f": "J&F"},
+    "fg_ari": "FG-ARI",
+    "ari": "ARI",
+    "mbo": "mBO",
+    "mbo_class": "class mBO",
+    "miou": "mIoU",
+    "image_fg_ari": "image FG-ARI",
+    "image_mbo": "image mBO",
+    "j_and_f": "J&F",
     **{name: name.upper() for name in ("pq", "sq", "rq", "j", "f")},
 }
 
@@ -104,7 +110,9 @@ class _Page:
             self._line(lines)
         heights = [_SIDE * len(one.pictures[0]) / one.pictures[0].shape[1] for one in columns]
         for row, label in enumerate(band.labels):
-            self._texts.append((_MARGIN / 2, self.height + max(heights) / 2, label, {"rotation": 90}))
+            self._texts.append(
+                (_MARGIN / 2, self.height + max(heights) / 2, label, {"rotation": 90})
+            )
             for place, (column, height) in enumerate(zip(columns, heights, strict=True)):
                 left = _MARGIN + place * (_SIDE + _GAP)
                 self._pictures.append((left, self.height, height, column.pictures[row]))
@@ -124,7 +132,11 @@ class _Page:
                 bottom = 1 - (top + height) / self.height
                 box = left / self.width, bottom, _SIDE / self.width, height / self.height
                 axes = figure.add_axes(box, frameon=False, xticks=[], yticks=[])
-                axes.imshow(picture, aspect="auto", interpolation="antialiased" if format == "png" else "none")
+                axes.imshow(
+                    picture,
+                    aspect="auto",
+                    interpolation="antialiased" if format == "png" else "none",
+                )
             for left, top, text, own in self._texts:
                 # A letter that the font lacks is written as its escape, and not as an empty box.
                 text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in text)

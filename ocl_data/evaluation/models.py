@@ -89,7 +89,9 @@ class ModelPredictor(Predictor):
 
 
 def _failure(results: Results, errors: Mapping[str, Exception]) -> EvaluationError:
-    lines = (f"{name} failed with {type(error).__name__}: {error}" for name, error in errors.items())
+    lines = (
+        f"{name} failed with {type(error).__name__}: {error}" for name, error in errors.items()
+    )
     failure = EvaluationError(
         "\n".join([*lines, "The others finished, and are in this error's `results`:"])
         + f"\n{results.table()}"

@@ -115,7 +115,9 @@ def panels_of(
         chosen = slots.flatten(0, -4)[frames]
         predicted.append(best_slots(chosen, truth.size, protocol.upsample).cpu().numpy())
         values.append(_value(run, key, score, slots, sample))
-    mask = next((one for one in truth.masks if one.name == protocol.field_of(score)), truth.masks[0])
+    mask = next(
+        (one for one in truth.masks if one.name == protocol.field_of(score)), truth.masks[0]
+    )
     ignore = None if truth.ignore is None else truth.ignore[frames].to("cpu", torch.bool)
     ids, ignored = mask._replace(frames=mask.frames[frames]).ids(
         slice(None), ignore, torch.device("cpu")

@@ -75,7 +75,9 @@ def _aligned(
 
 
 def _holds_numbers(grid: Grid) -> list[bool]:
-    return [not any(isinstance(cell, str) for cell in column) for column in zip(*grid[1:], strict=True)]
+    return [
+        not any(isinstance(cell, str) for cell in column) for column in zip(*grid[1:], strict=True)
+    ]
 
 
 def _markdown(grid: Grid, digits: int) -> list[str]:

@@ -60,7 +60,9 @@ def test_scores_depend_on_no_setting_of_the_loader(scenes, results, tmp_path, mo
 def test_each_sample_counts_once_on_any_ranks(scenes, results, tmp_path, monkeypatch, world):
     """Four ranks are more than there are videos. One rank alone fails, and none waits for it."""
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(scenes / "coco2017/val", "tars", ignore=shutil.ignore_patterns("*.json", "*.npz"))
+    shutil.copytree(
+        scenes / "coco2017/val", "tars", ignore=shutil.ignore_patterns("*.json", "*.npz")
+    )
     run_program("-m", "tests.evaluation.on_ranks", str(tmp_path), str(world))
     for rank in range(world):
         message, scores, per_sample = json.loads((tmp_path / f"{rank}.json").read_text())
@@ -73,7 +75,9 @@ def test_each_sample_counts_once_on_any_ranks(scenes, results, tmp_path, monkeyp
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROTOCOLS)
 def test_every_protocol_agrees_with_its_paper(shared, tmp_path, monkeypatch, name):
-    [case] = (path for part in ("peer-golden", "more-scores") for path in shared.glob(f"{part}/{name}"))
+    [case] = (
+        path for part in ("peer-golden", "more-scores") for path in shared.glob(f"{part}/{name}")
+    )
     expected, saved = json.loads((case / "expected.json").read_text()), np.load(case / "slots.npz")
     monkeypatch.chdir(shared)
     monkeypatch.setenv("DATASET_PREFIX", str(tmp_path))

@@ -62,7 +62,9 @@ def test_the_table_has_a_row_for_each_protocol_or_sample(results):
     assert (coco["image_mbo"], coco["samples"], movi["dataset"]) == ("-", "11", "movi_c")
     rows = list(csv.DictReader(io.StringIO(results.table("csv", per_sample=True))))
     assert [row["key"] for row in rows] == [k for one in results.per_sample.values() for k in one]
-    assert float(rows[1]["mbo"]) == pytest.approx(100 * results.per_sample["spot_coco"]["001"]["mbo"])
+    assert float(rows[1]["mbo"]) == pytest.approx(
+        100 * results.per_sample["spot_coco"]["001"]["mbo"]
+    )
 
 
 def test_a_slot_has_the_colour_of_its_object():
@@ -82,14 +84,20 @@ def test_a_figure_shows_the_random_slots_that_were_scored(scenes, caplog):
     picture, ids = scene(6)
     wanted = np.array(Image.fromarray(picture).resize((16, 16), Image.BILINEAR))
     assert np.abs(shown.pictures[0].astype(int) - wanted).max() <= 1
-    assert (shown.truth[0] == np.array(Image.fromarray(ids).resize((320, 320), Image.NEAREST))).all()
+    assert (
+        shown.truth[0] == np.array(Image.fromarray(ids).resize((320, 320), Image.NEAREST))
+    ).all()
     found._runs["spot_coco"][0].origin.predictor._model = lambda batch: at_random(batch)[:, :1]
     changed = panels_of("spot_coco", found._runs["spot_coco"], "006", "mbo", 8)
     assert changed.values == [pytest.approx(1 / 9, abs=0.01)] and "other masks" in caplog.text
 
 
 def test_figures_of_images_and_videos(results, tmp_path):
-    samples = [*results.worst("spot_coco", "mbo", 2), "004", *results.best("videosaur_movi", "mbo", 1)]
+    samples = [
+        *results.worst("spot_coco", "mbo", 2),
+        "004",
+        *results.best("videosaur_movi", "mbo", 1),
+    ]
     for name in ("a.pdf", "a.PNG"):
         results.figure(tmp_path / name, samples, columns=2)
     assert (tmp_path / "a.pdf").read_bytes().count(b"/Subtype /Image") == 3 * 3 + 3 * 2

@@ -29,7 +29,11 @@ class Model(pl.LightningModule):
 def test_one_run_validates_on_several_protocols(scenes, results, on_device):
     """The run's own recipe, fields and collation are another dataset's, and reach neither set."""
     sets = (f"{{overrides:{[*one, *QUICK]}}}".replace(" ", "") for one in (COCO, MOVI))
-    own = "dataset=clevr6", "recipe=slot_attention_clevr", f"dataset.normalize_on_device={on_device}"
+    own = (
+        "dataset=clevr6",
+        "recipe=slot_attention_clevr",
+        f"dataset.normalize_on_device={on_device}",
+    )
     data = from_config(*own, "dataset.val_shards={{a:{},b:{}}}".format(*sets), QUICK[0])
     model, options = Model(results.scores), {"logger": False, "enable_progress_bar": False}
     pl.Trainer(accelerator="cpu", **options).validate(model, pickle.loads(pickle.dumps(data)))
