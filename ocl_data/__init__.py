@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ocl_data import preprocessing as preprocessing
     from ocl_data import transforms as transforms
     from ocl_data.columns.compact import compact as compact
+    from ocl_data.columns.copy import copy as copy
     from ocl_data.columns.derive import derive as derive
     from ocl_data.columns.precompute import precompute as precompute
     from ocl_data.columns.update import update as update
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _DEFINED_IN = {
     "compact": "columns.compact",
+    "copy": "columns.copy",
     "derive": "columns.derive",
     "drop_column": "columns.writing",
     "evaluate": "evaluation",
