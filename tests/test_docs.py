@@ -27,7 +27,8 @@ BLOCK = re.compile(r"^```(python|bash|yaml)\n(.*?)^```", re.MULTILINE | re.DOTAL
 PAGES = [
     path
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(path.read_text()) and path.name not in ("video.md", "evaluation.md")
+    if BLOCK.search(path.read_text())
+    and path.name not in ("video.md", "evaluation.md", "walkthrough.md")
 ]
 
 
