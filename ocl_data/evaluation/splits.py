@@ -14,7 +14,8 @@ from ocl_data.errors import ConfigError, NotFoundError, OclDataError, require_ch
 from ocl_data.evaluation.entries import ProtocolEntry, chosen
 from ocl_data.inspect.info import find_splits
 from ocl_data.loading import ranks
-from ocl_data.loading.loader import Loader
+from ocl_data.loading.loader import Loader, LoaderOptions
+from ocl_data.plan.progress import Progress
 from ocl_data.plan.state import Position
 from ocl_data.storage import urls
 from ocl_data.types import Sample
@@ -56,10 +57,17 @@ class ScoredSplit:
         return "/".join(urls.redact(str(shards)).rstrip("/").split("/")[-2:])
 
     def _loader(self, rank: int, world: int, workers: int, device: torch.device) -> Loader:
-        module = self.module
+        """Not the DataModule's own, which would look for a trainer that is calling us."""
+        module, name = self.module, self.name
         pin = device.type == "cuda" and module._pin_memory is not False
-        module._running = dataclasses.replace(module._running, pin_memory=pin)
-        return module._side_loader(self.name, workers=workers, place=(rank, world))
+        running = dataclasses.replace(module._running, num_workers=workers, pin_memory=pin)
+        parts = (
+            module._batch_size(name),
+            running,
+            Progress(module.seed),
+            module._collate_fn_of(name),
+        )
+        return Loader(LoaderOptions(self.pipeline, *parts, place=(rank, world)))
 
     def _on(self, device: torch.device, batch: Sample) -> Sample:
         finished: Sample = self.module.apply_device_transforms(batch, training=False, device=device)
@@ -119,4 +127,6 @@ def open_all(entries: Sequence[ProtocolEntry]) -> list[ScoredSplit]:
     for rank, (_, problems) in enumerate(of_ranks):
         if problems:
             raise ConfigError(f"On rank {rank}: {problems[0]}")
+    for split in splits:
+        split.module._agree()
     return splits
