@@ -50,4 +50,3 @@ mask_size: null
 timeout: null
 use_precomputed: null
 normalize_on_device: false
-decode_on_device: false

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from ocl_data.datasets import deferring, finishing
+from ocl_data.datasets import normalizing
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import BatchPlace, device_steps
@@ -84,7 +84,8 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         prefetch_factor: Batches that each worker makes ahead.
         persistent_workers: Keep workers between epochs.
         multiprocessing_context: "fork", "spawn" or "forkserver". By default "fork" on Linux.
-        pin_memory: By default, on if the model runs on a CUDA device.
+        pin_memory: By default, on if the model runs on a CUDA device. Without a trainer, on in each
+            pass that begins after your program has started CUDA.
         rank: This process's place among `world_size`. By default the trainer's or torch's.
         world_size: The processes that divide the data.
         image_size: For recipes and models to refer to. The loader does not use it.
@@ -94,7 +95,6 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         use_precomputed: False ignores the columns that `precompute` stored. True also reads remote
             ones that are larger than what they replace, and do not fit the cache.
         normalize_on_device: uint8 leaves the workers, and is normalised before `device_transforms`.
-        decode_on_device: JPEG files leave the workers, and are decoded, cut and normalised there.
 
     Attributes:
         collate_fn: Makes a batch of a list of samples. Set it before asking for a loader.
@@ -150,7 +150,6 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         timeout: float | None = None,
         use_precomputed: bool | None = None,
         normalize_on_device: bool = False,
-        decode_on_device: bool = False,
     ) -> None:
         super().__init__()
         store = Store(storage_options, cache_dir, cache_size)
@@ -186,12 +185,10 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
         self._own_steps = {"val": val_transforms, "test": test_transforms}
         self._device_steps = device_steps(device_transforms)
-        if not {normalize_on_device, decode_on_device} <= {False, True}:
-            raise ConfigError("`normalize_on_device` and `decode_on_device` are true or false.")
-        self._deferring = None
-        if normalize_on_device or decode_on_device:
-            self._deferring = deferring.DECODE if decode_on_device else deferring.NORMALIZE
-            self._device_steps.insert(0, Step(self._deferring, finishing.Finish()))
+        require_choice("normalize_on_device", normalize_on_device, (False, True))
+        self._normalize_on_device = bool(normalize_on_device)
+        if normalize_on_device:
+            self._device_steps.insert(0, Step(normalizing.OPTION, normalizing.Normalize()))
         self._specs = {True: spec.parse(train_spec or {}), False: spec.parse(eval_spec or {})}
         self._pins = {"train": train_fingerprint, "val": val_fingerprint, "test": test_fingerprint}
         self._fields = names(fields or ())
@@ -209,7 +206,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self._progress = TrainerProgress(0, allow_data_change)
         self._splits, self._configured = {}, {}
         self._loaders: dict[str, Loader] = {}
-        transfer.add_hooks(self)
+        transfer.add_hook(self)
         for split in SPLITS:
             self._sets(split)
 
@@ -222,13 +219,13 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         return self._progress.seed
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in transfer.HOOKS}
+        state = {name: value for name, value in vars(self).items() if name != transfer.HOOK}
         return state | {"_splits": {}, "_loaders": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The hooks are bound to their instance, so a copy needs its own."""
+        """The hook is bound to its instance, so a copy needs its own."""
         vars(self).update(state)
-        transfer.add_hooks(self)
+        transfer.add_hook(self)
 
     def _agree(self) -> None:
         """All ranks take rank 0's seed."""
@@ -238,7 +235,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
 
     def setup(self, stage: str | None = None) -> None:
         self._agree()
-        transfer.hide_warnings(self)
+        transfer.hide_warning(self)
         if self.trainer is None:
             return
         if stage == "fit":
@@ -256,9 +253,10 @@ class WebdatasetDataModule(SplitOpener, DataModule):
     def _loader(self, name: str) -> Loader:
         first, training, trainer = name not in self._loaders, name == "train", self.trainer
         pipeline, seed = self._open(name), self.seed
-        on_gpu = trainer is None or trainer.strategy.root_device.type == "cuda"
-        wanted = on_gpu if self._pin_memory is None else self._pin_memory
-        pin = wanted and torch.cuda.is_available()
+        pin = self._pin_memory
+        if pin is None and trainer is not None:
+            pin = trainer.strategy.root_device.type == "cuda"
+        pin = pin and torch.cuda.is_available()
         options = LoaderOptions(
             pipeline,
             self._batch_size(name),
@@ -385,5 +383,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         `device`, the batch is first moved there, without blocking if that is a GPU.
         """
         if device is not None:
-            batch = finishing.send(batch, torch.device(device))
+            # A copy to the CPU that does not block could be read before it has arrived.
+            move = {"device": device, "non_blocking": torch.device(device).type == "cuda"}
+            batch = map_leaves(batch, lambda v: v.to(**move) if torch.is_tensor(v) else v)
         return self._device_steps.finish(batch, self.seed, training)

@@ -11,7 +11,7 @@ from omegaconf import ListConfig
 
 from ocl_data.config import from_config
 from ocl_data.convert import registry
-from ocl_data.datasets import deferring
+from ocl_data.datasets import normalizing
 from ocl_data.datasets.device import DeviceSteps
 from ocl_data.datasets.evaluation_sets import DataSet, SetRecipe, named_sets
 from ocl_data.errors import ConfigError, NotFoundError, require_choice
@@ -82,7 +82,7 @@ class SplitOpener:
     _steps: dict[bool, list[Step]]  # For training, and for evaluation.
     _own_steps: dict[str, Steps]
     _device_steps: DeviceSteps
-    _deferring: str | None  # The option that leaves images to be finished on the device.
+    _normalize_on_device: bool
     _pins: dict[str, str | None]
     _fields: tuple[str, ...]
     _window: int | None
@@ -170,18 +170,18 @@ class SplitOpener:
 
         With `finished`, its steps leave nothing to the device.
         """
-        option = None if finished else self._deferring
-        entry = name if option == self._deferring else f"finished {name}"
+        as_uint8 = self._normalize_on_device and not finished
+        entry = f"uint8 {name}" if as_uint8 else name
         given, training = self._set(name), name == "train"
         shuffle = training and self.shuffle_train
         steps = self._steps_of(name)
         settings = [shuffle, self.shuffle_buffer_size, given.fingerprint, *_contents(given.shards)]
         settings += [*names(given.fields or ()), *(value for step in steps for value in step)]
         settings.append(self.use_precomputed)
-        if option and Collation.of(self.collate_fn).function:
+        if as_uint8 and Collation.of(self.collate_fn).function:
             raise ConfigError(
-                f"Your `collate_fn` would get unfinished images. Turn off `{option}`, or do its "
-                "work in `device_transforms`."
+                "Your `collate_fn` would get uint8 images. Turn off `normalize_on_device`, or do "
+                "its work in `device_transforms`."
             )
         if entry in self._splits and _are_same(self._splits[entry][0], settings):
             return self._splits[entry][1]
@@ -202,11 +202,11 @@ class SplitOpener:
             fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
         )
+        data = given.shards
+        if as_uint8:
+            data, steps = normalizing.without_normalizing(data, steps, name)
         try:
-            parts = given.shards, steps, options
-            pipeline = (
-                deferring.build_deferring(*parts, option) if option else build_pipeline(*parts)
-            )
+            pipeline = build_pipeline(data, steps, options)
         except NoShardsError as error:
             command = registry.command_for(error.folder)
             remedy = f"Make it with `{command}`" if command else "Write it with `ocl-data convert`"

@@ -11,7 +11,6 @@ import cv2
 import torch
 
 from ocl_data.convert.executors import available_cores
-from ocl_data.datasets.finishing import send_unfinished
 from ocl_data.datasets.module import WebdatasetDataModule
 from ocl_data.inspect.info import find_splits
 from ocl_data.loading.collate import map_leaves
@@ -67,7 +66,6 @@ def _time_stages(module: WebdatasetDataModule, name: str, batches: int) -> dict[
             message = sender.pack(batch)
             timings.lap(None)  # Not timed, as a real worker collates straight into shared memory.
             batch = receiver.unpack(message)
-            batch = send_unfinished(batch, torch.device(device))
             batch = map_leaves(batch, lambda v: v.to(device) if isinstance(v, torch.Tensor) else v)
             timings.lap("transfer")
             if module.apply_device_transforms(batch, training=name == "train") is not batch:

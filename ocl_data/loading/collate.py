@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ocl_data.loading import absent
-from ocl_data.steps.deferred import Deferred, Stacking
 from ocl_data.steps.fields import FieldInfo
 from ocl_data.types import Array, Sample
 
@@ -184,9 +183,6 @@ class Collator:
                     "arrays and set use_autopadding, or leave the field out of `fields`."
                 )
             return [self._collate(list(column), path) for column in zip(*values, strict=True)]
-        if isinstance(first, Deferred):
-            stack = functools.partial(self._stack, path=path)
-            return first.collated(values, Stacking(path, self._pad, stack))
         raise TypeError(
             f"Cannot collate the {type(first).__name__} in {path!r}. Convert or drop it."
         )
@@ -234,7 +230,7 @@ class Collator:
 
 def _tensor_rank(value: Any) -> int:
     """0 without a tensor inside, 1 for a tensor, 2 for a container that holds one."""
-    if isinstance(value, torch.Tensor | Deferred):
+    if isinstance(value, torch.Tensor):
         return 1
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return 2 if any(map(_tensor_rank, list(inner)[:8])) else 0

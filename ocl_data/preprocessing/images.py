@@ -14,7 +14,6 @@ from ocl_data.errors import ConfigError, require_choice, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import LongSide, Offset, Size
 from ocl_data.preprocessing.halves import image_halves
-from ocl_data.preprocessing.on_device import WorkersHalf
 from ocl_data.steps import batch_rows
 from ocl_data.steps.effect import Deterministic, Effect
 from ocl_data.steps.fields import FieldInfo
@@ -51,9 +50,10 @@ class NormalizeImage(Deterministic):
         self._scales: list[float] = (1 / (255 * deviations)).tolist()
         self._shifts: list[float] = (-means / deviations).tolist()
 
-    def _deferring(self, decode: bool, is_batch: bool) -> WorkersHalf | None:
-        ours = type(self) is NormalizeImage
-        return WorkersHalf(self, None, is_batch) if ours and not decode else None
+    @property
+    def constants(self) -> tuple[list[float], list[float]]:
+        """For each channel, what a pixel is multiplied by, and what is then added."""
+        return self._scales, self._shifts
 
     def is_quick_for(self, channels: int) -> bool:
         """Whether OpenCV can normalise uint8 with this many channels."""
@@ -185,10 +185,6 @@ class PrepareImage(Deterministic):
 
     def effect(self) -> Effect:
         return replace(super().effect(), draws=self.flip or self.crop not in (None, "center"))
-
-    def _deferring(self, decode: bool, is_batch: bool) -> WorkersHalf | None:
-        can = type(self) is PrepareImage and self.normalize and not (decode and is_batch)
-        return WorkersHalf(self._normalize, self, is_batch) if can else None
 
     def halves(self) -> Halves | None:
         """None for pixels that are resized as floats."""

@@ -1,7 +1,7 @@
 """How a step or a function tells the loader what it does, so that none is known by its class."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -132,3 +132,20 @@ def effects_of(declarer: Any) -> list[Effect]:
         return effects
     # A subclass may do either in any method that it has replaced.
     return [replace(one, draws=True, keeps_results=True) for one in effects]
+
+
+def values_used(declarer: Any, declared: Collection[str] = ()) -> set[str] | None:
+    """The fields whose values a step or a function uses or replaces. None stands for any.
+
+    The answer is the effects' `uses`, or else follows from what they read and write and the
+    `declared` fields.
+    """
+    found = set[str]()
+    for effect in effects_of(declarer):
+        if effect.uses is not None:
+            found.update(effect.uses)
+        elif effect.writes is None:
+            return None
+        else:
+            found |= {*(effect.reads or declared), *effect.writes}
+    return found

@@ -7,8 +7,7 @@ from typing import Any
 
 from ocl_data.steps.base import OneToOne, Transform, get_field, require_sample
 from ocl_data.steps.context import Asking
-from ocl_data.steps.deferred import deferring, values_used
-from ocl_data.steps.effect import CHOOSES, Effect, effects_of
+from ocl_data.steps.effect import CHOOSES, Effect, effects_of, values_used
 from ocl_data.steps.fields import FieldInfo, Fields, for_field, for_fields
 from ocl_data.steps.halves import ChangeFunction
 from ocl_data.steps.pipe import Pipe
@@ -63,14 +62,6 @@ class SimpleTransform(OneToOne):
             for field, function in self.transforms.items()
             for effect in effects_of(function)
         ]
-
-    def _deferring(self, decode: bool, is_batch: bool) -> tuple[Transform, set[str]] | None:
-        halves = {field: deferring(fn, decode, is_batch) for field, fn in self.transforms.items()}
-        if not (halves := {field: half for field, half in halves.items() if half}):
-            return None
-        step = copy.copy(self)
-        step.transforms = self.transforms | halves
-        return step, set(halves)
 
 
 class DuplicateFields(OneToOne):

@@ -1,10 +1,9 @@
-"""`normalize_on_device` and `decode_on_device` against the usual path."""
+"""`normalize_on_device` against the usual path, and when CUDA is touched."""
 
 import io
 import itertools
 import pickle
 import random
-import tarfile
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.config.compose import shipped
 from ocl_data.datasets import Mix, WebdatasetDataModule
-from ocl_data.errors import ConfigError, OclDataError
+from ocl_data.errors import ConfigError
 from ocl_data.inspect.info import config_info
 from ocl_data.inspect.preview import config_cards
 from ocl_data.inspect.profile import config_profile
@@ -26,9 +25,8 @@ from tests.config.test_recipes import RECIPES, generated
 from tests.support.data import assert_same, picture
 from tests.support.training import MODELS, QUIET
 
-NORMALIZE, DECODE = OPTIONS = "normalize_on_device", "decode_on_device"
+NORMALIZE = "normalize_on_device"
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]  # A skip would count as a missing part.
-LEVEL = 1 / 255
 HALF = {"mean": 0.5, "std": 0.5}
 
 
@@ -65,7 +63,7 @@ def finished(made, loader=None, device="cpu", training=True):
     return [map_leaves(b, lambda v: v.cpu() if torch.is_tensor(v) else v) for b in batches]
 
 
-def assert_close(got, wanted, error):
+def assert_close(got, wanted, error=0):
     assert len(got) == len(wanted) > 0
     for ours, usual in zip(got, wanted, strict=True):
         assert list(ours) == list(usual)
@@ -73,8 +71,7 @@ def assert_close(got, wanted, error):
             assert_same(ours[name], usual[name], error * (name in ("image", "target")), name)
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_any_crop_resize_and_flip_gives_the_usual_batch(photos, option):
+def test_any_crop_resize_and_flip_gives_the_usual_batch(photos):
     for seed in range(25):
         pick = random.Random(seed).choice
         size = pick([None, 24, 31, 90, [20, 33]])
@@ -89,40 +86,44 @@ def test_any_crop_resize_and_flip_gives_the_usual_batch(photos, option):
             scale_of=pick(["image", "square"]),
         )
         settings = {"seed": seed, "use_autopadding": True}
-        got, wanted = (finished(module(photos, [step], o, **settings)) for o in (option, None))
-        assert_close(got, wanted, 4.01 * LEVEL * (option == DECODE))
-        for ours, usual in zip(got, wanted, strict=True):  # No grey level normalises to zero.
-            assert torch.equal(ours["image"] == 0, usual["image"] == 0)
+        assert_close(*(finished(module(photos, [step], o, **settings)) for o in (NORMALIZE, None)))
+
+
+@pytest.mark.parametrize("on_batches", [False, True])
+def test_padding_is_normalised_only_if_it_came_first(on_batches):
+    rng = np.random.default_rng(0)
+    videos = [{"video": rng.integers(0, 256, (2 + n, 9 - n, 5 + n % 2, 3), "u1")} for n in range(3)]
+    steps = [T.SimpleTransform({"video": P.NormalizeImage(**HALF)}, on_batches)]
+    steps.append(T.Map(P.RenameFields({"video": "clip"}), [], True))
+    made = [module(videos, steps, o, use_autopadding=True) for o in (NORMALIZE, None)]
+    got, wanted = (finished(one, one.val_dataloader(), training=False) for one in made)
+    assert_close(got, wanted)
+    assert got[0]["clip"][0, -1].unique().tolist() == [-1 if on_batches else 0]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("option", OPTIONS)
-def test_uint8_or_files_leave_the_workers(photos, option, device):
+def test_uint8_leaves_the_workers(photos, device):
     steps = [prepare(size=32, crop="random", flip=True)]
-    made = pickle.loads(pickle.dumps(module(photos, steps, option, num_workers=1, timeout=60)))
+    made = pickle.loads(pickle.dumps(module(photos, steps, NORMALIZE, num_workers=1, timeout=60)))
     loader = made.train_dataloader()
     loader.check_device_transforms = False
     raw = list(loader)
     for batch in raw:
         assert batch["image"].dtype == torch.uint8 and "__unfinished__" in batch
-        assert batch["image"].ndim == (1 if option == DECODE else 4)
-        assert batch["image"].is_pinned() == torch.cuda.is_available()
-    assert any(b"JFIF" in b["image"].numpy().tobytes() for b in raw) == (option == DECODE)
+        assert batch["image"].shape == (3, 32, 32, 3)
     assert made.apply_device_transforms(raw[0], device=device)["image"].device.type == device
     got, wanted = finished(made, raw, device), finished(module(photos, steps))
-    if (option, device) == (DECODE, "cuda"):  # nvJPEG upsamples colours in its own way.
-        for ours, usual in zip(got, wanted, strict=True):
-            assert (ours["image"] - usual["image"]).abs().mean() < 8 * LEVEL
-    else:
-        assert_close(got, wanted, 2.01 * LEVEL if option == DECODE else 1e-5)
+    assert_close(got, wanted, 0 if device == "cpu" else 1e-5)
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_mixes_renames_copies_named_sets_and_device_steps(photos, option):
+def test_mixes_renames_copies_named_sets_and_device_steps(photos):
     def made(**options):
-        own = {"a": [None, prepare(size=[16, 16])], "b": {"x": prepare(size=[16, 16], std=0.8)}}
+        own = {"a": [None, prepare(size=[16, 16])], "b": {"x": prepare(size=16, crop="center")}}
         mix = Mix({name: {"shards": photos, "transforms": own[name]} for name in own}, 9)
-        sets = {name: {"shards": photos, "transforms": {"0": prepare(size=[8, 9])}} for name in own}
+        sets = {
+            name: {"shards": photos, "transforms": {"0": prepare(size=[8, 9], std=0.8)}}
+            for name in own
+        }
         later = {
             "1": T.DuplicateFields({"image": "copy"}, False),
             "2": T.Map(P.RenameFields({"copy": "target"}), [], True),
@@ -132,36 +133,29 @@ def test_mixes_renames_copies_named_sets_and_device_steps(photos, option):
             mix, sets, None, 3, 4, later, later, 0, device_transforms=negate, **options
         )
 
-    ours, usual, error = made(**{option: True}), made(), 2.01 * LEVEL * (option == DECODE)
-    assert_close(finished(ours), finished(usual), error)
-    assert_close(*(finished(m, m.val_dataloader()["b"]) for m in (ours, usual)), error)
+    ours, usual = made(normalize_on_device=True), made()
+    assert_close(finished(ours), finished(usual))
+    assert_close(*(finished(m, m.val_dataloader()["b"]) for m in (ours, usual)))
     assert ours.element_spec("val/a") == usual.element_spec("val/a")
     assert_same(list(ours.val_data_iterator("a")), list(usual.val_data_iterator("a")))
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_a_position_resumes_with_the_option_switched(photos, option):
+def test_a_position_resumes_with_the_option_switched(photos):
     steps = [prepare(size=24, crop="random", flip=True)]
-    for first, second in [(option, None), (None, option)]:
+    for first, second in [(NORMALIZE, None), (None, NORMALIZE)]:
         loader = module(photos, steps, first, batch_size=2).train_dataloader()
         next(iter(loader))
         again = module(photos, steps, second, batch_size=2)
         again.load_state_dict(loader.state_dict())
         wanted = finished(module(photos, steps, batch_size=2))[1:]
-        assert_close(finished(again), wanted, 2.01 * LEVEL * (option == DECODE))
+        assert_close(finished(again), wanted)
 
 
-@pytest.mark.parametrize(
-    ("family", "option", "device"),
-    [(*pair, device) for pair in zip(MODELS, OPTIONS, strict=True) for device in DEVICES],
-)
-def test_lightning_finishes_batches_and_still_calls_the_models_hooks(
-    photos, family, option, device
-):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", MODELS)
+def test_lightning_finishes_batches_and_still_calls_the_models_hooks(photos, family, device):
     class Seeing(MODELS[family]):
         def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            if option == DECODE and "__unfinished__" in batch:  # The files stay on the CPU.
-                assert batch["image"].numel() == 0
             return super().transfer_batch_to_device(batch, device, dataloader_idx) | {"own": 1}
 
         def training_step(self, batch, _):
@@ -179,26 +173,56 @@ def test_lightning_finishes_batches_and_still_calls_the_models_hooks(
         package.Trainer(max_epochs=2, **settings).fit(model := Seeing(), datamodule=made)
         return model.steps
 
-    got = seen(option)
+    got = seen(NORMALIZE)
     assert len(got) == 8
-    assert_close(got, seen(None), (2.01 if device == "cpu" else 64) * LEVEL)
+    assert_close(got, seen(None), 0 if device == "cpu" else 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("option", "steps", "message"),
+    ("steps", "message"),
     [
-        (NORMALIZE, [], "has none"),
-        (NORMALIZE, [prepare(), T.Map(dict, [], False)], r"step '1' \(Map\) may use \['image'\]"),
-        (NORMALIZE, [prepare(), T.SampleSlices(1, ["image"])], r"SampleSlices\) .*\['image'\]"),
-        (NORMALIZE, [prepare(), T.SimpleTransform({"image": abs}, True)], "device_transforms"),
-        (DECODE, [T.SimpleTransform({"image": abs}, False), prepare()], "step '0'.*undecoded"),
-        (DECODE, [T.DuplicateFields({"image": "b"}, False), prepare()], r"\['b'\] would reach"),
-        (DECODE, [prepare("label")], "stored as single JPEG files"),
+        ([], "has none"),
+        ([prepare(), T.Map(dict, [], False)], r"step '1' \(Map\) may use \['image'\]"),
+        ([prepare(), T.SampleSlices(1, ["image"])], r"SampleSlices\) .*\['image'\]"),
+        ([prepare(), T.SimpleTransform({"image": abs}, True)], "device_transforms"),
     ],
 )
-def test_a_chain_that_cannot_be_deferred_is_refused(photos, option, steps, message):
+def test_a_chain_that_uses_the_normalised_picture_is_refused(photos, steps, message):
     with pytest.raises(ConfigError, match=message):
-        module(photos, steps, option).train_dataloader()
+        module(photos, steps, NORMALIZE).train_dataloader()
+
+
+def test_a_mix_whose_parts_normalise_differently_is_refused(photos):
+    parts = {str(std): {"shards": photos, "transforms": [prepare(std=std)]} for std in (0.5, 0.8)}
+    with pytest.raises(ConfigError, match="same `mean` and `std`"):
+        module(Mix(parts, 6), [], NORMALIZE).train_dataloader()
+
+
+def test_a_loader_starts_no_cuda_and_pins_once_the_program_has(photos, monkeypatch):
+    def start(*_):
+        raise AssertionError("This would start CUDA, or keep forked processes from it.")
+
+    for name in ("_lazy_init", "is_available", "current_device", "set_device"):
+        monkeypatch.setattr(torch.cuda, name, start)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", start)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    made = module(photos, [prepare(size=[8, 8], flip=True)], NORMALIZE)
+    assert made.element_spec()
+    assert len(finished(made, loader := made.train_dataloader())) == 2
+    pinned = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", pinned.append)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda one: pinned.append(one.shape) or one)
+    assert len(finished(made, loader)) == 2
+    assert pinned == [1, (3, 8, 8, 3), (3, 8, 8, 3)]
+
+
+def test_jpegs_are_never_left_to_the_gpus_decoder(photos):
+    """torchvision's writes into memory that queued kernels may still use."""
+    with pytest.raises(TypeError, match="decode_on_device"):
+        module(photos, [prepare()], "decode_on_device")
 
 
 def test_a_users_collate_fn_is_refused(photos):
@@ -206,21 +230,6 @@ def test_a_users_collate_fn_is_refused(photos):
     made.collate_fn = list
     with pytest.raises(ConfigError, match="collate_fn"):
         made.train_dataloader()
-
-
-@pytest.mark.parametrize("damage", ["cut short", "second frame header"])
-def test_a_damaged_file_is_named(tmp_path, damage):
-    good = encoded(picture(64, 64), progressive=True)
-    scan = good.rindex(b"\xff\xda")
-    header = good[(at := good.index(b"\xff\xc2")) : at + 19]
-    bad = good[: len(good) // 2] if damage == "cut short" else good[:scan] + header + good[scan:]
-    with tarfile.open(tmp_path / "a.tar", "w") as tar:
-        for key, data in {"good": good, "bad": bad}.items():
-            info = tarfile.TarInfo(f"{key}.image.jpg")
-            info.size = len(data)
-            tar.addfile(info, io.BytesIO(data))
-    with pytest.raises(OclDataError, match="sample 'bad'"):
-        finished(module(tmp_path / "a.tar", [prepare()], DECODE, batch_size=2))
 
 
 def every_kind():
@@ -322,22 +331,13 @@ def test_every_recipe_gives_its_usual_batches(root, monkeypatch, recipe):
 
     wanted = batches()
     assert_close(batches(f"dataset.{NORMALIZE}=true"), wanted, 0)
-    if folder in ("coco2017", "voc2007", "ids") and recipe != "dinosaur_coco_features":
-        assert_close(batches(f"dataset.{DECODE}=true"), wanted, 2.01 * LEVEL / 0.224)
-    else:
-        with pytest.raises(ConfigError, match=DECODE):
-            batches(f"dataset.{DECODE}=true")
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_info_preview_and_profile_see_finished_batches(root, monkeypatch, option):
+def test_info_preview_and_profile_see_finished_batches(root, monkeypatch):
     monkeypatch.setenv("DATASET_PREFIX", str(root))
     usual = ["dataset=coco", "recipe=slate_coco", f"dataset.val_shards={root / 'coco2017'}"]
     usual += ["dataset.num_workers=0"]
-    ours = [*usual, f"dataset.{option}=true"]
+    ours = [*usual, f"dataset.{NORMALIZE}=true"]
     assert config_info(ours, "val") == config_info(usual, "val")
-    if option == NORMALIZE:
-        assert pickle.dumps(config_cards(ours, "val", 1)) == pickle.dumps(
-            config_cards(usual, "val", 1)
-        )
+    assert pickle.dumps(config_cards(ours, "val", 1)) == pickle.dumps(config_cards(usual, "val", 1))
     assert "device steps" in str(config_profile(ours, "val", 1))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from ocl_data.errors import DataError
-from ocl_data.shards.codecs import Codec, codec_of, decoder_of, shape, undecoded, video_codec
+from ocl_data.shards.codecs import Codec, codec_of, decoder_of, shape, video_codec
 from ocl_data.shards.codecs.ids import as_ids
 from ocl_data.shards.naming import BARE, Naming
 from ocl_data.types import Sample
@@ -34,8 +34,7 @@ class Selection:
         plain = naming.unasked() if fields is None else always
         one_picture = naming.pictures and BARE not in naming.crowded
         picture = naming.picture_asked(fields or ()) if one_picture else None
-        as_files = [field for field in fields or () if field.endswith(undecoded.SUFFIX)]
-        for field in (field for field in fields or () if field not in as_files):
+        for field in fields or ():
             found = [c for c in stored if f"{c.name}.".startswith(f"{field}.") or c.field == field]
             holders = [c for c in stored if c.has_entries and field.startswith(f"{c.field}.")]
             if not found and holders:
@@ -63,11 +62,6 @@ class Selection:
         self.codecs: dict[str, Codec] = plain | decoded
         for chosen_codecs in self.codecs, shapes:
             chosen_codecs |= {n: as_ids(c) for n, c in chosen_codecs.items() if n in naming.ids}
-        for field in as_files:
-            self.codecs |= (
-                files := undecoded.of_field(self.codecs, field[: -len(undecoded.SUFFIX)])
-            )
-            self.unmatched += [] if files else [field]
         also_bytes = {n: c for n, c in plain.items() if n in decoded and type(c) is Codec}
         self.readings = self.codecs, also_bytes, shapes
         self.members = {*self.codecs, *shapes}

@@ -1,46 +1,29 @@
-"""Lightning's hooks around a batch's transfer to the device, through which device steps run."""
+"""Lightning's hook after a batch's transfer to the device, through which device steps run."""
 
 import types
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ocl_data.datasets import finishing
-from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.trainers.lightning import fit_loop
 from ocl_data.datasets.trainers.torch_loader import TorchLoader
 
 if TYPE_CHECKING:
     from ocl_data.datasets.module import WebdatasetDataModule
 
-HOOKS = ("on_after_batch_transfer", "transfer_batch_to_device")
+HOOK = "on_after_batch_transfer"
 
 
-def add_hooks(data: "WebdatasetDataModule") -> None:
+def add_hook(data: "WebdatasetDataModule") -> None:
     """Lightning calls a DataModule's hook instead of the model's, so add it only if needed."""
     if data._device_steps:
-        vars(data)["on_after_batch_transfer"] = types.MethodType(_after_transfer, data)
-    if data._deferring:
-        vars(data)["transfer_batch_to_device"] = types.MethodType(_transfer, data)
+        vars(data)[HOOK] = types.MethodType(_after_transfer, data)
 
 
-def hide_warnings(data: "WebdatasetDataModule") -> None:
-    """Lightning would say that the model's hooks are not run, but ours run them."""
-    for hook in HOOKS:
-        if hook in vars(data):
-            warnings.filterwarnings("ignore", f"You have overridden `{hook}` in both")
-
-
-def _transfer(
-    data: "WebdatasetDataModule", batch: Any, device: torch.device, dataloader_idx: int = 0
-) -> Any:
-    """The rest of the batch is moved by a subclass's hook, or else by the model's."""
-    batch, own = finishing.send_unfinished(batch, device), type(data).transfer_batch_to_device
-    if data.trainer is None or own is not DataModule.transfer_batch_to_device:
-        return own(data, batch, device, dataloader_idx)
-    return data.trainer.lightning_module.transfer_batch_to_device(batch, device, dataloader_idx)
+def hide_warning(data: "WebdatasetDataModule") -> None:
+    """Lightning would say that the model's hook is not run, but ours runs it."""
+    if HOOK in vars(data):
+        warnings.filterwarnings("ignore", f"You have overridden `{HOOK}` in both")
 
 
 def _finish_own(
