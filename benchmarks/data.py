@@ -115,6 +115,10 @@ class Dataset:
     def chunks(self) -> Path:
         return self.root / "litdata" / self.folder
 
+    @property
+    def is_built(self) -> bool:
+        return (self.chunks / "index.json").exists()
+
     def _repeated(self, samples: list[Any]) -> Iterator[Sample]:
         repeated = zip(range(self.count), itertools.cycle(samples))
         return (sample | {"__key__": f"{number:07d}"} for number, sample in repeated)
@@ -126,8 +130,6 @@ class Dataset:
             assert self._write(samples, self.without_runs) == fingerprint  # The same tars.
         else:
             self._write(samples, self.ours)
-        if self.folder == "coco2017/train":
-            ocl_data.derive(self.ours, "resized", "resized_224", workers=2)
 
     def _write(self, samples: list[Sample], folder: Path) -> str:
         return ocl_data.write_shards(
@@ -139,11 +141,13 @@ class Dataset:
         )
 
     def build(self) -> None:
-        if (self.chunks / "index.json").exists():
+        if self.is_built:
             return
         samples = self.distinct()
         self._write_ours(samples)
-        plain = list(map(plain_members, samples))
+        self.write_for_peers(list(map(plain_members, samples)))
+
+    def write_for_peers(self, plain: list[dict[str, bytes]]) -> None:
         self.tars.mkdir(parents=True, exist_ok=True)
         pattern = str(self.tars / "shard-%06d.tar")
         with webdataset.ShardWriter(

@@ -18,6 +18,7 @@ from ocl_data.loading.mix import Mix
 from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
 from ocl_data.steps.base import OneToOne
 from ocl_data.steps.effect import CHOOSES, Effect, still_holds, values_used
+from ocl_data.steps.fields import Fields
 from ocl_data.transforms.functions import SimpleTransform
 from ocl_data.types import Sample, names
 
@@ -33,16 +34,15 @@ class _Picture(NamedTuple):
     in_samples: str | None = None  # Its name as it is collated. None if a batch step leaves it.
 
 
-@dataclasses.dataclass(frozen=True)
 class Unfinished:
-    """How to normalise a field of a batch.
+    """How to normalise a field of a batch. It is no dataclass, which trainers would take apart.
 
     Attributes:
         shapes: If it was padded, that of each sample. The padding stays zero.
     """
 
-    normalize: NormalizeImage
-    shapes: Sequence[Sequence[int]] = ()
+    def __init__(self, normalize: NormalizeImage, shapes: Sequence[Sequence[int]]) -> None:
+        self.normalize, self.shapes = normalize, shapes
 
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
         made = self.normalize(pixels)
@@ -67,6 +67,9 @@ class _NoteShapes(OneToOne):
 
     def __init__(self, pictures: Sequence[str]) -> None:
         self._pictures = pictures
+
+    def for_fields(self, fields: Fields) -> "_NoteShapes":
+        return _NoteShapes([name for name in self._pictures if not fields.lacks(name)])
 
     def apply(self, sample: Sample) -> Sample:
         held = (name for name in self._pictures if name in sample)
