@@ -10,17 +10,39 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Read when litdata is import
 
 import click
 
-from benchmarks import chart, conversion, dali, data, loading, remote, scale, scoring, video
-from benchmarks.measure import apart
+from benchmarks import (
+    chart,
+    conversion,
+    data,
+    loading,
+    remote,
+    scale,
+    scoring,
+    stored_arrays,
+    video,
+)
+from benchmarks.measure import SECONDS, apart, table
 
 
 @click.command()
 @click.option("--coco", type=Path, required=True, help="COCO's val2017/ and annotations/.")
 @click.option("--work", type=Path, default=Path("runs/bench"), help="Where its data is kept.")
-@click.option("--only", multiple=True, help="Run only the parts whose title holds this text.")
+@click.option(
+    "--only", multiple=True, help="Run only the parts whose title holds this, or: loading."
+)
 @click.option("--rounds", default=3, help="Each figure is the median of this many runs.")
 @click.option("--size", default=1.0, help="Scales the amount of data.")
-def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float) -> None:
+@click.option("--seconds", default=SECONDS, help="After which an epoch of loading is cut.")
+@click.option("--build", is_flag=True, help="Only store the data of the loading parts.")
+def main(
+    coco: Path,
+    work: Path,
+    only: tuple[str, ...],
+    rounds: int,
+    size: float,
+    seconds: float,
+    build: bool,
+) -> None:
     def wanted(title: str) -> bool:
         return not only or any(text.lower() in title.lower() for text in only)
 
@@ -28,12 +50,19 @@ def main(coco: Path, work: Path, only: tuple[str, ...], rounds: int, size: float
     print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
     datasets = data.datasets(coco, work, size)
     results: dict[str, Any] = {}
-    for title, workload in loading.workloads(datasets).items():
-        if wanted(title):
-            apart(workload.dataset.build)
-            if "DALI" in workload.more:
-                dali.index(workload.dataset)
-            results[title] = loading.run(title, workload, rounds)
+    races = loading.workloads(datasets) | stored_arrays.races(datasets["coco"])
+    races = {title: race for title, race in races.items() if wanted(f"Loading: {title}")}
+    for race in races.values():
+        apart(race.build)
+    if build:
+        return
+    os.sync()  # Or the kernel would write new data out during the first epochs.
+    rows: list[list[str]] = []
+    for title, race in races.items():
+        results[title] = loading.run(title, race, rounds, seconds)
+        rows += [[f"**{title}**", *[""] * len(loading.COLUMNS)], *results[title].pop("rows")]
+    if len(races) > 1:
+        table("Loading", ["", *loading.COLUMNS], rows)
     if wanted("Scoring"):
         apart(datasets["coco_val"].build)
         results["Scoring"] = scoring.run(datasets["coco_val"], rounds)

@@ -89,6 +89,10 @@ def plain_members(sample: Sample) -> dict[str, bytes]:
     return members
 
 
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 @dataclass
 class Dataset:
     """`distinct()` repeated under new keys up to `count` samples."""

@@ -3,9 +3,10 @@
 import functools
 import multiprocessing
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import deflate
@@ -14,9 +15,10 @@ import simplejpeg
 import torch
 from torchvision import transforms as tv
 
+import ocl_data
 from benchmarks import dali, peers, tuned
-from benchmarks.data import Dataset, plain_members
-from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, table
+from benchmarks.data import Dataset, plain_members, size_of
+from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, sustained, table
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
 from ocl_data.runtime.libc import keep_freed_memory
@@ -26,17 +28,61 @@ from ocl_data.types import Array, Sample
 _GREY_LEVEL = 1 / 255 / 0.224 + 1e-6  # After normalising, in float32.
 _LOOSE = 10  # Grey levels on average. A crop that is half a pixel off stays below it.
 _LIBRARIES: dict[str, Any] = {"webdataset": peers.with_webdataset, "litdata": peers.with_litdata}
-COLUMN = "ocl_data, from a resized column"
+PRECOMPUTED = "ocl_data, after `precompute`"
+COLUMNS = [
+    *("Samples/s", "Over best peer", "Over usual", "CPU ms/sample", "Peak MB", "First batch, s"),
+    *("Pixel error", "On disk, MB"),
+]
 _composed = functools.cache(compose)  # Parsing YAML is no part of loading, for any contender.
 
 
-def ours(dataset: Dataset, *overrides: str) -> Iterable[Sample]:
-    """The shipped configs."""
-    paths = [f"dataset.{name}_shards={dataset.ours}" for name in ("train", "val", "test")]
+def _module(dataset: Dataset, *overrides: str) -> Any:
+    folders = {"train": "null", "val": "null", "test": "null", dataset.ours.name: dataset.ours}
+    paths = [f"dataset.{split}_shards={folder}" for split, folder in folders.items()]
     sizes = [f"dataset.batch_size={BATCH}", f"dataset.num_workers={WORKERS}"]
-    module = instantiate(_composed(*paths, *sizes, *overrides).dataset)
-    loader: Iterable[Sample] = getattr(module, f"{dataset.ours.name}_dataloader")()
-    return loader
+    return instantiate(_composed(*paths, *sizes, *overrides).dataset)
+
+
+def ours(dataset: Dataset, *overrides: str, times: int | None = None) -> Iterable[Sample]:
+    """The shipped configs. With `times`, from precomputed columns, that often in an epoch."""
+    split, more = dataset.ours.name, ["dataset.use_precomputed=false"]
+    if times:
+        step = f"+dataset.{'train' if split == 'train' else 'eval'}_transforms.00"
+        more = [f"{step}._target_=ocl_data.transforms.Repeat", f"{step}.times={times}"]
+    loader = getattr(_module(dataset, *overrides, *more), f"{split}_dataloader")()
+    loader.check_device_transforms = False  # They are for a GPU.
+    return loader  # type: ignore[no-any-return]
+
+
+def precompute(dataset: Dataset, *overrides: str) -> int:
+    """Store a config's columns unless they are there, and give their size."""
+    [columns] = ocl_data.precompute(_module(dataset, *overrides)).values()
+    return sum(size_of(dataset.ours / "columns" / name) for name in columns)
+
+
+class Entry(NamedTuple):
+    contender: Contender
+    size: Callable[[], int]  # Of what it reads from, on disk.
+    once: bool = False  # It is slow, and not the best peer, so one epoch tells enough.
+
+
+class Race(ABC):
+    """Contenders that give the same batches."""
+
+    @abstractmethod
+    def build(self) -> None:
+        """Store the data in each contender's form, unless it is there."""
+
+    @abstractmethod
+    def entries(self) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def errors(self) -> dict[str, float]:
+        """Check the contenders' batches, and give each one's largest error in grey levels."""
+
+    def limit(self) -> Callable[[], float] | None:
+        """Measures the rate that the codec allows."""
+        return None
 
 
 def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **how: Any) -> float:
@@ -66,7 +112,7 @@ def _limit(decode: Callable[[bytes], Array], files: list[bytes], count: int, **h
 def coco_limit(dataset: Dataset, **how: Any) -> float:
     files = [sample["image.jpg"] for sample in dataset.distinct()]
     decode = functools.partial(simplejpeg.decode_jpeg, fastdct=False, fastupsample=False)
-    return _limit(decode, files, dataset.count, **how)
+    return _limit(decode, files, dataset.count // 2, **how)
 
 
 def movi_limit(dataset: Dataset) -> float:
@@ -79,24 +125,58 @@ def movi_limit(dataset: Dataset) -> float:
 
 
 @dataclass
-class Workload:
+class Workload(Race):
+    """A recipe on the data as it was converted.
+
+    Attributes:
+        times: How often an epoch goes through the precomputed data, to last some seconds.
+    """
+
     dataset: Dataset
     overrides: tuple[str, ...]
     usual: peers.Pipeline
     tuned: peers.Pipeline | None = None
-    limit: Callable[[Dataset], float] | None = None
+    codec_limit: Callable[[Dataset], float] | None = None
     flips: bool = False
     more: dict[str, Contender] = field(default_factory=dict)
+    times: int | None = None
 
-    def contenders(self) -> dict[str, Contender]:
-        found: dict[str, Contender] = {"ocl_data": lambda: ours(self.dataset, *self.overrides)}
+    def build(self) -> None:
+        self.dataset.build()
+        if "DALI" in self.more:
+            dali.index(self.dataset)
+        if self.times:
+            precompute(self.dataset, *self.overrides)
+
+    def entries(self) -> dict[str, Entry]:
+        data = self.dataset
+        own = functools.partial(ours, data, *self.overrides)
+        tars, chunks = (functools.partial(size_of, folder) for folder in (data.tars, data.chunks))
+        found = {
+            "ocl_data": Entry(own, lambda: size_of(data.ours) - size_of(data.ours / "columns"))
+        }
+        if self.times:
+            columns = functools.partial(precompute, data, *self.overrides)
+            found[PRECOMPUTED] = Entry(functools.partial(own, times=self.times), columns)
         for suffix, pipeline in (("", self.usual), (", tuned", self.tuned)):
             for name, library in _LIBRARIES.items() if pipeline else ():
-                found[name + suffix] = functools.partial(library, self.dataset, pipeline)
-        return found | self.more
+                found[name + suffix] = Entry(
+                    functools.partial(library, data, pipeline),
+                    tars if name == "webdataset" else chunks,
+                    once=bool(self.tuned) and not suffix,
+                )
+        for name, contender in self.more.items():
+            found[name] = Entry(contender, tars if name == "DALI" else found["ocl_data"].size)
+        return found
+
+    def errors(self) -> dict[str, float]:
+        return check_agreement(self)
+
+    def limit(self) -> Callable[[], float] | None:
+        return self.codec_limit and functools.partial(self.codec_limit, self.dataset)
 
 
-def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
+def workloads(datasets: dict[str, Dataset]) -> dict[str, Race]:
     coco, val = datasets["coco"], datasets["coco_val"]
     chain = peers.dinosaur_chain(tv.CenterCrop(224), tv.RandomHorizontalFlip())
     dinosaur = ("dataset=coco", "recipe=dinosaur_coco")
@@ -105,7 +185,6 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
     if dali.is_installed():
         more["DALI"] = lambda: dali.coco_training(coco)
     more["ocl_data, prefetch_factor=1"] = lambda: ours(coco, *dinosaur, "dataset.prefetch_factor=1")
-    more[COLUMN] = lambda: ours(coco, "dataset=coco", "recipe=dinosaur_coco_resized")
     return {
         "COCO training": Workload(
             coco,
@@ -115,6 +194,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             functools.partial(coco_limit, interpolation="bicubic", flip=True),
             flips=True,
             more=more,
+            times=16,
         ),
         "MOVi-C frames": Workload(
             datasets["movi"],
@@ -122,9 +202,10 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             peers.movi_frames(peers.dinosaur_chain()),
             tuned.movi_frames(),
             movi_limit,
+            times=8,
         ),
         "COCO evaluation": Workload(
-            val, dinosaur, peers.coco_evaluation(), tuned.coco_evaluation()
+            val, dinosaur, peers.coco_evaluation(), tuned.coco_evaluation(), times=8
         ),
         "SPOT evaluation": Workload(
             val,
@@ -133,6 +214,7 @@ def workloads(datasets: dict[str, Dataset]) -> dict[str, Workload]:
             tuned.spot_evaluation(),
             functools.partial(coco_limit, antialias=True),
             more={"ocl_data, no runs in the index": lambda: ours(val, *spot, no_runs)},
+            times=16,
         ),
         "CLEVR6 training": Workload(
             datasets["clevr"],
@@ -152,8 +234,8 @@ def check_agreement(workload: Workload) -> dict[str, float]:
     Masks must be equal. Tuned peers and DALI resize in other ways, so only their mean is bounded.
     """
     stored, errors = workload.dataset.distinct(), dict[str, float]()
-    for name, contender in workload.contenders().items():
-        batch = next(iter(contender()))
+    for name, entry in workload.entries().items():
+        batch = next(iter(entry.contender()))
         assert len(batch["image"]) == BATCH, name
         for row, key in enumerate(batch["__key__"][:8]):
             source = key.split("_")[0]
@@ -173,29 +255,35 @@ def check_agreement(workload: Workload) -> dict[str, float]:
     return errors
 
 
-def run(title: str, workload: Workload, rounds: int) -> dict[str, Any]:
-    errors = apart(lambda: check_agreement(workload))
-    ours(workload.dataset, *workload.overrides)
-    limit = functools.partial(workload.limit, workload.dataset) if workload.limit else None
-    results: dict[str, Any] = race(workload.contenders(), rounds, limit=limit)
-    for name, contender in workload.contenders().items():
-        results[name]["peak_mb"] = apart(functools.partial(peak_mb, contender))
+def run(title: str, workload: Race, rounds: int, seconds: float) -> dict[str, Any]:
+    """Its `rows` are those of the table, under `COLUMNS`."""
+    errors, entries = apart(workload.errors), workload.entries()
+    contenders = {name: entry.contender for name, entry in entries.items()}
+    for name in (name for name in entries if name.startswith("ocl_data")):
+        contenders[name]()  # Its config is composed here, before the forks.
+    measure, limit = functools.partial(sustained, seconds=seconds), workload.limit()
+    once = [name for name, entry in entries.items() if entry.once]
+    results: dict[str, Any] = race(contenders, rounds, measure, limit, once)
+    for name, entry in entries.items():
+        results[name]["peak_mb"] = apart(functools.partial(peak_mb, entry.contender))
+        results[name]["disk_mb"] = entry.size() / 1e6
     rates = {name: found["per_second"] for name, found in results.items()}
-    usual = max(rates[name] for name in _LIBRARIES)
+    usual = max(rates.get(name, 0) for name in _LIBRARIES)
     best = max(rate for name, rate in rates.items() if not name.startswith(("ocl_data", "limit")))
     rows = [
         [
-            name,
-            *(f"{rates[name]:,.0f}", f"{rates[name] / best:.2f}", f"{rates[name] / usual:.2f}"),
+            *(name, f"{rates[name]:,.0f}", f"{rates[name] / best:.2f}"),
+            f"{rates[name] / usual:.2f}" if usual else "",
             *(f"{r['cpu_ms']:.3g}", f"{r['peak_mb']:.0f}", f"{r['first_batch_s']:.2f}"),
-            f"{errors[name]:.1f}",
+            *(f"{errors[name]:.1f}", f"{r['disk_mb']:,.0f}"),
         ]
         for name, r in results.items()
         if name != "limit"
     ]
-    header = ["", "Samples/s", "Over best peer", "Over usual", "CPU ms/sample", "Peak MB"]
-    table(title, [*header, "First batch, s", "Pixel error"], rows)
+    table(title, ["", *COLUMNS], rows)
     if limit:
         print(f"The limit is {rates['limit']:,.0f}/s: {rates['ocl_data'] / rates['limit']:.0%}\n")
-    summary = {"ocl_data": rates["ocl_data"], "best peer": best, "usual recipe": usual}
-    return results | {"rates": summary}
+    if not usual:
+        return results | {"rows": rows}
+    bars = {"precomputed": rates.get(PRECOMPUTED), "ocl_data": rates["ocl_data"]}
+    return results | {"rows": rows, "rates": bars | {"best peer": best, "usual recipe": usual}}

@@ -7,7 +7,7 @@ import os
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ import torch
 T = TypeVar("T")
 Contender = Callable[[], Iterable[dict[str, Any]]]
 WORKERS, BATCH = 2, 64
-_SECONDS, _BATCHES = 6, 16  # An epoch is cut once it has reached both.
+SECONDS, _BATCHES = 4.0, 12  # An epoch is cut once it has reached both.
 _MARK_SECONDS = 0.05  # Reading the processes' CPU time more often would slow a fast loader.
 _job: Callable[[], Any]
 
@@ -55,7 +55,7 @@ def _busy(processes: Iterable[psutil.Process]) -> float:
     return float(sum(sum(process.cpu_times()[:2]) for process in processes))
 
 
-def sustained(contender: Contender) -> dict[str, float]:
+def sustained(contender: Contender, seconds: float = SECONDS) -> dict[str, float]:
     """Leaves out the first quarter, in which processes and buffers are made. A slow one is cut."""
     start, samples, marks = time.perf_counter(), 0, list[tuple[int, float, float]]()
     for number, batch in enumerate(contender(), 1):
@@ -68,12 +68,12 @@ def sustained(contender: Contender) -> dict[str, float]:
         if number % WORKERS == 0 and (not marks or now > marks[-1][1] + _MARK_SECONDS):
             with contextlib.suppress(psutil.NoSuchProcess):  # Workers end with their last batch.
                 marks.append((samples, now, _busy(processes)))
-            if now > _SECONDS and number >= _BATCHES:
+            if now > seconds and number >= _BATCHES:
                 break
     else:
         marks.pop()  # Near its end, some workers are idle.
-    count, seconds, cpu = (b - a for a, b in zip(marks[len(marks) // 4], marks[-1], strict=True))
-    return {"per_second": count / seconds, "cpu_ms": cpu / count * 1000, "first_batch_s": first}
+    count, took, cpu = (b - a for a, b in zip(marks[len(marks) // 4], marks[-1], strict=True))
+    return {"per_second": count / took, "cpu_ms": cpu / count * 1000, "first_batch_s": first}
 
 
 def _in_use() -> int:
@@ -111,17 +111,25 @@ def race(
     rounds: int,
     measure: Callable[[Contender], dict[str, float]] = sustained,
     limit: Callable[[], float] | None = None,
+    once: Collection[str] = (),
 ) -> dict[str, dict[str, float]]:
-    """Medians over several epochs. Contenders and the limit take turns, so drift hits all."""
+    """Medians over several epochs. Contenders and the limit take turns, so drift hits all.
+
+    Those in `once` run only in the last round.
+    """
     jobs: dict[str, Callable[[], dict[str, float]]] = {
         name: functools.partial(measure, contender) for name, contender in contenders.items()
     }
     if limit:
         jobs = {"limit": lambda: {"per_second": limit()}} | jobs
-    runs = [{name: apart(job) for name, job in jobs.items()} for _ in range(rounds)]
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in jobs}
+    for left in reversed(range(rounds)):
+        for name, job in jobs.items():
+            if not (left and name in once):
+                runs[name].append(apart(job))
     return {
-        name: {key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]}
-        for name in jobs
+        name: {key: statistics.median(run[key] for run in own) for key in own[0]}
+        for name, own in runs.items()
     }
 
 
