@@ -22,7 +22,7 @@ from ocl_data.runtime.processes import use_one_thread
 _WARM_UP = 4  # The first batches are slower, as they touch new memory, and are not counted.
 _ADVICE = {
     "read": "Try a local disk or `cache_dir`, shuffle='window' on a slow disk, or fewer `fields`.",
-    "decode": "Store the images resized with `ocl-data derive SHARDS resized resized_224`.",
+    "decode": "Decode them once, with `ocl-data precompute` and the same overrides.",
     "collate": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
     "transfer": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
 }
