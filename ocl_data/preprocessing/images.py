@@ -184,7 +184,8 @@ class PrepareImage(Deterministic):
         return bound
 
     def effect(self) -> Effect:
-        return replace(super().effect(), draws=self.flip or self.crop not in (None, "center"))
+        draws = self.flip or self.crop not in (None, "center")
+        return replace(super().effect(), draws="torch" if draws else False)
 
     def halves(self) -> Halves | None:
         """None for pixels that are resized as floats."""

@@ -23,6 +23,7 @@ class Effect:
         renames: Old names to new ones.
         copies: Fields to the further names that it gives them.
         draws: It may use the global random generators, which are then seeded for each sample.
+            "torch": only torch's, which saves seeding the others.
         keeps_results: It may hold on to an array, so earlier steps must not write into the batch.
         framewise: It treats each frame of a video alone, so frames can be chosen before it runs.
             "inherited": only its parent class said so, and it is run on whole videos.
@@ -52,7 +53,7 @@ class Effect:
     writes: tuple[str, ...] | None = None
     renames: Mapping[str, str] = field(default_factory=dict)
     copies: Mapping[str, str] = field(default_factory=dict)
-    draws: bool = True
+    draws: bool | Literal["torch"] = True
     keeps_results: bool = True
     framewise: bool | Literal["inherited"] = False
     moves_pixels: bool | Literal["together"] = True
