@@ -67,3 +67,12 @@ def test_only_the_needed_blocks_are_read_and_they_are_checked(split):
     assert_same(fetch.sample(0)["action"], values["action"][:8])
     with pytest.raises(DataError, match=r"checksum of 'action\.npy'"):
         fetch.sample(1)
+
+
+def test_blocks_survive_an_update_of_their_shard(split):
+    folder, values = split
+    ocl_data.update(folder, [{"__key__": "0000000", "note": "kept"}], merge=True)
+    cli("compact", folder)
+    sample = reader_of(folder).fetch(np.zeros(1, int), [range(500, 508)], ["action"]).sample(0)
+    assert_same(sample["action"], values["action"][500:508])
+    assert json.loads((folder / manifest.NAME).read_text())["format_version"] == 3

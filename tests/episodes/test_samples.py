@@ -6,6 +6,7 @@ import re
 import tarfile
 
 import av
+import cv2
 import fsspec
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_episodes_have_their_expected_values(shared, run, name):
         for source, digest in episode.get("encoded_sha256", {}).items():
             assert sha256(stored_bytes(run.out / split, key, source)) == digest, source
         for source, colours in episode["mean_colour"].items():
-            means = sample[field(source)].mean((1, 2), dtype=np.float64)
+            means = [cv2.mean(frame)[:3] for frame in sample[field(source)]]
             np.testing.assert_allclose(means, colours, 0, 3)
 
 

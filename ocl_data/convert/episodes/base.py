@@ -99,7 +99,7 @@ class Listing(NamedTuple):
     ignored: Sequence[str] = ()  # Files that `--ignore` matches.
 
 
-class _Survey(NamedTuple):
+class _FoundEpisodes(NamedTuple):
     listing: Listing
     episodes: list[Episode]  # After `--ratios` and `--skip`.
     make: MakeEpisode
@@ -138,7 +138,7 @@ class EpisodeSource(OwnSource):
         splits = iter(splitting.assign_groups(groups, ratios, self.seed))
         return [e._replace(split=next(splits)) if e.split == divided else e for e in episodes]
 
-    def _survey(self, raw: Raw) -> _Survey:
+    def _survey(self, raw: Raw) -> _FoundEpisodes:
         if "survey" not in raw.found:
             listing, skip = self.listing(raw), listed(self.skip)
             require_matches("--skip", skip, [episode.key for episode in listing.episodes])
@@ -151,8 +151,8 @@ class EpisodeSource(OwnSource):
             make = MakeEpisode.of(read := self.reader(listing), episodes, self.kinds)
             for flag in ("whole", "channels_first", "flip_rows"):
                 require_matches(f"--{flag.replace('_', '-')}", getattr(read, flag), [*make.kinds])
-            raw.found["survey"] = _Survey(listing, episodes, make)
-        found: _Survey = raw.found["survey"]
+            raw.found["survey"] = _FoundEpisodes(listing, episodes, make)
+        found: _FoundEpisodes = raw.found["survey"]
         return found
 
     def splits_in(self, raw: Raw) -> Sequence[str]:

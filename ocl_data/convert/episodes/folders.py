@@ -16,11 +16,11 @@ from ocl_data.convert.episodes.sample import Contents, Episode
 from ocl_data.convert.episodes.tree import RawTree, naming
 from ocl_data.convert.episodes.values import (
     IDS,
+    ArrayRows,
+    FieldValue,
     OnePicture,
     PictureFrames,
-    Rows,
     Single,
-    Value,
     VideoFrames,
     from_array,
 )
@@ -184,7 +184,7 @@ class EpisodeFiles:
         with naming(path):
             return codec_of(f"file.{_parts(path)[2]}").decode(data, Limits())
 
-    def _entries(self, path: str, prefix: str = "") -> dict[str, Callable[[], Value]]:
+    def _entries(self, path: str, prefix: str = "") -> dict[str, Callable[[], FieldValue]]:
         arrays: dict[str, Array] = self._decoded(path)
         if "ep_len" in arrays and arrays["ep_len"].size > 1:
             raise DataError(
@@ -193,7 +193,7 @@ class EpisodeFiles:
             )
         return {prefix + n: functools.partial(from_array, array) for n, array in arrays.items()}
 
-    def _frames(self, paths: Sequence[str]) -> Value:
+    def _frames(self, paths: Sequence[str]) -> FieldValue:
         if not all(map(_is_array, paths)):
             return PictureFrames(paths, lambda number: self.tree.read(paths[number]), self.exif)
         arrays = list[Array]()
@@ -205,9 +205,9 @@ class EpisodeFiles:
                     f"{path} is {array.dtype} {array.shape}, but {paths[0]} is {arrays[0].dtype} "
                     f"{arrays[0].shape}. The steps of a field must be alike."
                 )
-        return Rows(np.stack(arrays))
+        return ArrayRows(np.stack(arrays))
 
-    def _file(self, path: str) -> Value:
+    def _file(self, path: str) -> FieldValue:
         extension = _parts(path)[2]
         if extension == "npy":
             return from_array(self._decoded(path))
@@ -233,7 +233,7 @@ class EpisodeFiles:
         lone = {n: f[0][1] for n, f in series.items() if len(f) == 1 and _is_array(f[0][1])}
         series = {name: frames for name, frames in series.items() if name not in lone}
         _check_numbers(series, self.allow_gaps)
-        found: list[tuple[str, Callable[[], Value]]] = []
+        found: list[tuple[str, Callable[[], FieldValue]]] = []
         found += [(name, functools.partial(self._file, prefix + p)) for name, p in lone.items()]
         for name, frames in series.items():
             found += [(name, functools.partial(self._frames, [prefix + p for _, p in frames]))]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import json
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 from ocl_data.convert.episodes.base import TRAIN, UNLISTED, by_number
 from ocl_data.convert.episodes.sample import ATTRIBUTES, TASK, Contents, Episode
 from ocl_data.convert.episodes.tree import RawTree, naming
-from ocl_data.convert.episodes.values import IDS, Rows, Single, Value, from_strings
+from ocl_data.convert.episodes.values import IDS, ArrayRows, FieldValue, Single, from_strings
 from ocl_data.convert.formats.text import read_json
 from ocl_data.errors import ConfigError, DataError, import_extra
 from ocl_data.shards.limits import Limits
@@ -30,7 +29,7 @@ _DELIMITERS = ("ep_len", "ep_offset")
 _DEEPEST = 32  # Groups may be linked in a circle.
 
 
-class _Group(NamedTuple):
+class _EpisodeGroup(NamedTuple):
     """An episode that is a group, or a whole file."""
 
     path: str
@@ -105,11 +104,11 @@ def _check_storage(data: Any, count_chunks: bool) -> None:
             )
 
 
-def _value(data: Any, rows: range | None = None, *, count_chunks: bool = True) -> Value:
+def _value(data: Any, rows: range | None = None, *, count_chunks: bool = True) -> FieldValue:
     if data.shape is None:  # A dataset without a dataspace.
-        return Rows(np.zeros(0, data.dtype), whole=True)
+        return ArrayRows(np.zeros(0, data.dtype), whole=True)
     if data.dtype.kind not in "SO":
-        value = Rows(data, rows)
+        value = ArrayRows(data, rows)
         _check_storage(data, count_chunks)
         return value
     _check_storage(data, False)
@@ -119,7 +118,7 @@ def _value(data: Any, rows: range | None = None, *, count_chunks: bool = True) -
     if not data.shape:
         return from_strings(_string(items))
     if data.dtype.kind == "S" and data.ndim > 1:
-        return Rows(items)
+        return ArrayRows(items)
     if math.prod(shape[1:]) != 1:
         raise DataError("it is a table of values of varying size. Leave it out with --ignore.")
     return from_strings(list(map(_string, items.reshape(-1))))
@@ -142,6 +141,13 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else str(value)
 
 
+def _whole(entry: Mapping[str, Any], name: str) -> int:
+    try:
+        return msgspec.convert(entry.get(name), int, strict=False)
+    except msgspec.ValidationError:
+        raise DataError(f"`{name}` is {entry.get(name)!r}. Make it a whole number.") from None
+
+
 def _in_order(names: Collection[str]) -> list[str]:
     """By number, if all are one word with a number. Else none."""
     words = {match[1] if match else None for match in map(_NUMBERED.fullmatch, names)}
@@ -151,8 +157,8 @@ def _in_order(names: Collection[str]) -> list[str]:
 def _episode_groups(parent: Any) -> list[str]:
     names = _in_order([name for name in parent if _is_group(_child(parent, name))])
     others = [name for name in parent if not _is_group(parent[name])]
-    is_alike = len(parent) > 1 and not others and len({tuple(parent[n]) for n in parent}) == 1
-    if (names and others) or (is_alike and not names):
+    has_odd_names = len(parent) > 1 and not (names or others)
+    if (names and others) or (has_odd_names and len({tuple(parent[n]) for n in parent}) == 1):
         raise ConfigError(
             f"the groups in {parent.name} may be episodes, or parts of one. Say how many groups "
             "deep an episode lies: --depth 0 for the whole file, --depth 1 for each group at its "
@@ -185,7 +191,9 @@ class Hdf5Files:
         with naming(self.tree.where(path)), _opened(self.tree, path) as root:
             if self.depth is not None:
                 names = _groups_at(root, self.depth)
-                found = (Episode(n, TRAIN, f"{path}, /{n}", _Group(path, n or "/")) for n in names)
+                found = (
+                    Episode(n, TRAIN, f"{path}, /{n}", _EpisodeGroup(path, n or "/")) for n in names
+                )
                 return f"groups at depth {self.depth}", list(found)
             if "data" in root and _is_group(data := _child(root, "data")):
                 if names := _episode_groups(data):
@@ -198,7 +206,7 @@ class Hdf5Files:
                 return "flat columns", self._stretches(path, root)
             if names := _episode_groups(root):
                 return "a group per episode", self._trajectories(path, names)
-            return "a file per episode", [Episode("", TRAIN, path, _Group(path, "/"))]
+            return "a file per episode", [Episode("", TRAIN, path, _EpisodeGroup(path, "/"))]
 
     def _demos(self, path: str, root: Any, names: Sequence[str]) -> list[Episode]:
         masks = list(_child(root, "mask")) if "mask" in root else []
@@ -219,7 +227,9 @@ class Hdf5Files:
         self._check_total(root["data"], names)
         rest = UNLISTED if TRAIN in splits.values() else TRAIN
         return [
-            Episode(name, splits.get(name, rest), f"{path}, {name}", _Group(path, f"data/{name}"))
+            Episode(
+                name, splits.get(name, rest), f"{path}, {name}", _EpisodeGroup(path, f"data/{name}")
+            )
             for name in names
             if name in splits or not self.masks
         ]
@@ -242,14 +252,16 @@ class Hdf5Files:
         listed: dict[str, Any] = {}
         if names[0].startswith("traj_") and self.tree.stat(beside := json_beside(path)):
             entries = self.tree.json(beside, _ManiSkillJson).episodes
-            listed = {f"traj_{entry.get('episode_id')}": entry for entry in entries}
+            listed = {f"traj_{_whole(entry, 'episode_id')}": entry for entry in entries}
             if not self.partial and (differing := sorted(listed.keys() ^ set(names))):
                 raise DataError(
                     f"the episode {differing[0]!r} is only in "
                     f"{beside if differing[0] in listed else 'this file'}, and not in both. "
                     "Restore it, or pass --partial to convert what is there."
                 )
-        return [Episode(n, TRAIN, f"{path}, {n}", _Group(path, n, listed.get(n))) for n in names]
+        return [
+            Episode(n, TRAIN, f"{path}, {n}", _EpisodeGroup(path, n, listed.get(n))) for n in names
+        ]
 
     def _stretches(self, path: str, root: Any) -> list[Episode]:
         found = [_child(root, name) for name in _DELIMITERS if name in root]
@@ -286,7 +298,7 @@ class Hdf5Files:
             yield self._flat(root, place) if isinstance(place, _Stretch) else _group(root, place)
 
     def _flat(self, root: Any, place: _Stretch) -> Contents:
-        def column(data: Any) -> Value:
+        def column(data: Any) -> FieldValue:
             if not data.shape:
                 return _value(data)
             if len(data) == place.total or (len(data) > place.total and self.partial):
@@ -296,7 +308,7 @@ class Hdf5Files:
                 _check_storage(data, False)
                 if data.dtype.kind in "SO":
                     return from_strings(_string(data[place.number]))
-                return Rows(np.asarray(data[place.number]), whole=True)
+                return ArrayRows(np.asarray(data[place.number]), whole=True)
             cut = np.cumsum(root["ep_len"][()]).searchsorted(len(data), "right")
             problem = (
                 f"episode {cut} is cut. Restore the file, or leave the field out with --ignore"
@@ -320,8 +332,8 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {name: _plain(value) for name, value in node.attrs.items()}
 
 
-def _extras(attributes: Mapping[str, Any]) -> dict[str, Value]:
-    extras: dict[str, Value] = {ATTRIBUTES: Single("json", attributes)} if attributes else {}
+def _extras(attributes: Mapping[str, Any]) -> dict[str, FieldValue]:
+    extras: dict[str, FieldValue] = {ATTRIBUTES: Single("json", attributes)} if attributes else {}
     task = attributes.get("language_instruction", attributes.get(TASK))
     if isinstance(problem := attributes.get("problem_info"), str):  # LIBERO's.
         task = read_json(problem, "problem_info", dict[str, Any]).get("language_instruction", task)
@@ -330,16 +342,14 @@ def _extras(attributes: Mapping[str, Any]) -> dict[str, Value]:
     return extras | ({TASK: Single("txt", task)} if isinstance(task, str) else {})
 
 
-def _group(root: Any, place: _Group) -> Contents:
+def _group(root: Any, place: _EpisodeGroup) -> Contents:
     group = root[place.name]
     attributes = _attributes(group.parent) | _attributes(group) | (place.listed or {})
     steps = None
     for name in ("num_samples", "elapsed_steps"):
         if name in (place.listed or {}) or name in group.attrs:
-            count = attributes.pop(name)
-            if not isinstance(count, int | float) or not float(count).is_integer():
-                raise DataError(f"its `{name}` is {json.dumps(count)}, which is no whole number.")
-            steps = int(count), f"`{name}`"
+            steps = _whole(attributes, name), f"`{name}`"
+            del attributes[name]
     if place.name.startswith("data/"):
         attributes.pop("total", None)
     values = {name: functools.partial(_value, data) for name, data in _datasets(group)}

@@ -23,11 +23,11 @@ from ocl_data.convert.episodes.tree import RawTree, SlicedFile, naming
 from ocl_data.convert.episodes.values import (
     DEEP_VIDEO,
     IMAGE,
+    ArrayRows,
+    FieldValue,
     PictureFrames,
-    Rows,
     Single,
     Texts,
-    Value,
     camera_member,
 )
 from ocl_data.convert.source import PICTURES, Raw, option
@@ -53,7 +53,7 @@ def _as_array(column: Any) -> Array:
 
 
 @dataclass(frozen=True)
-class _Camera(Value):
+class _Camera(FieldValue):
     """An episode's video. Only storing it decodes it, and checks it against the timestamps."""
 
     tree: RawTree
@@ -147,7 +147,7 @@ class _OpenLeRobot:
             parts.append(table.slice(own[0], len(own)) if is_run else table.take(own))
         return arrow.pyarrow().concat_tables(parts)
 
-    def _column(self, name: str, column: Any) -> Value:
+    def _column(self, name: str, column: Any) -> FieldValue:
         column, feature = arrow.plain(column), self._info.features.get(name)
         if arrow.is_file(column.type):
             files = [arrow.file_bytes(self._tree, cell) for cell in column.to_pylist()]
@@ -160,9 +160,9 @@ class _OpenLeRobot:
                 f"a step has the shape {list(array.shape[1:])}, but {INFO} gives {shape}. Correct "
                 "that."
             )
-        return Rows(array)
+        return ArrayRows(array)
 
-    def _task(self, entry: EpisodeEntry, numbers: Sequence[int]) -> Value:
+    def _task(self, entry: EpisodeEntry, numbers: Sequence[int]) -> FieldValue:
         if unknown := sorted(set(numbers) - self._tasks.keys()):
             raise DataError(f"its `task_index` is {unknown[0]}, which the list of tasks lacks.")
         texts = [self._tasks[number] for number in numbers]
@@ -190,11 +190,14 @@ class _OpenLeRobot:
         wanted = [name for name in fields_of(names, ignore).values() if name not in entry.videos]
         columns = list(dict.fromkeys([*_NUMBERING, *wanted]))
         if absent := [name for name in columns if name not in stored]:
-            raise DataError(f"it has no column {absent[0]!r}. Restore the file, or correct {INFO}.")
+            raise DataError(
+                f"it has no column {absent[0]!r}, whose dtype in {INFO} is not 'video' either. "
+                "Restore the file, or correct that."
+            )
         table = self._table(entry, columns)
         numbering = {name: _as_array(table[name]).reshape(len(table)) for name in _NUMBERING}
         _check_numbering(entry, numbering)
-        values: dict[str, Callable[[], Value]] = dict.fromkeys(names, Value)
+        values: dict[str, Callable[[], FieldValue]] = dict.fromkeys(names, FieldValue)
         values |= {name: functools.partial(self._column, name, table[name]) for name in wanted}
         for key, file in entry.videos.items():
             how = numbering["timestamp"], info.fps, self._source.drop_extra_frames

@@ -63,13 +63,13 @@ class EpisodeEntry(NamedTuple):
     indices: range | None = None  # Of the column `index`.
 
 
-class _Listed(msgspec.Struct):
+class _ListedEpisode(msgspec.Struct):
     episode_index: _Count
     length: _Count
     tasks: list[str] | str | None = None
 
 
-class _Task(msgspec.Struct):
+class _ListedTask(msgspec.Struct):
     task_index: int
     task: str
 
@@ -122,7 +122,7 @@ def _converted(value: Any, shape: type[T], where: str) -> T:
         raise DataError(f"{where} is not in LeRobot's format: {error}. Correct it.") from None
 
 
-def _tasks_of(listed: _Listed) -> list[str]:
+def _tasks_of(listed: _ListedEpisode) -> list[str]:
     return [listed.tasks] if isinstance(listed.tasks, str) else listed.tasks or []
 
 
@@ -132,7 +132,7 @@ class Metadata(NamedTuple):
     paths: list[str]  # The files that it was read from.
 
 
-def _by_index(tasks: Sequence[_Task], where: str) -> dict[int, str]:
+def _by_index(tasks: Sequence[_ListedTask], where: str) -> dict[int, str]:
     found: dict[int, str] = {}
     for entry in tasks:
         if found.setdefault(entry.task_index, entry.task) != entry.task:
@@ -142,7 +142,7 @@ def _by_index(tasks: Sequence[_Task], where: str) -> dict[int, str]:
 
 def _version_2(tree: RawTree, info: Info) -> Metadata:
     paths, episodes = ["meta/tasks.jsonl", "meta/episodes.jsonl"], []
-    for listed in _lines(tree, paths[1], _Listed):
+    for listed in _lines(tree, paths[1], _ListedEpisode):
         number = listed.episode_index
         values = {"episode_index": number, "episode_chunk": number // info.chunks_size}
         videos = {
@@ -151,7 +151,7 @@ def _version_2(tree: RawTree, info: Info) -> Metadata:
         }
         data = _filled(info.data_path, **values)
         episodes.append(EpisodeEntry(number, listed.length, _tasks_of(listed), data, videos))
-    tasks = _by_index(list(_lines(tree, paths[0], _Task)), tree.where(paths[0]))
+    tasks = _by_index(list(_lines(tree, paths[0], _ListedTask)), tree.where(paths[0]))
     return Metadata(tasks, episodes, paths)
 
 
@@ -160,7 +160,7 @@ def _entry(info: Info, row: Mapping[str, Any], where: str) -> EpisodeEntry:
         numbers = {name: row[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
         return _filled(template, **_converted(numbers, dict[str, int], where), **values)
 
-    listed, videos = _converted(row, _Listed, where), {}
+    listed, videos = _converted(row, _ListedEpisode, where), {}
     for key in info.cameras:
         seconds = [row[f"videos/{key}/{end}_timestamp"] for end in ("from", "to")]
         path = file(info.video_path, f"videos/{key}", video_key=key)
@@ -186,7 +186,7 @@ def _version_3(tree: RawTree, info: Info) -> Metadata:
     path = "meta/tasks.parquet"
     text = "task" if "task" in RowGroups(tree).footer(path)[1].names else "__index_level_0__"
     rows = ({**row, "task": row[text]} for row in _rows(tree, path, ["task_index", text]))
-    tasks = _converted(list(rows), list[_Task], tree.where(path))
+    tasks = _converted(list(rows), list[_ListedTask], tree.where(path))
     return Metadata(_by_index(tasks, tree.where(path)), episodes, [path, *listings])
 
 

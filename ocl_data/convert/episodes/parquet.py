@@ -15,10 +15,10 @@ from ocl_data.convert.episodes.values import (
     IDS,
     IMAGE,
     TEXT,
+    FieldValue,
     OnePicture,
     PictureFrames,
     Single,
-    Value,
     VideoFrames,
     field_name,
     is_picture,
@@ -106,7 +106,7 @@ class _MakeRow:
                         noted.append(value.note)
         return encode_sample(sample | {"__key__": row, "__origin__": notes.origin(origin, *noted)})
 
-    def _value(self, name: str, cell: Cell) -> Value | None:
+    def _value(self, name: str, cell: Cell) -> FieldValue | None:
         if not cell.holds_files:
             return plain_value(cell)
         if not (entries := cell.values.to_pylist()):

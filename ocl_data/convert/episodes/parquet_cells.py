@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ocl_data.convert.episodes import arrow
-from ocl_data.convert.episodes.values import Rows, Single, Value
+from ocl_data.convert.episodes.values import ArrayRows, FieldValue, Single
 from ocl_data.convert.formats.text import read_json
 from ocl_data.errors import DataError
 
@@ -94,14 +94,14 @@ def _as_text(value: Any) -> str:
     return str(value.isoformat() if hasattr(value, "isoformat") else value)
 
 
-def plain_value(cell: Cell) -> Value:
+def plain_value(cell: Cell) -> FieldValue:
     """Numbers of a regular shape are an array, a string is text, and all else is JSON."""
     values, shape = cell.values, cell.shape
     if arrow.is_number(values.type) and not values.null_count:
         array = arrow.numbers(values, shape)
         if not shape and (cell.is_label or array.dtype == np.int64):
             return Single("cls", array)
-        return Rows(array, whole=True)
+        return ArrayRows(array, whole=True)
     if arrow.is_text(values.type) and not shape:
         return Single("txt", values[0].as_py())
     return Single("json", json.dumps(_nested(values.to_pylist(), shape), default=_as_text).encode())

@@ -31,16 +31,16 @@ class _Config(msgspec.Struct):
     data_files: str | list[str | _DataFiles] | None = None
 
 
-class _Card(msgspec.Struct):
+class _DatasetCard(msgspec.Struct):
     configs: list[_Config | str] | None = None  # Old cards list only names.
     dataset_info: dict[str, Any] | list[dict[str, Any]] | None = None
 
 
-def read_card(tree: RawTree, exists: bool) -> _Card:
+def read_card(tree: RawTree, exists: bool) -> _DatasetCard:
     if not exists or (match := _FRONT_MATTER.match(tree.text(CARD))) is None:
-        return _Card()
+        return _DatasetCard()
     try:
-        return msgspec.convert(yaml.safe_load(match[1]) or {}, _Card, strict=False)
+        return msgspec.convert(yaml.safe_load(match[1]) or {}, _DatasetCard, strict=False)
     except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
         raise DataError(
             f"{tree.where(CARD)} does not begin with a dataset card: {error}. Correct it, or leave "
@@ -48,7 +48,7 @@ def read_card(tree: RawTree, exists: bool) -> _Card:
         ) from None
 
 
-def chosen_config(card: _Card, name: str | None) -> _Config:
+def chosen_config(card: _DatasetCard, name: str | None) -> _Config:
     configs = {str(c.config_name): c for c in card.configs or () if isinstance(c, _Config)}
     if name is None:
         defaults = [
@@ -72,7 +72,7 @@ def class_names(names: Any) -> list[str]:
     return list(map(str, names))
 
 
-def card_labels(card: _Card, config: _Config) -> dict[str, list[str]]:
+def card_labels(card: _DatasetCard, config: _Config) -> dict[str, list[str]]:
     """The class names that the card gives its top columns."""
     infos = card.dataset_info if isinstance(card.dataset_info, list) else [card.dataset_info or {}]
     found = {}

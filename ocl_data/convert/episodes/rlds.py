@@ -19,11 +19,11 @@ from ocl_data.convert.episodes.sample import Contents, Episode
 from ocl_data.convert.episodes.tree import RawTree
 from ocl_data.convert.episodes.values import (
     IMAGE,
+    ArrayRows,
+    FieldValue,
     OnePicture,
     PictureFrames,
-    Rows,
     Single,
-    Value,
     from_strings,
     is_picture,
 )
@@ -39,6 +39,7 @@ from ocl_data.types import Array, Kind
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _NUMBERS = ("Tensor", "Scalar", "ClassLabel", "BBoxFeature")
+_FEW_NUMBERS = 256
 _IGNORE = "Leave it out with --ignore."
 Features = Mapping[str, Feature]
 
@@ -111,10 +112,10 @@ def _pixels(data: bytes, dtype: str) -> Array:
     return pixels.view(dtype)
 
 
-def _pictures(files: Sequence[bytes], leaf: tfds.Leaf) -> Value:
+def _pictures(files: Sequence[bytes], leaf: tfds.Leaf) -> FieldValue:
     if leaf.dtype == "float32" or leaf.shape[-1:] == (2,):
         frames = _stacked((_pixels(data, leaf.dtype) for data in files), len(files))
-        return Rows(frames) if leaf.lengths else Rows(_one(frames), whole=True)
+        return ArrayRows(frames) if leaf.lengths else ArrayRows(_one(frames), whole=True)
     if files and len(leaf.shape) == 3:
         with pictures.opened(files[0], "frame 0") as image:
             size = image.height, image.width
@@ -134,19 +135,19 @@ def _one(values: Any) -> Any:
     return values[0]
 
 
-def _value(features: Features, key: str, definition: _Definition, steps: int) -> Value:
+def _value(features: Features, key: str, definition: _Definition, steps: int) -> FieldValue:
     leaf, per_step = definition.leaf, key.startswith("steps/")
     if not any(name in features for name in (key, f"{key}/value", f"{key}/ragged_flat_values")):
         raise DataError(f"the record lacks it, although {_FEATURES} has it. {_IGNORE}")
     is_text = leaf.kind == "Text" or leaf.dtype in ("string", "object", "str")
-    value: Value
+    value: FieldValue
     if len(leaf.lengths) == 2 and leaf.kind in _NUMBERS and not is_text:  # A sequence in a step.
         sizes = features[f"{key}/ragged_row_lengths_0"].ints(np.int64)
         if len(set(sizes.tolist())) > 1:
             raise DataError(f"its steps differ in size. {_IGNORE}")
         flat = _numbers(features, f"{key}/ragged_flat_values", definition, int(sizes.sum()))
         array = flat.reshape(len(sizes), int(sizes.max(initial=0)), *flat.shape[1:])
-        value = Rows(array, whole=not per_step)
+        value = ArrayRows(array, whole=not per_step)
     elif len(leaf.lengths) > 1 or not (is_text or leaf.kind in (*_NUMBERS, "Image")):
         raise DataError(f"it is a nested sequence or a {leaf.kind}, which is not read. {_IGNORE}")
     elif leaf.kind == "Image":
@@ -155,7 +156,7 @@ def _value(features: Features, key: str, definition: _Definition, steps: int) ->
         value = _texts(list(map(bytes, features[key].strings())), leaf, per_step)
     else:
         array = _numbers(features, key, definition, steps if per_step else 1)
-        value = Rows(array if leaf.lengths else np.asarray(_one(array)), whole=not per_step)
+        value = ArrayRows(array if leaf.lengths else np.asarray(_one(array)), whole=not per_step)
     if per_step and value.steps != steps:
         raise DataError(
             f"it has {value.steps} steps, and the episode {steps}. Leave it out with --skip."
@@ -163,7 +164,7 @@ def _value(features: Features, key: str, definition: _Definition, steps: int) ->
     return value
 
 
-def _texts(items: Sequence[bytes], leaf: tfds.Leaf, per_step: bool) -> Value:
+def _texts(items: Sequence[bytes], leaf: tfds.Leaf, per_step: bool) -> FieldValue:
     if not leaf.shape and (per_step or not leaf.lengths):
         return from_strings(items if per_step else _one(items))
     if any(map(is_picture, items[:1])):
@@ -172,19 +173,18 @@ def _texts(items: Sequence[bytes], leaf: tfds.Leaf, per_step: bool) -> Value:
     if not per_step:
         return Single("json", texts)
     Limits().check("member_bytes", 4 * len(texts) * max(map(len, texts), default=0))
-    return Rows(np.array(texts, str).reshape(-1, *leaf.shape))
+    return ArrayRows(np.array(texts, str).reshape(-1, *leaf.shape))
 
 
 def _steps(features: Features, definitions: Mapping[str, _Definition]) -> int:
-    """The count is not stored, so it is that of most fields with one number or file a step."""
+    """The count is not stored, so it is that of most fields with a file or a few numbers a step."""
     counts = Counter[int]()
     for key, (leaf, encoding) in definitions.items():
         if key.startswith("steps/") and key in features and len(leaf.lengths) == 1:
+            is_small = min(leaf.shape, default=1) > 0 and math.prod(leaf.shape) <= _FEW_NUMBERS
             if leaf.kind in ("Image", "Text") or encoding != "none":
                 counts[len(features[key].strings())] += 1
-            elif (
-                leaf.kind in _NUMBERS and leaf.dtype != "string" and min(leaf.shape, default=1) > 0
-            ):
+            elif leaf.kind in _NUMBERS and leaf.dtype != "string" and is_small:
                 counts[len(_numbers(features, key, definitions[key], 0))] += 1
     return counts.most_common(1)[0][0] if counts else 0
 

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from ocl_data.convert import notes
 from ocl_data.convert.episodes.tree import naming
-from ocl_data.convert.episodes.values import IMAGE, TEXT, Rows, Single, Texts, Value, field_name
+from ocl_data.convert.episodes.values import (
+    IMAGE,
+    TEXT,
+    ArrayRows,
+    FieldValue,
+    Single,
+    Texts,
+    field_name,
+)
 from ocl_data.convert.source import as_key
 from ocl_data.errors import ConfigError, DataError, require_known
 from ocl_data.shards.write.encoding import Encoded, encode_sample
@@ -42,10 +50,10 @@ class Contents:
         is_invalid: The source marks it as one to drop.
     """
 
-    values: Mapping[str, Callable[[], Value]]
+    values: Mapping[str, Callable[[], FieldValue]]
     steps: tuple[int, str] | None = None
     kinds: Mapping[str, Kind] = field(default_factory=dict)
-    extras: Mapping[str, Value] = field(default_factory=dict)
+    extras: Mapping[str, FieldValue] = field(default_factory=dict)
     is_invalid: bool = False
 
 
@@ -81,7 +89,7 @@ class EpisodeReader:
     flip_rows: Sequence[str] = ()
 
     @contextmanager
-    def __call__(self, episode: Episode) -> Iterator[tuple[Contents, dict[str, Value]]]:
+    def __call__(self, episode: Episode) -> Iterator[tuple[Contents, dict[str, FieldValue]]]:
         with naming(f"Episode {episode.key!r} ({episode.origin})"), self.open(episode) as contents:
             values = {}
             if not contents.is_invalid:
@@ -90,16 +98,18 @@ class EpisodeReader:
                         values[own] = self._arranged(own, contents.values[name]())
             yield contents, values
 
-    def _arranged(self, name: str, value: Value) -> Value:
+    def _arranged(self, name: str, value: FieldValue) -> FieldValue:
         first, flip = matches(name, self.channels_first), matches(name, self.flip_rows)
         if first or flip:
-            if not isinstance(value, Rows) or len(value.shape) not in ((4,) if first else (3, 4)):
+            if not isinstance(value, ArrayRows) or len(value.shape) not in (
+                (4,) if first else (3, 4)
+            ):
                 flag = "--channels-first" if first else "--flip-rows"
                 raise ConfigError(f"it is no array of frames, so {flag} cannot be applied to it.")
             value.channels_first, value.flip_rows = first, flip
         return value
 
-    def lengths(self, values: Mapping[str, Value], names: Iterable[str]) -> dict[str, int]:
+    def lengths(self, values: Mapping[str, FieldValue], names: Iterable[str]) -> dict[str, int]:
         """Of those fields that have a first axis and are not declared whole."""
         found = {}
         for name in (name for name in names if not matches(name, self.whole)):
@@ -154,7 +164,7 @@ def _constants(read: EpisodeReader, episodes: Sequence[Episode]) -> set[str]:
     return {name for name in same if len(varying) > 1 and seen[0][name] not in near}
 
 
-def _task(values: Mapping[str, Value]) -> Value | None:
+def _task(values: Mapping[str, FieldValue]) -> FieldValue | None:
     """The text of the field that is named as an instruction. Several texts take a line each."""
     for ending, (name, value) in itertools.product(_INSTRUCTIONS, values.items()):
         if f"_{name}".endswith(f"_{ending}"):
@@ -206,7 +216,7 @@ class MakeEpisode:
     def all_kinds(self) -> dict[str, Kind]:
         return {TASK: TEXT, **self.extras, **self.kinds}
 
-    def _check(self, contents: Contents, values: Mapping[str, Value]) -> None:
+    def _check(self, contents: Contents, values: Mapping[str, FieldValue]) -> None:
         if differing := sorted(values.keys() ^ self.kinds.keys()):
             verb, other = ("has", "lacks") if differing[0] in values else ("lacks", "has")
             raise DataError(
@@ -241,7 +251,7 @@ class MakeEpisode:
         return encode_sample(sample | {"__key__": as_key(episode.key), "__origin__": origin})
 
 
-def _kinds(contents: Contents, values: Mapping[str, Value]) -> dict[str, Kind]:
+def _kinds(contents: Contents, values: Mapping[str, FieldValue]) -> dict[str, Kind]:
     by_layout, kinds = {field_name(name): kind for name, kind in contents.kinds.items()}, {}
     for name, value in values.items():
         with naming(f"the field {name!r}"):
@@ -251,7 +261,7 @@ def _kinds(contents: Contents, values: Mapping[str, Value]) -> dict[str, Kind]:
     return kinds
 
 
-def _extras(contents: Contents, values: Mapping[str, Value]) -> dict[str, Value]:
+def _extras(contents: Contents, values: Mapping[str, FieldValue]) -> dict[str, FieldValue]:
     """A field that the source itself calls `task` or `attributes` keeps that name."""
     extras = ({TASK: task} if (task := _task(values)) else {}) | dict(contents.extras)
     return {name: value for name, value in extras.items() if name not in values}

@@ -35,7 +35,7 @@ def is_picture(data: bytes) -> bool:
     return bool(_PICTURE_START.match(data))
 
 
-class Value:
+class FieldValue:
     """One field of one sample, before it is stored.
 
     Attributes:
@@ -57,7 +57,7 @@ class Value:
         raise NotImplementedError
 
 
-class Single(Value):
+class Single(FieldValue):
     """One value, in the encoding that `extension` names."""
 
     def __init__(self, extension: str, value: Any) -> None:
@@ -73,7 +73,7 @@ class Single(Value):
         return codec_of(name).encode(self.value, False)
 
 
-class Rows(Value):
+class ArrayRows(FieldValue):
     """Some rows of an array or of an HDF5 dataset, which is read in pieces."""
 
     def __init__(self, data: Any, rows: range | None = None, *, whole: bool = False) -> None:
@@ -132,7 +132,7 @@ class Rows(Value):
         return array_member(field, self._frames(row_bytes), len(self._rows))
 
 
-class Texts(Value):
+class Texts(FieldValue):
     """A text for each step."""
 
     def __init__(self, texts: Sequence[str]) -> None:
@@ -170,7 +170,7 @@ def _check_ids(blob: Blob, kind: Kind) -> Blob:
     return blob
 
 
-class OnePicture(Value):
+class OnePicture(FieldValue):
     """A picture file. It keeps its bytes, unless it is turned or has more than Pillow reads."""
 
     def __init__(self, data: bytes, where: str, exif: str | None) -> None:
@@ -188,7 +188,7 @@ class OnePicture(Value):
         return _check_ids(decoder_of(f"{field}.{extension}").describe(data), kind)
 
 
-class PictureFrames(Value):
+class PictureFrames(FieldValue):
     """A picture file for each step. JPEG and PNG files keep their bytes."""
 
     def __init__(
@@ -225,12 +225,12 @@ class PictureFrames(Value):
             for frame in frames:
                 arrays.append(decode(frame.data, limits))
                 limits.check("member_bytes", len(frames) * arrays[-1].nbytes)
-            return Rows(np.stack(arrays)).member(field, kind, per_step)
+            return ArrayRows(np.stack(arrays)).member(field, kind, per_step)
         [(name, files)] = pictures.video_entry(field, frames, field).items()
         return _check_ids(codec_of(name).encode(files, True), kind)
 
 
-class VideoFrames(Value):
+class VideoFrames(FieldValue):
     """A video file, which keeps its bytes. It is decoded only once its length is asked for."""
 
     def __init__(self, extension: str, load: Callable[[], Data]) -> None:
@@ -261,7 +261,7 @@ def camera_member(field: str, video: Blob) -> Blob:
     return video._replace(name=f"{field}.{video.name.rpartition('.')[2]}")
 
 
-def from_strings(items: Sequence[bytes | str] | bytes | str) -> Value:
+def from_strings(items: Sequence[bytes | str] | bytes | str) -> FieldValue:
     """One string or a list of them: picture files if they begin as such, and else texts."""
     if isinstance(items, bytes | str):
         if isinstance(items, bytes) and is_picture(items):
@@ -281,7 +281,7 @@ def _decoded(item: bytes | str) -> str:
         ) from None
 
 
-def from_array(array: Array) -> Value:
+def from_array(array: Array) -> FieldValue:
     if array.dtype.kind in "SU" and array.ndim <= 1:
         return from_strings(array.tolist())
-    return Rows(array)
+    return ArrayRows(array)
