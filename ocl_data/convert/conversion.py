@@ -18,8 +18,7 @@ from ocl_data.convert.output import Output
 from ocl_data.convert.raw import FETCH_ERRORS, Download, Raw
 from ocl_data.convert.runner import Job, Writing, run_jobs
 from ocl_data.convert.source import Source, choose
-from ocl_data.errors import ConfigError, DataError, NotFoundError, require_known
-from ocl_data.shards import manifest
+from ocl_data.errors import ConfigError, NotFoundError, require_known
 from ocl_data.shards.manifest import Manifest
 from ocl_data.shards.read.catalog import open_index
 from ocl_data.shards.read.locations import Finder
@@ -114,7 +113,11 @@ class Conversion:
         return dataclasses.replace(job, samples_per_shard=size, kinds=kinds)
 
     def _writing(self, job: Job, overwrite: bool) -> Writing:
-        outputs = {s: self._output(job, s, overwrite) for s in job.splits if s in self.splits}
+        outputs = {
+            split: Output(self.raw.store, self.folder(split), self._describe(job, split), overwrite)
+            for split in job.splits
+            if split in self.splits
+        }
         return Writing(job, outputs, f"{self.source.name} {', '.join(outputs)}")
 
     def _check(self, made: Mapping[Output, Manifest]) -> None:
@@ -143,9 +146,7 @@ class Conversion:
             fix = "Delete it, or choose another --out."
             if name in self.source.splits_in(self.raw):
                 job = next(job for job in self.source.jobs(self.raw, [name]) if name in job.splits)
-                described = self._describe(
-                    self._adjusted(job, per_shard), name, self.source.revision
-                )
+                described = self._describe(self._adjusted(job, per_shard), name)
                 if described["signature"] == present[name].source.get("signature"):
                     continue
                 fix = "Leave out --splits, so that all splits are converted anew."
@@ -167,22 +168,7 @@ class Conversion:
         """What the source has to say after `run`."""
         return self.source._conclude(self.raw, {s: self.folder(s) for s in self.splits})
 
-    def _output(self, job: Job, split: str, overwrite: bool) -> Output:
-        """A split with columns or updates is kept, if only the converter has changed since."""
-        store, newest, folder = self.raw.store, self.source.revision, self.folder(split)
-        with contextlib.suppress(DataError):
-            old = None if overwrite or newest == 1 else manifest.load(store, folder)
-            for described in (self._describe(job, split, earlier) for earlier in range(1, newest)):
-                if old and old.time and old.source.get("signature") == described["signature"]:
-                    log.warning(
-                        "%s is kept for its columns or updates, although this release checks and "
-                        "corrects more than the one that made it. --overwrite converts it anew.",
-                        urls.redact(folder),
-                    )
-                    return Output(store, folder, described, overwrite)
-        return Output(store, folder, self._describe(job, split, newest), overwrite)
-
-    def _describe(self, job: Job, split: str, revision: int) -> dict[str, Any]:
+    def _describe(self, job: Job, split: str) -> dict[str, Any]:
         """Where the data came from, for the manifest."""
         options = dataclasses.asdict(self.source) | dict(self.raw.choices)
         for field in dataclasses.fields(self.source):
@@ -194,6 +180,7 @@ class Conversion:
             "options": json.loads(urls.redact(json.dumps(options, default=str))),
             "partial": self.raw.partial,
         }
+        revision = self.source.revision
         basis = [described, revision, job.samples_per_shard, job.inputs]
         if revision > 1:  # An empty class folder changes labels, and no file.
             basis.append(job.labels)

@@ -50,8 +50,9 @@ def refuse_other_data(
         return
     if not old.is_as_written:
         raise ConfigError(
-            f"{where} has columns or updates that writing it anew would discard (`ocl-data log` "
-            f"lists them). Use `ocl_data.update` to change samples, or pass {OVERWRITE}."
+            f"{where} was made from other input, or by an earlier version of its converter. It has "
+            "columns or updates that writing it anew would discard (`ocl-data log` lists them). "
+            f"Use `ocl_data.update` to change samples, or pass {OVERWRITE}."
         )
     held = f"{where} holds {old.samples:,} samples that `{command_of(old.source)}` made"
     if old.samples and command_of(old.source) != command_of(new):

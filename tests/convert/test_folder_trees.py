@@ -328,11 +328,13 @@ def test_a_link_to_a_parent_is_refused(tmp_path):
     assert "cat/again is a link" in convert("folder", False, raw=raw, out=tmp_path / "out")
 
 
-def test_a_split_with_a_column_outlives_a_new_revision_of_its_converter(tmp_path, monkeypatch):
+def test_a_split_with_a_column_is_neither_trusted_nor_lost_when_its_converter_changes(
+    tmp_path, monkeypatch
+):
     options = {"raw": tree(tmp_path, "a.jpg"), "out": tmp_path / "out"}
     monkeypatch.setattr(Folder, "revision", 1)
     convert("folder", **options)
     fingerprint = derive(tmp_path / "out", "one", lambda sample: {"one": 1})
     monkeypatch.undo()
-    convert("folder", **options)
+    assert "earlier version of its converter" in convert("folder", False, **options)
     assert open_shards(tmp_path / "out").fingerprint == fingerprint
