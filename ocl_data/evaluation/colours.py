@@ -13,8 +13,9 @@ from ocl_data.types import Array
 
 _SHORT_SIDE = 320  # Smaller masks are enlarged by a whole factor, so that outlines stay thin.
 _FIRST = "e6194b 2f7de1 ffd21f 2db84b f58231 a032d0 3fd8f0 f542d4 b4e61e 0f9488 9a5b1e 2a2ac8"
-_GREYS = (20, 235, 90, 190, 55, 140)
+_GREYS = (20, 215, 90, 175, 55, 135)
 _TINT = 0.62
+_LEAST_IOU = 0.05  # Else a slot of the sky would pass for a bird in it.
 
 
 def _palette(count: int) -> Array:
@@ -33,6 +34,7 @@ def matched_objects(truth: Array, slots: Array, ignored: Array) -> Array:
     cells = truth[~ignored].astype(np.int64) * columns + slots[~ignored]
     table = np.bincount(cells, minlength=rows * columns).reshape(rows, columns)
     iou, found = overlaps(table, table.sum(0)), np.full(columns, -1)
+    iou[iou < _LEAST_IOU] = 0
     for row, column in zip(*linear_sum_assignment(iou, maximize=True), strict=True):
         if iou[row, column] > 0:
             found[column] = row
@@ -42,7 +44,7 @@ def matched_objects(truth: Array, slots: Array, ignored: Array) -> Array:
 def _painted(pictures: Array, ids: Array, colours: Array, tints: Array) -> Array:
     """Over the picture in grey, so that its own colours do not shift the masks'."""
     ids = resized(ids.astype(np.int32), *pictures.shape[1:3])
-    grey = (pictures @ [0.299, 0.587, 0.114])[..., None]
+    grey = 0.85 * (pictures @ [0.299, 0.587, 0.114])[..., None]  # Darker than the outlines.
     painted = grey + (colours[ids] - grey) * tints[ids][..., None]
     edge = np.zeros(ids.shape, bool)
     edge[:, 1:] |= ids[:, 1:] != ids[:, :-1]

@@ -62,7 +62,10 @@ class ModelPredictor(Predictor):
         self._module = owner if isinstance(owner, nn.Module) else None
         if device is None:
             device = next(iter([] if self._module is None else _devices(self._module)), "cpu")
-        self.device = torch.empty(0, device=device).device  # With its index, as in cuda:0.
+        try:
+            self.device = torch.empty(0, device=device).device  # With its index, as in cuda:0.
+        except (RuntimeError, AssertionError) as error:
+            raise ConfigError(f"The device {device!r} cannot be used: {error}") from error
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[None]:

@@ -80,7 +80,8 @@ def score(
             opened = ScoredSplit(entry_of(name, [*overrides, "dataset.eval_batch_size=1"], split))
             found[name] = [_run(predictor, opened) for predictor in predictors]
         except (MissingFieldError, ConfigError, DataError, TransformError) as error:
-            if only:
+            # Those of the dataset do fit it, so bad data or bad masks are no reason to go on.
+            if only or (own and isinstance(error, DataError | TransformError)):
                 raise
             unfit[name] = str(error)
     if not found:

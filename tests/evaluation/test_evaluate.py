@@ -14,6 +14,7 @@ from ocl_data.errors import ConfigError, EvaluationError, NotFoundError
 from ocl_data.evaluation import Results
 from ocl_data.evaluation.entries import entries_of
 from ocl_data.metrics import PROTOCOLS, ObjectDiscovery, Protocol
+from ocl_data.plan.seeds import derive_seed
 from tests.evaluation.scenes import QUICK, at_random, by_colour
 from tests.support.data import cli
 from tests.test_docs import run_program
@@ -74,17 +75,19 @@ def test_each_sample_counts_once_on_any_ranks(scenes, results, tmp_path, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROTOCOLS)
-def test_every_protocol_agrees_with_its_paper(shared, tmp_path, monkeypatch, name):
+def test_every_protocol_agrees_with_its_paper(shared, tmp_path_factory, monkeypatch, name):
     [case] = (
         path for part in ("peer-golden", "more-scores") for path in shared.glob(f"{part}/{name}")
     )
     expected, saved = json.loads((case / "expected.json").read_text()), np.load(case / "slots.npz")
     monkeypatch.chdir(shared)
-    monkeypatch.setenv("DATASET_PREFIX", str(tmp_path))
-    cli("convert", *expected["convert"], "--no-download", "--workers", "0")
+    prefix = tmp_path_factory.getbasetemp() / f"golden-{derive_seed(*expected['convert'])}"
+    monkeypatch.setenv("DATASET_PREFIX", str(prefix))
+    if not prefix.exists():
+        cli("convert", *expected["convert"], "--no-download", "--workers", "0")
     overrides = [f"dataset={expected['dataset']}", "dataset.eval_batch_size=1", QUICK[0]]
     if "split" in expected:
-        [folder] = tmp_path.glob(f"*/{expected['split']}")
+        [folder] = prefix.glob(f"*/{expected['split']}")
         overrides.append(f"dataset.val_shards={folder}")
     names, seen = {item.replace("@", "_"): item for item in expected["keys"]}, set()
 

@@ -25,7 +25,7 @@ class Model(pl.LightningModule):
         self.metrics[dataloader_idx].update(by_colour(batch), batch)
 
 
-@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_run_validates_on_several_protocols(scenes, results, on_device):
     """The run's own recipe, fields and collation are another dataset's, and reach neither set."""
     sets = (f"{{overrides:{[*one, *QUICK]}}}".replace(" ", "") for one in (COCO, MOVI))
