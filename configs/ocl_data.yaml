@@ -2,4 +2,5 @@
 defaults:
   - dataset: ???
   - recipe: null
+  - encoder: null
   - _self_

@@ -1,4 +1,4 @@
-"""A small Slot Attention autoencoder (Locatello et al., 2020), and the foreground ARI."""
+"""Small autoencoders with Slot Attention (Locatello et al., 2020), of pixels and of features."""
 
 import itertools
 
@@ -30,9 +30,10 @@ class SlotAttention(nn.Module):
         self.update = nn.GRUCell(width, width)
         self.refine = nn.Sequential(nn.LayerNorm(width), mlp(width, 2 * width, width))
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, slots: Tensor | None = None) -> Tensor:
         keys, values = self.keys_values(inputs).chunk(2, dim=-1)
-        slots = self.initial.expand(len(inputs), -1, -1)
+        if slots is None:
+            slots = self.initial.expand(len(inputs), -1, -1)
         for _ in range(self.rounds):
             scores = self.queries(slots) @ keys.mT / keys.shape[-1] ** 0.5
             attention = scores.softmax(dim=1) + 1e-8
@@ -73,3 +74,27 @@ class Autoencoder(nn.Module):
         masks = (4 * decoded[:, :, 3]).softmax(dim=1)
         colours = self.colour(slots)[..., None, None] + 0.1 * decoded[:, :, :3]
         return (masks[:, :, None] * colours).sum(dim=1), masks
+
+
+class FeatureAutoencoder(nn.Module):
+    """As DINOSAUR (Seitzer et al., 2023): from features B,T,N,D to them again, and masks B,T,K,N.
+
+    Each frame's slots start from those of the frame before it.
+    """
+
+    def __init__(self, patches: int, channels: int, n_slots: int, width: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.LayerNorm(channels), mlp(channels, 2 * width, width))
+        self.slot_attention = SlotAttention(n_slots, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(patches, width))
+        self.decoder = nn.Sequential(mlp(width, 4 * width, 4 * width), nn.ReLU(inplace=True))
+        self.alpha, self.output = nn.Linear(4 * width, 1), nn.Linear(4 * width, channels)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        slots: list[Tensor] = []
+        for frame in self.encoder(features).unbind(1):
+            slots.append(self.slot_attention(frame, slots[-1] if slots else None))
+        hidden = self.decoder(torch.stack(slots, 1)[..., None, :] + self.positions)
+        masks = self.alpha(hidden).softmax(dim=2)
+        # The last layer is linear, so the slots can be mixed before it.
+        return self.output((masks * hidden).sum(dim=2)), masks[..., 0]

@@ -1,6 +1,7 @@
-"""Trains a small Slot Attention model on an image dataset.
+"""Trains a small Slot Attention model to reconstruct images, or an encoder's features.
 
 python scripts/train.py dataset=coco recipe=dinosaur_coco trainer.max_steps=20
+python scripts/train.py dataset=coco recipe=spot_coco encoder=dino_vitb16
 """
 
 import logging
@@ -14,7 +15,7 @@ import pytorch_lightning as pl
 import torch
 from omegaconf import DictConfig
 from pytorch_lightning.loggers import CSVLogger
-from slot_attention import Autoencoder
+from slot_attention import Autoencoder, FeatureAutoencoder
 from torch import Tensor
 from torch.nn import functional
 from torchvision.utils import save_image
@@ -53,16 +54,30 @@ def as_ids(batch: Batch, fields: dict[str, FieldInfo]) -> Batch | None:
 
 
 class SlotModel(pl.LightningModule):
+    """With `features`, their patches and channels, it reconstructs those, also of videos."""
+
     def __init__(
-        self, side: int, n_slots: int, width: int, learning_rate: float, recipe: str | None = None
+        self,
+        side: int,
+        n_slots: int,
+        width: int,
+        learning_rate: float,
+        recipe: str | None = None,
+        features: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.autoencoder = Autoencoder(side, n_slots, width)
+        if features:
+            self.autoencoder = FeatureAutoencoder(*features, n_slots, width)
+        else:
+            self.autoencoder = Autoencoder(side, n_slots, width)
         self.metric = ObjectDiscovery(PROTOCOLS.get(recipe or "", Protocol(ignore="ignore_mask")))
         self.losses: list[Tensor] = []
 
     def _inputs(self, batch: Batch) -> Tensor:
+        if self.hparams["features"]:
+            features = batch["features"].float()
+            return features if features.ndim == 4 else features[:, None]
         images = batch.get("image")
         if not isinstance(images, Tensor) or images.ndim != 4:
             raise ConfigError("This model needs single images in `image`. Choose an image dataset.")
@@ -71,26 +86,37 @@ class SlotModel(pl.LightningModule):
         return functional.adaptive_avg_pool2d(images, self.autoencoder.side).expand(-1, 3, -1, -1)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images = self._inputs(batch)
-        loss = functional.mse_loss(self.autoencoder(images)[0], images)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(images))
+        inputs = self._inputs(batch)
+        loss = functional.mse_loss(self.autoencoder(inputs)[0], inputs)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(inputs))
         self.losses.append(loss.detach())
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        images = self._inputs(batch)
-        reconstruction, masks = self.autoencoder(images)
-        loss = functional.mse_loss(reconstruction, images)
-        self.log("val/loss", loss, prog_bar=True, batch_size=len(images), sync_dist=True)
-        fields = self.trainer.datamodule.batch_fields("val")
-        if truth := batch if self.metric.protocol.recipe else as_ids(batch, fields):
-            slots = masks  # The model sees every image as a square.
+        inputs = self._inputs(batch)
+        reconstruction, masks = self.autoencoder(inputs)
+        loss = functional.mse_loss(reconstruction, inputs)
+        self.log("val/loss", loss, prog_bar=True, batch_size=len(inputs), sync_dist=True)
+        fields, shown = self.trainer.datamodule.batch_fields("val"), [inputs, reconstruction]
+        if self.hparams["features"]:
+            pictures = batch[fields["features"].kind.of]
+            height, width = pictures.shape[-2:]
+            rows = round(math.sqrt(masks.shape[-1] * height / width))
+            masks = masks.unflatten(-1, (rows, -1))
+            masks, shown = (
+                (masks, [pictures[:, 0]]) if pictures.ndim == 5 else (masks[:, 0], [pictures])
+            )
+        is_video = masks.ndim == 5
+        if self.metric.protocol.recipe:
+            self.metric.update(masks, batch)
+        elif not is_video and (truth := as_ids(batch, fields)):
+            slots = masks  # The model may see every image as a square.
             if (shape := truth["instance_mask"].shape[-2:])[0] != shape[1]:
                 slots = functional.interpolate(masks, shape, mode="bilinear")
             self.metric.update(slots, truth)
         if batch_idx == 0 and self.trainer.is_global_zero:
             path = Path(self.trainer.default_root_dir, "slots.png")
-            save_slots(images[:8], reconstruction[:8], masks[:8], path)
+            save_slots([one[:8] for one in shown], masks[:8, 0] if is_video else masks[:8], path)
 
     def on_validation_epoch_end(self) -> None:
         if self.metric.update_called:
@@ -112,21 +138,33 @@ class SlotModel(pl.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-def save_slots(images: Tensor, reconstruction: Tensor, masks: Tensor, path: Path) -> None:
-    """A row per image: the input, its reconstruction, and what each slot's mask takes of it."""
-    low, high = images.min(), images.max()
-    images, reconstruction = ((x - low) / (high - low + 1e-8) for x in (images, reconstruction))
-    slots = images[:, None] * masks[:, :, None] + 0.8 * (1 - masks[:, :, None])
-    tiles = torch.cat([images[:, None], reconstruction[:, None], slots], dim=1)
+def save_slots(shown: list[Tensor], masks: Tensor, path: Path) -> None:
+    """A row per image: the input, any reconstruction, and what each slot's mask takes of it."""
+    low, high = shown[0].min(), shown[0].max()
+    shown = [((one - low) / (high - low + 1e-8))[:, None] for one in shown]
+    masks = functional.interpolate(masks, shown[0].shape[-2:], mode="bilinear")[:, :, None]
+    tiles = torch.cat([*shown, shown[0] * masks + 0.8 * (1 - masks)], dim=1)
     large = functional.interpolate(tiles.flatten(0, 1), size=96, mode="nearest-exact")
     save_image(large, path, nrow=tiles.shape[1], pad_value=1)
+
+
+def feature_shape(data: Any) -> tuple[int, int] | None:
+    """The patches and channels of an encoder's features, if the config has one."""
+    if not getattr(data, "encoder", None):
+        return None
+    if (found := data.element_spec("val").get("features")) is None:
+        raise ConfigError(
+            "This model takes one picture's `features`. Set `encoder.pictures=[NAME]`."
+        )
+    return tuple(found.shape[-2:])
 
 
 @hydra.main(config_path=".", config_name="train", version_base="1.3")
 def main(config: DictConfig) -> None:
     with plain_errors():
         pl.seed_everything(config.seed, verbose=False)
-        data, model = instantiate(config.dataset), SlotModel(**config.model)
+        data = instantiate(config.dataset)
+        model = SlotModel(**config.model, features=feature_shape(data))
         for package in ("lightning.pytorch", "pytorch_lightning"):
             logging.getLogger(package).setLevel(logging.WARNING)
         folder = Path(config.output_dir).resolve()
@@ -141,7 +179,7 @@ def main(config: DictConfig) -> None:
             if model.losses:
                 print(f"train/loss {model.losses[0]:.4f} at first, {model.losses[-1]:.4f} at last")
             print(*(f"{name} {value:.4f}" for name, value in scores.items()), sep="\n")
-            print(f"Inputs, reconstructions and slots are in {folder / 'slots.png'}")
+            print(f"Inputs and slots are in {folder / 'slots.png'}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ defaults:
   - _self_
   - dataset: shapes
   - recipe: null
+  - encoder: null  # With one, the model reconstructs its features.
 
 seed: 0
 output_dir: runs/${hydra:runtime.choices.dataset}

@@ -1,5 +1,5 @@
 # COCO 2017.
-# Recipes: basic_coco, basic_image, dinosaur_coco, dinosaur_coco_randcrop, dinosaur_coco_origres, dinosaur_coco_imagenet_vit, slot_attention_coco, slate_coco, clip_coco, feature_reconstruction_coco, feature_reconstruction_coco_resnet, image_reconstruction_coco, dinosaur_coco_features, dinosaur_coco_320, spot_coco, slotdiffusion_coco, videosaur_coco
+# Recipes: basic_coco, basic_image, dinosaur_coco, dinosaur_coco_randcrop, dinosaur_coco_origres, dinosaur_coco_imagenet_vit, slot_attention_coco, slate_coco, clip_coco, feature_reconstruction_coco, feature_reconstruction_coco_resnet, image_reconstruction_coco, dinosaur_coco_320, spot_coco, slotdiffusion_coco, videosaur_coco
 defaults:
   - base
   - _self_

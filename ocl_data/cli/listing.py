@@ -55,11 +55,12 @@ def datasets(names: tuple[str, ...], as_json: bool) -> None:
 
 @main.command("list", epilog=example("DATASET_PREFIX=outputs ocl-data list"))
 def list_all() -> None:
-    """List all datasets, recipes and chains for `derive`, each with what it is."""
+    """List all datasets, recipes, encoders and chains for `derive`, each with what it is."""
     from ocl_data.config.compose import shipped
     from ocl_data.inspect import listing
 
     _print_datasets(listing.datasets(default_prefix()))
-    for title, group in (("Recipes", "recipe"), ("Chains for `ocl-data derive`", "derive")):
+    titles = {"recipe": "Recipes", "encoder": "Encoders", "derive": "Chains for `ocl-data derive`"}
+    for group, title in titles.items():
         click.echo(f"\n{title}:")
         print_table(shipped(group).items())

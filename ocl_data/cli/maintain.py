@@ -150,10 +150,12 @@ def derive(
 @main.command(
     epilog=example(
         "ocl-data precompute dataset=coco recipe=spot_coco",
+        "ocl-data precompute dataset=coco recipe=spot_coco encoder=dino_vitb16",
         "ocl-data precompute dataset=movi_c recipe=videosaur_movi --dry-run",
     )
 )
 @click.argument("overrides", nargs=-1, required=True)
+@click.option("--device", help="Where an encoder runs. By default on a GPU, if there is one.")
 @click.option("--dry-run", is_flag=True, help="Only say how much room it needs.")
 @click.option("--drop", is_flag=True, help="Delete the config's columns instead.")
 @WORKERS

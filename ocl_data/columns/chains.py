@@ -1,17 +1,16 @@
 """Finds the transform that `derive` was given: a function, or a chain in a YAML file."""
 
-import inspect
 import io
 import json
 import pkgutil
 from collections.abc import Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-import ocl_data
 from hydra_plugins.ocl_data_configs import CONFIGS
 from ocl_data.config import mistakes
 from ocl_data.config.compose import instantiate, shipped
@@ -58,8 +57,8 @@ def _shipped_nodes(node: Any) -> Iterator[DictConfig]:
             yield from _shipped_nodes(node[key])
 
 
-def _pin_revisions(config: DictConfig) -> list[str]:
-    """The revision of each model or file that a step loads. A step that takes one is given it."""
+def _revisions(config: DictConfig) -> list[str]:
+    """The revision of each model or file that a step loads."""
     revisions = []
     for node in _shipped_nodes(config):
         try:
@@ -68,8 +67,6 @@ def _pin_revisions(config: DictConfig) -> list[str]:
             continue  # `instantiate` explains it.
         if hasattr(kind, "current_revision"):
             revisions.append(instantiate(node).current_revision())
-            if "revision" in inspect.signature(kind).parameters:
-                node["revision"] = revisions[-1]
     return revisions
 
 
@@ -102,7 +99,7 @@ def _load_chain(name: str) -> FoundTransform:
         )
     config = _read_config(path)
     try:
-        revisions = _pin_revisions(config)
+        revisions = _revisions(config)
         settings: dict[str, Any] = instantiate(config)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
@@ -113,7 +110,7 @@ def _load_chain(name: str) -> FoundTransform:
     if not steps or (isinstance(steps, dict) and all(step is None for step in steps.values())):
         raise ConfigError(f"{path} has no steps. Map names to steps, each with a `_target_`.")
     resolved: Any = OmegaConf.to_container(config, resolve=True)
-    digest = digest_of(ocl_data.__version__, resolved["transforms"], revisions)
+    digest = digest_of(metadata.version("ocl_data"), resolved["transforms"], revisions)
     return FoundTransform(steps, name, settings, digest, _is_shipped(resolved["transforms"]))
 
 

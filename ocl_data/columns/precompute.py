@@ -17,6 +17,7 @@ import xxhash
 from rich.filesize import decimal as size_text
 
 from ocl_data.columns.change import Change, digest, open_for_change
+from ocl_data.columns.model_rows import ModelRowMaker, ModelRows
 from ocl_data.columns.precomputed_rows import NOT_THE_SAMPLES_FAULT, RowMaker, ShardRows, WantedRow
 from ocl_data.columns.writing import ColumnRun, drop_precomputed, finished_shards, layers_read
 from ocl_data.config.compose import from_config
@@ -58,6 +59,8 @@ class _Column:
     reader: Reader  # As the loader has it.
     table: Table
     call: Call
+    with_model: bool  # A sample cannot be loaded without it, since it or another has a model.
+    device: str | None  # Of its model.
 
     @property
     def store(self) -> Store:
@@ -76,10 +79,13 @@ class _Column:
 
     @functools.cached_property
     def maker(self) -> RowMaker:
+        if self.call.halves.model:
+            return ModelRowMaker(self.reader, self.table, self.call, self.device)
         return RowMaker(self.reader, self.table, self.call)
 
     def __str__(self) -> str:
-        return f"{self.table.folder}, {' and '.join(self.inputs)}"
+        made = f"{self.call.field} of " if self.call.halves.model else ""
+        return f"{self.table.folder}, {made}{' and '.join(self.inputs)}"
 
     def _weights(self) -> Array:
         """For each row, its frames or 1."""
@@ -116,7 +122,11 @@ class _Column:
             try:
                 size = int(self.shard_sizes.sum())
             except ConfigError as error:
+                if self.call.halves.model:
+                    raise ConfigError(f"{self}: {error}") from error
                 return str(error)
+        if self.with_model:
+            return None
         codecs = self.reader.selection.codecs.values()
         files = [codec_of(codec.name) for codec in codecs if codec.field in self.inputs]
         is_raw = all(isinstance(file, Npy) and not file.zipped for file in files)
@@ -137,12 +147,20 @@ class _Column:
             raise manifest.conflict(table.folder)
         return table
 
+    def _to_renew(self, table: Table) -> Array:
+        """A flag for each row. Failed ones are tried again if no loader could do without them."""
+        index = table.indexes[self.call.column]
+        flags: Array = index.arrays["stale"].astype(bool)
+        if self.with_model:
+            flags[failed_rows(index)] = True
+        return flags
+
     def work(self, table: Table) -> tuple[str, list[int]]:
         """The folder of its receipts, and the shards that it has to write."""
         name, starts = self.call.column, table.starts
         numbers, old = list(range(len(starts) - 1)), table.layers.get(name)
         if old:
-            stale = table.indexes[name].arrays["stale"]
+            stale = self._to_renew(table)
             numbers = [n for n in numbers if stale[starts[n] : starts[n + 1]].any()]
         basis = json.dumps([table.manifest.fingerprint, old and old.index.checksum, self.fields])
         return f"{UNFINISHED}/{name}.v0-{xxhash.xxh3_64_hexdigest(basis.encode())}/", numbers
@@ -163,15 +181,21 @@ class _Column:
         table, name = self.newest(), self.call.column
         (work, numbers), old = self.work(table), table.layers.get(name)
         reads = layers_read(table, name, self.fields, must_exist=False)
+        renewed = self._to_renew(table) if old else np.zeros(0, bool)
+        maker, make_rows = self.maker, ShardRows
+        if self.call.halves.model:  # One model fills a device. It is freed with this copy.
+            maker, make_rows = copy.copy(maker), ModelRows
+            executor = Executor(0, executor.scheduler)
 
         def samples(number: int) -> ShardRows:
             inputs = zip(*(table.rows(layer, number) for layer in reads), strict=True)
-            kept = {r.key: r for r in table.rows(name, number) if not r.stale} if old else {}
+            stored = enumerate(table.rows(name, number) if old else (), int(table.starts[number]))
+            kept = {row.key: row for at, row in stored if not renewed[at]}
             rows = [
                 WantedRow(row, read[0].key, digest(read, self.fields), kept.get(read[0].key))
                 for row, read in enumerate(inputs, int(table.starts[number]))
             ]
-            return ShardRows(self.maker, rows, table.files[name][number] if old else None)
+            return make_rows(maker, rows, table.files[name][number] if old else None)
 
         derived = {"precomputed": self.call.keys(), "fields": self.fields, "reads": reads}
         with Change(self.store, table) as change:
@@ -185,9 +209,10 @@ class _Column:
         if len(failed := failed_rows(index)):
             file = table.files[name][int(table.starts.searchsorted(failed[0], "right")) - 1]
             [first] = read_stored(self.maker.ranges, file, [index.row(failed[0])])
+            loaded = "as bad samples" if self.with_model else "without the column"
             _say(
-                f"{self}: {len(failed)} sample(s) could not be precomputed, and are loaded as they "
-                f"would be without the column. The first is {first.key!r}: "
+                f"{self}: {len(failed)} sample(s) could not be precomputed, and are loaded "
+                f"{loaded}. The first is {first.key!r}: "
                 f"{bytes(first.blobs[0].data[:]).decode(errors='replace')}"
             )
 
@@ -213,7 +238,9 @@ def _why_fixed(store: Store, table: Table) -> str | None:
     return None
 
 
-def _columns_of(pipeline: Pipeline, helps: Callable[[_Column], bool]) -> Iterator[_Column]:
+def _columns_of(
+    pipeline: Pipeline, helps: Callable[[_Column], bool], device: str | None
+) -> Iterator[_Column]:
     split = f"The {pipeline.options.name} split"
     for one in pipeline.inputs:
         if (reader := one.source.reader()) is None:
@@ -224,7 +251,11 @@ def _columns_of(pipeline: Pipeline, helps: Callable[[_Column], bool]) -> Iterato
             _say(f"{split} is left out. {reason}")
             continue
         calls = calls_of(pipeline, one, reader)
-        columns = {call: [_Column(reader, table, call) for table in tables] for call in calls}
+        with_model = any(call.halves.model for call in calls)
+        columns = {
+            call: [_Column(reader, table, call, with_model, device) for table in tables]
+            for call in calls
+        }
         if not replaceable(calls, lambda _: True).stored:
             streamed = "" if pipeline.planned else f" It is streamed: {pipeline.streamed_because}."
             _say(f"{split} does not begin with steps whose results can be stored.{streamed}")
@@ -263,9 +294,13 @@ def _require_room(sizes: Sequence[tuple[_Column, list[int]]], executor: Executor
             )
 
 
-def _distinct(data: SplitOpener, helps: Callable[[_Column], bool]) -> list[_Column]:
+def _distinct(
+    data: SplitOpener, helps: Callable[[_Column], bool], device: str | None = None
+) -> list[_Column]:
     """Splits may share a folder, and then a column."""
-    found = (column for pipeline in _pipelines(data) for column in _columns_of(pipeline, helps))
+    found = (
+        column for pipeline in _pipelines(data) for column in _columns_of(pipeline, helps, device)
+    )
     return list({(column.table.folder, column.call.column): column for column in found}.values())
 
 
@@ -288,6 +323,7 @@ def precompute(
     *overrides: Any,
     workers: int = 0,
     scheduler: str | None = None,
+    device: str | None = None,
     dry_run: bool = False,
     drop: bool = False,
 ) -> dict[str, list[str]]:
@@ -300,6 +336,7 @@ def precompute(
         overrides: As for `from_config`, or one DataModule.
         workers: Processes. With 0, it runs in this one.
         scheduler: The address of a Dask cluster to run on instead.
+        device: Where an `encoder` runs, such as "cuda:1". By default on a GPU, if there is one.
         dry_run: Only say how much room it needs.
         drop: Delete the config's columns instead.
 
@@ -327,7 +364,7 @@ def precompute(
                 _say(f"{column}: not stored. {objections[key]}")
         return not objections[key]
 
-    columns, sizes = _distinct(data, helps), []
+    columns, sizes = _distinct(data, helps, device), []
     for column in columns:
         if (shards := column.room()) is None:
             _say(f"{column}: {column.call.column} is up to date")

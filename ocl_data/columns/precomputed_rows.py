@@ -34,10 +34,16 @@ _GROUP_BYTES = 64 << 20
 _PROBED_FRAMES = 4
 _TAR_BLOCK = 512
 _SMALL = 384  # With its header, an array of this size fills one block of a tar.
-NOT_THE_SAMPLES_FAULT = (StorageError, OSError, MemoryError)
 
 
-class _FrameFile:
+class ModelError(ConfigError):
+    """A column's model cannot be loaded, or cannot run on what it is given."""
+
+
+NOT_THE_SAMPLES_FAULT = (StorageError, OSError, MemoryError, ModelError)
+
+
+class FrameFile:
     """A frame field that grows in a temporary file."""
 
     def __init__(self, field: str, first: Array, length: int, may_compress: bool) -> None:
@@ -119,7 +125,7 @@ class RowMaker:
         alone = self._results(row, range(1))
         largest = max([math.prod(shape[1:]), *(array.nbytes for array in alone.values()), 1])
         group, may_compress = max(_GROUP_BYTES // largest, 1), self._call.halves.compress
-        files = {name: _FrameFile(name, a, length, may_compress) for name, a in alone.items()}
+        files = {name: FrameFile(name, a, length, may_compress) for name, a in alone.items()}
         try:
             for start in range(0, length, group):
                 results = self._results(row, range(start, min(start + group, length)))
@@ -168,12 +174,15 @@ class ShardRows:
     old: File | None
 
     def __call__(self) -> Iterator[Encoded]:
-        for number, key, inputs, kept in self.rows:
-            if kept and self.old:
-                blobs = [_copied(self.maker.ranges, self.old, key, one) for one in kept.members]
-            else:
-                blobs = self._computed(number)
-            yield Encoded(key, blobs, "", inputs)
+        for row in self.rows:
+            kept = self.kept(row)
+            blobs = self._computed(row.number) if kept is None else kept
+            yield Encoded(row.key, blobs, "", row.inputs)
+
+    def kept(self, row: WantedRow) -> list[Blob] | None:
+        if not (row.kept and self.old):
+            return None
+        return [_copied(self.maker.ranges, self.old, row.key, one) for one in row.kept.members]
 
     def _computed(self, row: int) -> list[Blob]:
         try:
@@ -181,7 +190,11 @@ class ShardRows:
         except NOT_THE_SAMPLES_FAULT:
             raise
         except Exception as error:  # A loader may filter the sample out, or skip it, or report it.
-            return [Blob(FAILED, str(error).encode(errors="backslashreplace"))]
+            return failure(error)
+
+
+def failure(error: Exception) -> list[Blob]:
+    return [Blob(FAILED, str(error).encode(errors="backslashreplace"))]
 
 
 def _copied(ranges: RangeReader, file: File, key: str, member: Member) -> Blob:

@@ -21,12 +21,13 @@ if TYPE_CHECKING:
     from ocl_data.datasets import WebdatasetDataModule
 
 
-_GROUP = r"(dataset|recipe|hydra\.searchpath)=(?!null$)"
+_GROUP = r"(dataset|recipe|encoder|hydra\.searchpath)=(?!null$)"
+_NO_CHOICE = ("recipe=null", "encoder=null")
 _NO_DATASET = "Name a dataset, as in dataset=shapes. `ocl-data datasets` shows them all."
 
 
 def shipped(group: str) -> dict[str, str]:
-    """The names of the shipped dataset or recipe configs, each with its first comment."""
+    """The names of the shipped configs of a group, each with its first comment."""
     found = {}
     for path in sorted(Path(CONFIGS, group).glob("*.yaml")):
         comments = re.findall(r"^# (?!@package)(.*)", path.read_text(), re.MULTILINE)
@@ -51,7 +52,7 @@ def compose(*overrides: str) -> DictConfig:
         context = hydra.initialize_config_dir(str(CONFIGS), version_base="1.3")
     with context:
         try:
-            config = hydra.compose("ocl_data", [o for o in overrides if o != "recipe=null"])
+            config = hydra.compose("ocl_data", [o for o in overrides if o not in _NO_CHOICE])
         except MissingConfigException as error:
             group, _, name = (error.missing_cfg_file or "").rpartition("/")
             if not error.options:
@@ -132,7 +133,9 @@ def _explain_override(error: HydraException, overrides: tuple[str, ...]) -> str:
         if explained := _explain_merge(override, overrides):
             return explained
     holder, _, name = match[1].rpartition(".")
-    known = ["dataset", "recipe"]
+    if holder == "encoder" and not any(group.startswith("encoder=") for group in groups):
+        return f"{match[1]} needs an encoder. Name one, as in encoder=dino_vitb16."
+    known = ["dataset", "recipe", "encoder"]
     if holder and any(group.startswith("dataset") for group in groups):
         node = OmegaConf.select(
             hydra.compose("ocl_data", groups), holder, throw_on_resolution_failure=False
@@ -190,5 +193,11 @@ def from_config(*overrides: str) -> "WebdatasetDataModule":
             f"The recipe in `{' '.join(overrides)}` would have no effect. Begin its file with the "
             "line `# @package _global_`, and save it as UTF-8 without a byte order mark."
         )
+    if "encoder" in config and "encoder" not in dataset:
+        raise ConfigError(
+            f"The encoder in `{' '.join(overrides)}` would have no effect. Begin its file with "
+            "`# @package _global_` and `defaults: [own, _self_]`."
+        )
     module: WebdatasetDataModule = instantiate(dataset)
+    module._overrides = overrides
     return module

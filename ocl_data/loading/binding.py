@@ -1,7 +1,7 @@
 """Tells steps what their split's fields are, and follows those fields to the batch."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from ocl_data.loading.sources.base import AnySource
 from ocl_data.shards.codecs import codec_of
 from ocl_data.steps.fields import FieldInfo, Fields, for_fields, united
 from ocl_data.types import Kind
+
+# Gives the steps to run in place of a bound one, which meets these fields.
+ChangeStep = Callable[[Step, Fields], Sequence[Step]]
 
 
 def stored_fields(source: AnySource, given: Mapping[str, Kind], asked: Collection[str]) -> Fields:
@@ -47,13 +50,14 @@ def behind(steps: Iterable[Step], fields: Fields) -> Fields:
     return fields
 
 
-def _bind(steps: Iterable[Step], fields: Fields) -> tuple[Chain, Fields]:
-    bound = []
+def _bind(steps: Iterable[Step], fields: Fields, change: ChangeStep | None) -> tuple[Chain, Fields]:
+    bound = list[Step]()
     for step in steps:
         with step.planning():
             if (transform := for_fields(step.transform, fields)) is not None:
-                bound.append(Step(step.name, transform))
-                fields = behind(bound[-1:], fields)
+                own = Step(step.name, transform)
+                bound += (made := change(own, fields) if change else [own])
+                fields = behind(made, fields)
     return tuple(bound), fields
 
 
@@ -79,11 +83,16 @@ class BoundSteps(NamedTuple):
     batch_fields: Fields
 
 
-def bind(stored: Sequence[Fields], own: Sequence[Chain], shared: Sequence[Step]) -> BoundSteps:
+def bind(
+    stored: Sequence[Fields],
+    own: Sequence[Chain],
+    shared: Sequence[Step],
+    change: ChangeStep | None = None,
+) -> BoundSteps:
     """Each source has its `stored` fields and its `own` steps, which the `shared` ones follow."""
-    chains, parts = zip(*map(_bind, own, stored), strict=True)
+    chains, parts = zip(*map(_bind, own, stored, itertools.repeat(change)), strict=True)
     _require_one_kind(parts)
     sample_steps, batch_steps = by_kind(shared)
-    on_samples, sample_fields = _bind(sample_steps, united(parts))
-    on_batches, batch_fields = _bind(batch_steps, sample_fields)
+    on_samples, sample_fields = _bind(sample_steps, united(parts), change)
+    on_batches, batch_fields = _bind(batch_steps, sample_fields, change)
     return BoundSteps(list(chains), on_samples, on_batches, sample_fields, batch_fields)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
-from ocl_data.loading.binding import BoundSteps, behind, bind, stored_fields
+from ocl_data.loading.binding import BoundSteps, ChangeStep, behind, bind, stored_fields
 from ocl_data.loading.chain import Chain, Step, by_kind, effects, may_draw, named_steps
 from ocl_data.loading.fields import (
     check_alignment,
@@ -46,6 +46,7 @@ class PipelineOptions:
     device_steps: Sequence[Step]  # They run outside the loader, but declare fields too.
     fingerprint: str | None
     max_error_share: float
+    change_step: ChangeStep | None = None
 
     def check_errors(self, bad: int, total: int, last: str) -> None:
         """Small splits count as 100 samples, so that one bad sample does not end them."""
@@ -217,14 +218,14 @@ def _open(
     in_order = [step for steps in by_kind(shared) for step in steps]
     asked = [wanted(part, [*steps, *in_order]) for part, steps in zip(parts, own, strict=True)]
     found = list(map(opened, parts, asked))
-    first = bind([fields.reading(()) for _, fields in found], own, shared)
+    first = bind([fields.reading(()) for _, fields in found], own, shared, options.change_step)
     for number, part in enumerate(parts):  # A step may have chosen its fields by their kinds.
         needed = wanted(part, [*first.own[number], *first.on_samples, *first.on_batches])
         if set(needed) != set(asked[number]):
             found[number][0].close()
             found[number] = opened(part, needed)
     stored = [fields for _, fields in found]
-    return [source for source, _ in found], stored, bind(stored, own, shared)
+    return [source for source, _ in found], stored, bind(stored, own, shared, options.change_step)
 
 
 def _input(

@@ -10,7 +10,8 @@ from ocl_data.preprocessing.boxes import AddBBoxFromInstanceMasks as AddBBoxFrom
 from ocl_data.preprocessing.boxes import AddEmptyBboxes as AddEmptyBboxes
 from ocl_data.preprocessing.boxes import CanonicalizeBboxes as CanonicalizeBboxes
 from ocl_data.preprocessing.boxes import RescaleBboxes as RescaleBboxes
-from ocl_data.preprocessing.features import DinoFeatures as DinoFeatures
+from ocl_data.preprocessing.encoders import Encoder as Encoder
+from ocl_data.preprocessing.encoders import TimmEncoder as TimmEncoder
 from ocl_data.preprocessing.fields import AddFields as AddFields
 from ocl_data.preprocessing.fields import CheckFormat as CheckFormat
 from ocl_data.preprocessing.fields import DropEntries as DropEntries

@@ -1,88 +1,93 @@
-"""Features of a frozen vision model, to be stored once instead of computed in every epoch."""
+"""The stored features of a picture, on the side to which its `PrepareImage` flips it."""
 
 import functools
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
-import xxhash
 
-from ocl_data.errors import NotFoundError, import_extra
-from ocl_data.preprocessing.images import NormalizeImage
-from ocl_data.shards.write.writer import file_checksum
-from ocl_data.types import Array, Sample
-
-_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-_FRAMES_AT_ONCE = 16
-_MODEL_FILES = ".json", ".safetensors", ".bin"
+from ocl_data.errors import ConfigError, DataError
+from ocl_data.preprocessing.encoders import Encoder
+from ocl_data.preprocessing.images import PrepareImage
+from ocl_data.steps.effect import Effect
+from ocl_data.steps.halves import Halves, halves_of, key_of
+from ocl_data.types import Array, Kind
 
 
-@functools.lru_cache(maxsize=1)
-def _model(name: str, revision: str, device: torch.device) -> Any:
-    """For a folder, the revision only keeps a model with earlier weights from being reused."""
-    pinned = {} if Path(name).is_dir() else {"revision": revision}
-    model = import_extra("transformers", "dino").AutoModel.from_pretrained(name, **pinned)
-    return model.to(device).eval()
+@dataclass(frozen=True)
+class _Sides:
+    """Gives (T,)S,H,W,C: the picture and, if it may be flipped, the mirrored one."""
+
+    pixels: Callable[[Any], Array]
+    flip: bool
+    flip_first: bool  # Then `pixels` gives both.
+
+    def __call__(self, picture: Any) -> Array:
+        pixels = self.pixels(picture)
+        if not self.flip:
+            return pixels[..., None, :, :, :]
+        return pixels if self.flip_first else np.stack([pixels, pixels[..., ::-1, :]], -4)
 
 
-class DinoFeatures:
-    """Adds float16 patch features B,2,N,D of a batch's uint8 B,H,W,3 images: as is, and mirrored.
+@dataclass(frozen=True)
+class DrawnSide:
+    """From features (T,)S,N,D to those of one side, by the draw that `PrepareImage` makes."""
 
-    A transformer's features of a mirrored image are not the mirrored features, hence both.
-    Videos B,T,H,W,3 give B,T,2,N,D on the CPU, and the model sees 16 of their frames at a time.
+    flip: bool
+    leaves_draw: bool  # The next function is to draw the same number.
 
-    Args:
-        key: The images or videos.
-        target_key: Where the features go.
-        model: A DINO or DINOv2 model on the Hugging Face hub, or its folder.
-        revision: A branch, tag or commit of a model on the hub. By default, the newest.
+    def __call__(self, sides: Array) -> torch.Tensor:
+        if not self.flip:
+            return torch.from_numpy(sides[..., 0, :, :])
+        state = torch.default_generator.get_state() if self.leaves_draw else None
+        if not (drawn := torch.rand(1)).is_cpu:
+            raise ConfigError(
+                "Features follow a flip only while torch's default device is the CPU."
+            )
+        if state is not None:
+            torch.default_generator.set_state(state)
+        return torch.from_numpy(sides[..., int(drawn.item() < 0.5), :, :])
+
+
+@dataclass(frozen=True)
+class PictureFeatures:
+    """A function that is only ever replaced by its precomputed results.
+
+    Attributes:
+        tensor: Which of the encoder's.
+        prepare: What the recipe does to the picture. It must draw nothing but a flip.
+        picture: The picture's field, if samples keep it.
+        stands_in: It takes the place of `prepare`. Otherwise that, or a function that stands in
+            for it, must be the next to use up a random number.
     """
 
-    def __init__(
-        self,
-        key: str = "image",
-        target_key: str = "features",
-        model: str = "facebook/dinov2-small",
-        revision: str | None = None,
-    ) -> None:
-        self.key, self.target_key, self.model, self.revision = key, target_key, model, revision
+    encoder: Encoder
+    tensor: str
+    prepare: PrepareImage
+    picture: str | None
+    stands_in: bool
 
-    def current_revision(self) -> str:
-        """The model's commit on the hub, or a digest of the weights and settings in its folder."""
-        if (folder := Path(self.model)).is_dir():
-            files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
-            sums = [(path.name, file_checksum(path)) for path in files]
-            return xxhash.xxh3_128_hexdigest(ascii(sums).encode())
-        cached_file = import_extra("transformers.utils", "dino").cached_file
-        try:
-            config = cached_file(self.model, "config.json", revision=self.revision)
-        except OSError as error:
-            raise NotFoundError(f"Cannot load the model {self.model!r}: {error}") from error
-        return Path(config).parent.name  # The cache has a folder for each commit.
+    def effect(self) -> Effect:
+        moves = self.stands_in and not self.prepare.keeps_geometry
+        kind = Kind("features", of=self.picture)
+        return replace(self.prepare.effect(), moves_pixels=moves, kinds=kind)
 
-    @functools.cached_property
-    def _revision(self) -> str:
-        return self.revision or self.current_revision()
+    def halves(self) -> Halves | None:
+        if (pixels := halves_of(self.prepare)) is None:
+            return None
+        flip = bool(self.prepare.flip)
+        return Halves(
+            key_of(pixels=pixels.key, mirrored=flip, encoder=self.encoder.key(self.tensor)),
+            _Sides(pixels.first, flip, self.prepare.flip_first),
+            DrawnSide(flip, leaves_draw=not self.stands_in),
+            framewise=True,
+            model=functools.partial(self.encoder.load, self.tensor),
+        )
 
-    @torch.no_grad()
-    def __call__(self, batch: Sample) -> Sample:
-        pixels = batch[self.key]
-        features = self._of_videos(pixels) if pixels.ndim == 5 else self._of_images(pixels)
-        return batch | {self.target_key: features}
-
-    def _of_videos(self, videos: Array | torch.Tensor) -> torch.Tensor:
-        frames, features = videos.reshape(-1, *videos.shape[2:]), torch.empty(0)
-        for start in range(0, len(frames), _FRAMES_AT_ONCE):
-            some = self._of_images(frames[start : start + _FRAMES_AT_ONCE])
-            if not start:
-                features = torch.empty((len(frames), *some.shape[1:]), dtype=some.dtype)
-            features[start : start + len(some)] = some
-        return features.view(*videos.shape[:2], *features.shape[1:])
-
-    def _of_images(self, pixels: Array | torch.Tensor) -> torch.Tensor:
-        images = NormalizeImage(*_IMAGENET)(pixels)
-        model = _model(self.model, self._revision, images.device)
-        rows, columns = (side // model.config.patch_size for side in images.shape[-2:])
-        patches = rows * columns
-        views = [model(view).last_hidden_state[:, -patches:] for view in (images, images.flip(-1))]
-        return torch.stack(views, dim=1).half()
+    def __call__(self, picture: Any) -> NoReturn:
+        raise DataError(
+            "No features are stored for this picture. `ocl-data precompute` stores them for uint8 "
+            "pictures, and names the first sample that it could not read."
+        )

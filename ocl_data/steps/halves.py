@@ -26,6 +26,9 @@ class Halves:
         compress: The results are mostly flat, as masks are, so they are stored with gzip.
         saves_work: False if the result is no cheaper to read than to make, and is stored only
             through later functions.
+        model: For a function of one value that cannot run without its column. Given a device, it
+            loads a function that finishes what `first` gives, for many samples or frames along a
+            first axis. Its errors stop `precompute`.
         uses: Of a function of samples: the fields whose values `first` takes. Any may be absent.
         shapes: Those of which it takes only the `shape`.
         makes: Those that it adds or replaces, in that order.
@@ -39,6 +42,7 @@ class Halves:
     framewise: bool = False
     compress: bool = False
     saves_work: bool = True
+    model: Callable[[str | None], Callable[[Any], Any]] | None = None
     uses: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()
     makes: tuple[str, ...] = ()

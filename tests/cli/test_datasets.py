@@ -14,7 +14,6 @@ from tests.cli.test_without_torch import NO_TORCH
 from tests.convert.test_published import PUBLISHED, mirror  # noqa: F401
 from tests.support.data import cli, convert, python
 
-NEED_A_COLUMN = {"dinosaur_coco_features"}
 # Not cater6: its filter leaves none of the few training videos in the test data.
 VARIANTS = ["clevr5", "clevr6", "cater", "movi_c_image"]
 VARIANTS += [f"movi_{level}" for level in "abdef"]
@@ -59,7 +58,7 @@ def test_the_named_recipes_give_a_batch(mirror, tmp_path, monkeypatch, name):  #
     split = PUBLISHED[name][1] if name in PUBLISHED else "train"
     settings = f"dataset={name}", "dataset.batch_size=1", "dataset.num_workers=0"
     uncaptioned = {"clip_coco"} if name == "coco2014_20k" else set()  # As the test data is.
-    for recipe in sorted(set(recipes_for(name)) - NEED_A_COLUMN - uncaptioned):
+    for recipe in sorted(set(recipes_for(name)) - uncaptioned):
         loader = getattr(from_config(*settings, f"recipe={recipe}"), f"{split}_dataloader")()
         batch = next(iter(loader))
         pixels = batch["image" if "image" in batch else "video"]

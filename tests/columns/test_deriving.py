@@ -107,16 +107,15 @@ def test_only_a_chain_of_shipped_steps_brings_its_version(split, function, versi
     assert column(split) == [3] * 4
 
 
-def test_a_models_weights_are_part_of_a_chains_version(tmp_path):
-    (model := tmp_path / "model").mkdir()
-    step = f"{{_target_: ocl_data.preprocessing.DinoFeatures, model: '{model}'}}"
-    found = []
-    for weights in (b"1", b"1", b"2"):
-        (model / "model.safetensors").write_bytes(weights)
+def test_a_file_that_a_step_loads_is_part_of_a_chains_version(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    file, found = tmp_path / "tokenizer.json", []
+    step = f"{{_target_: ocl_data.preprocessing.Tokenize, tokenizer: '{file}'}}"
+    for word in "aab":
+        Tokenizer(models.WordLevel({word: 0}, word)).save(str(file))
         found.append(find_transform(chain_file(tmp_path, step)))
     assert found[0].is_shipped and found[0].digest == found[1].digest != found[2].digest
-    revisions = [one.transform["a"].transform.revision for one in found]
-    assert revisions[0] == revisions[1] != revisions[2]
 
 
 @pytest.mark.parametrize("release", ["c4cb781", "cf97def"])
@@ -151,6 +150,6 @@ def test_mistakes_on_the_command_line(split, tmp_path):
     for words, message in (
         ([tmp_path / "bad.yaml"], "not valid YAML"),
         (["math:pi"], "Name a function"),
-        (["resized_224", "--device", "cuda:99"], "Cannot use the device"),
+        (["reencoded_256", "--device", "cuda:99"], "Cannot use the device"),
     ):
         assert message in cli("derive", split, "c", *words, ok=False).output

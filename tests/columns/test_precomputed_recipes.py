@@ -19,14 +19,13 @@ from tests.support.recipes import (
 RECIPES = {recipe: dataset for dataset in reversed(DATASETS) for recipe in recipes_for(dataset)} | {
     "basic": "shapes"
 }
-RECIPES.pop("dinosaur_coco_features", None)  # It reads a column of features.
 PICTURES = {"image", "video", "video.mp4"}
 MASKS = {"mask", "instance_mask", "panoptic_mask", "segmentation-instance", "segmentations"}
 MASKS |= {"proposal_ids"}
 
 
 def test_each_shipped_recipe_has_a_dataset_here():
-    assert set(RECIPES) == set(shipped("recipe")) - {"dinosaur_coco_features"}
+    assert set(RECIPES) == set(shipped("recipe"))
 
 
 def small(recipe, size=18):

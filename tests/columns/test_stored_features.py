@@ -5,89 +5,12 @@ import pytest
 import torch
 from torchvision import transforms as tv
 
-from ocl_data import derive, from_config, open_shards, write_shards
+from ocl_data import derive, open_shards, write_shards
 from ocl_data import preprocessing as P
 from ocl_data import transforms as T
 from ocl_data.datasets import WebdatasetDataModule
 from ocl_data.errors import ConfigError, MissingFieldError
-from tests.support.data import absent, assert_same, cli, picture, write_videos
-from tests.support.videos import encode, moving
-
-
-def load(recipe, split):
-    made = from_config(
-        "dataset=coco", f"recipe={recipe}", "dataset.batch_size=5", "dataset.num_workers=0"
-    )
-    return getattr(made, f"{split}_dataloader")()
-
-
-@pytest.fixture
-def copy(coco, tmp_path, monkeypatch):
-    monkeypatch.setenv("DATASET_PREFIX", str(tmp_path))
-    return shutil.copytree(coco, tmp_path / "coco2017")
-
-
-@pytest.mark.parametrize("split", ["train", "val"])
-def test_the_resized_column_gives_the_same_batches_without_the_jpegs(copy, split):
-    wanted = list(load("dinosaur_coco", split))
-    cli("derive", copy / split, "resized", "resized_224", "--workers", 0)
-    if split == "train":
-        (copy / "train/shard-000000.tar").unlink()
-    assert_same(list(load("dinosaur_coco_resized", split)), wanted)
-
-
-@pytest.mark.slow
-def test_stored_dino_features_match_a_direct_forward_pass(copy):
-    from transformers import AutoModel
-
-    try:
-        model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
-    except OSError as error:
-        absent(f"the model cannot be loaded: {error}")
-    derive(copy / "val", "dino", "dino_features")
-    shutil.rmtree(copy / "train")
-    shutil.copytree(copy / "val", copy / "train")
-    sides = {}
-    for split in ("train", "val"):
-        loader = load("dinosaur_coco_features", split)
-        assert loader.planned
-        for batch in loader:
-            with torch.no_grad():
-                direct = model(batch["image"]).last_hidden_state[:, 1:]
-            assert batch["features"].dtype == torch.float16
-            torch.testing.assert_close(batch["features"].float(), direct, rtol=2**-11, atol=2e-4)
-            sides.setdefault(split, set()).update(key[-1] for key in batch["__key__"])
-    assert sides == {"train": {"0", "1"}, "val": {"0"}}
-    plain = next(iter(load("dinosaur_coco", "val")))
-    stored = next(iter(loader))
-    assert all(torch.equal(stored[name], plain[name]) for name in ("image", "instance_mask"))
-
-
-@pytest.mark.slow
-def test_stored_dino_features_of_videos_are_cut_and_flipped_with_their_clips(tmp_path, monkeypatch):
-    from transformers import AutoModel
-
-    try:
-        model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
-    except OSError as error:
-        absent(f"the model cannot be loaded: {error}")
-    monkeypatch.setattr("ocl_data.preprocessing.features._FRAMES_AT_ONCE", 2)
-    videos = ({"video.mp4": encode(moving(n, 48, 32 * n))} for n in (2, 5))
-    write_shards(videos, tmp_path, frame_fields=["video"])
-    derive(tmp_path, "dino", "dino_video_features")
-    normalise = P.NormalizeImage([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    steps = [
-        T.SplitClips(2, ["dino_video", "dino_features"], step=1),
-        T.PickOrientation(["dino_features"], mirror=["dino_video"], dim=1),
-        T.SimpleTransform({"dino_video": normalise}, False),
-    ]
-    module = WebdatasetDataModule(tmp_path, batch_size=5, train_transforms=steps, num_workers=0)
-    [batch] = clips = module.train_dataloader()
-    assert clips.planned and {key[-1] for key in batch["__key__"]} == {"0", "1"}
-    with torch.no_grad():
-        direct = model(batch["dino_video"].flatten(0, 1)).last_hidden_state[:, 1:]
-    stored = batch["dino_features"].flatten(0, 1).float()
-    torch.testing.assert_close(stored, direct, rtol=2**-11, atol=2e-4)
+from tests.support.data import picture, write_videos
 
 
 def both_ways(sample):
