@@ -152,7 +152,7 @@ def feature_shape(data: Any) -> tuple[int, int] | None:
     """The patches and channels of an encoder's features, if the config has one."""
     if not getattr(data, "encoder", None):
         return None
-    if (found := data.element_spec("val").get("features")) is None:
+    if (found := data.element_spec().get("features")) is None:
         raise ConfigError(
             "This model takes one picture's `features`. Set `encoder.pictures=[NAME]`."
         )

@@ -1,7 +1,12 @@
+import re
+import shlex
+
 import pytest
 from PIL import Image
 
-from tests.support.data import python
+from tests.support.data import cli, python
+from tests.support.encoders import OWN
+from tests.support.recipes import write_dataset
 
 
 @pytest.mark.slow
@@ -26,3 +31,21 @@ def test_bad_input_gets_one_line(tmp_path, prefix, message):
         "scripts/train.py", f"output_dir={tmp_path}", env=prefix and {"DATASET_PREFIX": prefix}
     )
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dataset", "recipe", "score"),
+    [("coco", "spot_coco", "mbo_class"), ("movi_c", "videosaur_movi", "image_fg_ari")],
+)
+def test_it_reconstructs_features_and_scores_them_under_the_protocol(
+    tmp_path, dataset, recipe, score
+):
+    overrides = [*write_dataset(dataset, tmp_path / "data"), f"recipe={recipe}", *OWN]
+    overrides += ["dataset.image_size=16", "dataset.batch_size=2", "dataset.num_workers=0"]
+    command = "scripts/train.py", *overrides, "trainer.max_steps=4", f"output_dir={tmp_path}"
+    [line] = re.findall("`ocl-data (precompute .*?)`", python(*command).stderr)
+    cli(*shlex.split(line), "--workers", 0)
+    result = python(*command)
+    assert result.returncode == 0 and f"val/{score} " in result.stdout, result.stderr
+    assert (tmp_path / "slots.png").exists()

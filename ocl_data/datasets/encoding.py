@@ -63,14 +63,24 @@ def _is_chosen(encoder: Encoder, field: str, info: FieldInfo) -> bool:
     return field in encoder.pictures if encoder.pictures else not info.kind or info.holds("image")
 
 
+def _is_random_crop(function: Any) -> bool:
+    return isinstance(function, PrepareImage) and function.crop not in (None, "center")
+
+
+def crops_at_random(steps: Sequence[Step]) -> bool:
+    simple = (step.transform for step in steps if isinstance(step.transform, SimpleTransform))
+    return any(_is_random_crop(one) for step in simple for one in step.transforms.values())
+
+
 def _require_fixed(step: Step, picture: str, prepare: PrepareImage, split: str) -> None:
-    if prepare.crop not in (None, "center"):
+    if _is_random_crop(prepare):
         steps = f"dataset.{'train' if split == 'train' else 'eval'}_transforms"
         centred = f"{{{step.name}:{{transforms:{{{picture}:{{crop:center}}}}}}}}"
         raise ConfigError(
             f"The {step} of the {split} split crops {picture!r} at random, which stored features "
             f"cannot follow. Run the encoder in your model, or crop the centre with "
-            f"'{steps}={centred}'. To do without this split, set dataset.{split}_shards=null."
+            f"'{steps}={centred}'. To do without this split, set "
+            f"dataset.{split.partition('/')[0]}_shards=null."
         )
     if halves_of(prepare) is None:
         raise ConfigError(
@@ -215,7 +225,7 @@ def require_followed(pipeline: Pipeline, encoder: Encoder) -> None:
             raise ConfigError(f"Stored features cannot follow the steps of {split}. {why}")
 
 
-def _hydra_overrides() -> list[str]:
+def hydra_overrides() -> list[str]:
     """Those that a running Hydra program has for our configs."""
     if not HydraConfig.initialized():
         return []
@@ -229,14 +239,12 @@ def _hydra_overrides() -> list[str]:
 
 def _remedy(overrides: Sequence[str]) -> str:
     in_python = "`ocl_data.precompute(data)` on this DataModule"
-    if overrides:
-        return f"Run `ocl-data precompute {shlex.join(overrides)}`."
-    if found := _hydra_overrides():
-        return (
-            f"Run `ocl-data precompute {shlex.join(found)}` or, if your program's own files "
-            f"change these configs, call {in_python}."
-        )
-    return f"Call {in_python}, or run `ocl-data precompute` with its overrides."
+    if not overrides:
+        return f"Call {in_python}, or run `ocl-data precompute` with its overrides."
+    return (
+        f"Run `ocl-data precompute {shlex.join(overrides)}`. If your program changes that config, "
+        f"call {in_python}."
+    )
 
 
 def require_stored(pipeline: Pipeline, overrides: Sequence[str]) -> None:

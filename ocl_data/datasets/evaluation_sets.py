@@ -7,6 +7,7 @@ from typing import Any
 from ocl_data.errors import ConfigError, require_count, require_known, require_positive, suggest
 from ocl_data.loading.chain import Step, Steps, named_steps
 from ocl_data.loading.collate import CollateFn
+from ocl_data.preprocessing.encoders import Encoder
 from ocl_data.types import Kind, names
 
 _SETTINGS = ("shards", "overrides", "transforms", "fields", "batch_size", "fingerprint")
@@ -19,6 +20,8 @@ class SetRecipe:
     steps: list[Step]
     kinds: Mapping[str, Kind]
     collate_fn: CollateFn
+    encoder: Encoder | None  # Without one, it has the DataModule's.
+    overrides: Sequence[str]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from ocl_data.datasets import normalizing
+from ocl_data.datasets import encoding, normalizing
 from ocl_data.datasets.base import DataModule
 from ocl_data.datasets.dataset import all_samples
 from ocl_data.datasets.device import BatchPlace, device_steps
@@ -27,6 +27,7 @@ from ocl_data.loading.collate import collate_with_autopadding, collate_with_batc
 from ocl_data.loading.loader import Loader, LoaderOptions
 from ocl_data.loading.sources.base import ReadOptions
 from ocl_data.loading.workers.pool import WorkerOptions
+from ocl_data.preprocessing.encoders import Encoder
 from ocl_data.shards.limits import Limits
 from ocl_data.steps.pipe import Pipe
 from ocl_data.storage import Store
@@ -92,6 +93,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         mask_size: Likewise.
         timeout: Seconds without a batch after which a loader with workers fails. By default it
             only reports the worker, the sample and the step.
+        encoder: Batches gain its `features` of their pictures, which `precompute` has stored.
         use_precomputed: False ignores the columns that `precompute` stored. True also reads remote
             ones that are larger than what they replace, and do not fit the cache.
         normalize_on_device: uint8 leaves the workers, and is normalised before `device_transforms`.
@@ -148,6 +150,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         image_size: int | Sequence[int] | None = None,
         mask_size: int | Sequence[int] | None = None,
         timeout: float | None = None,
+        encoder: Encoder | None = None,
         use_precomputed: bool | None = None,
         normalize_on_device: bool = False,
     ) -> None:
@@ -182,6 +185,7 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self.image_size, self.mask_size = image_size, mask_size
         require_choice("use_precomputed", use_precomputed, (None, True, False))
         self.use_precomputed = None if use_precomputed is None else bool(use_precomputed)
+        self.encoder = encoding.checked(encoder, self.use_precomputed)
         self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
         self._own_steps = {"val": val_transforms, "test": test_transforms}
         self._device_steps = device_steps(device_transforms)

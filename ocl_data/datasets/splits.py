@@ -11,7 +11,7 @@ from omegaconf import ListConfig
 
 from ocl_data.config import from_config
 from ocl_data.convert import registry
-from ocl_data.datasets import normalizing
+from ocl_data.datasets import encoding, normalizing
 from ocl_data.datasets.device import DeviceSteps
 from ocl_data.datasets.evaluation_sets import DataSet, SetRecipe, named_sets
 from ocl_data.errors import ConfigError, NotFoundError, require_choice
@@ -21,6 +21,7 @@ from ocl_data.loading.mix import Mix
 from ocl_data.loading.pipeline import Pipeline, PipelineOptions, build_pipeline
 from ocl_data.loading.precomputed import use_precomputed
 from ocl_data.loading.sources.base import ReadOptions
+from ocl_data.preprocessing.encoders import Encoder
 from ocl_data.shards.read.locations import NoShardsError
 from ocl_data.steps.fields import FieldInfo
 from ocl_data.storage import urls
@@ -79,6 +80,8 @@ class SplitOpener:
     shuffle_buffer_size: int
     collate_fn: CollateFn
     use_precomputed: bool | None
+    encoder: Encoder | None
+    _overrides: Sequence[str] = ()  # Those that `from_config` made it of.
     _steps: dict[bool, list[Step]]  # For training, and for evaluation.
     _own_steps: dict[str, Steps]
     _device_steps: DeviceSteps
@@ -139,7 +142,13 @@ class SplitOpener:
                 "Its config has device steps, which a set cannot have of its own. Give "
                 "`device_transforms` or `normalize_on_device` to the DataModule that has the set."
             )
-        recipe = SetRecipe(other._steps_of(split), other._reading.kinds, other.collate_fn)
+        recipe = SetRecipe(
+            other._steps_of(split),
+            other._reading.kinds,
+            other.collate_fn,
+            other.encoder,
+            overrides[1:],
+        )
         found = self._configured[(split, *overrides)] = dataclasses.replace(
             other._set(split), fields=other._fields, batch_size=other.eval_batch_size, recipe=recipe
         )
@@ -165,6 +174,16 @@ class SplitOpener:
         usual = self.batch_size if name == "train" else self.eval_batch_size
         return self._set(name).batch_size or usual
 
+    def _overrides_for(self, name: str) -> list[str]:
+        """With which the command `precompute` stores a split's features. Empty if unknown."""
+        if (recipe := self._set(name).recipe) and recipe.encoder:
+            others = (split for split in SPLITS if split != name.partition("/")[0])
+            return [*recipe.overrides, *(f"dataset.{split}_shards=null" for split in others)]
+        found = list(self._overrides) or encoding.hydra_overrides()
+        if found and name != "train" and encoding.crops_at_random(self._steps[True]):
+            found.append("dataset.train_shards=null")  # It would be refused.
+        return list(dict.fromkeys(found))
+
     def _open(self, name: str, finished: bool = False) -> Pipeline:
         """The split as the attributes describe it now. It is opened again only if they change.
 
@@ -177,7 +196,8 @@ class SplitOpener:
         steps = self._steps_of(name)
         settings = [shuffle, self.shuffle_buffer_size, given.fingerprint, *_contents(given.shards)]
         settings += [*names(given.fields or ()), *(value for step in steps for value in step)]
-        settings.append(self.use_precomputed)
+        encoder = (given.recipe and given.recipe.encoder) or self.encoder
+        settings += [self.use_precomputed, encoder]
         if as_uint8 and Collation.of(self.collate_fn).function:
             raise ConfigError(
                 "Your `collate_fn` would get uint8 images. Turn off `normalize_on_device`, or do "
@@ -201,6 +221,7 @@ class SplitOpener:
             device_steps=self._device_steps,
             fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
+            change_step=encoder and functools.partial(encoding.with_features, encoder, name),
         )
         data = given.shards
         if as_uint8:
@@ -212,8 +233,12 @@ class SplitOpener:
             remedy = f"Make it with `{command}`" if command else "Write it with `ocl-data convert`"
             problem = f"{error} {remedy}, or check DATASET_PREFIX."
             raise NotFoundError(urls.redact(problem)) from None
+        if encoder:
+            encoding.require_followed(pipeline, encoder)
         if self.use_precomputed is not False:
-            pipeline = use_precomputed(pipeline, always=bool(self.use_precomputed))
+            pipeline = use_precomputed(pipeline, always=bool(self.use_precomputed or encoder))
+            if encoder:
+                encoding.require_stored(pipeline, self._overrides_for(name))
         self._splits[entry] = settings, pipeline
         how = "planned" if pipeline.planned else f"streamed, because {pipeline.streamed_because}"
         log.info("The %s split is %s.", name, how)

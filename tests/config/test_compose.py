@@ -19,7 +19,8 @@ def test_the_base_config_lists_every_argument_with_its_default():
     listed = {
         name: value if value != {} else None for name, value in base.items() if name[0] != "_"
     }
-    parameters = inspect.signature(WebdatasetDataModule).parameters
+    parameters = dict(inspect.signature(WebdatasetDataModule).parameters)
+    del parameters["encoder"]  # Its own group sets it, also from before the dataset's.
     assert listed == {name: parameter.default for name, parameter in parameters.items()}
 
 
