@@ -12,6 +12,7 @@ from ocl_data.metrics.masks import chunks
 from ocl_data.types import Array
 
 _DENSE_IDS = 1 << 10  # Below it, a table has a row for every id. Else only for those that occur.
+_PIXELS_FOR_RUNS = 1 << 15  # Smaller frames are quicker to count together, pixel by pixel.
 
 
 class Counts(NamedTuple):
@@ -62,10 +63,30 @@ def _numbered(ids: Tensor, highest: int, is_dense: bool) -> tuple[Tensor, Array]
     return places + (len(values) - len(found)), values
 
 
+def _table_of_runs(masks: list[Array], rows: int, columns: int) -> Array:
+    """Of a frame's truth, its slots and perhaps what is ignored, which change seldom in a row."""
+    is_last = np.zeros(masks[0].size, bool)
+    for mask in masks:
+        is_last[:-1] |= mask[:-1] != mask[1:]
+    is_last[-1] = True
+    ends = np.flatnonzero(is_last)
+    steps = zip(masks, (columns, 1, rows * columns), strict=False)
+    index = np.sum([mask.take(ends).astype(np.intp) * step for mask, step in steps], 0)
+    table = np.bincount(index, np.diff(ends, prepend=-1), 2 * rows * columns)
+    return table.astype(np.int64).reshape(2, rows, columns)
+
+
 def _tables(
     truth: Tensor, ids: Array, predicted: Tensor, slots: Array, ignore: Tensor | None
 ) -> Iterator[Counts]:
     rows, columns = len(ids), len(slots)
+    if truth.is_cpu and truth.shape[1:].numel() >= _PIXELS_FOR_RUNS:
+        masks = [mask.numpy() for mask in (truth, predicted, ignore) if mask is not None]
+        for frame in zip(*masks, strict=True):
+            yield Counts(
+                _table_of_runs([mask.ravel() for mask in frame], rows, columns), ids, slots
+            )
+        return
     cells = 2 * rows * columns
     for some in chunks(truth, cells):
         index = truth[some].flatten(1).to(torch.int32, copy=True)

@@ -38,18 +38,17 @@ def _boundaries(ids: Array, count: int) -> Iterator[Array]:
 def _dilated(bits: Array, radius: int) -> Array:
     """Each bit by a disc, whose rows get wider from the top and the bottom towards the middle."""
     height, width = bits.shape
-    stride = width + radius  # With this margin, a shift of the flat array stays within its row.
-    flat = cv2.copyMakeBorder(bits, 0, 0, 0, radius, cv2.BORDER_CONSTANT, value=[0]).ravel()
-    wide, near, reach = flat.copy(), np.zeros_like(flat), 0
+    stride, flat = width + 2 * radius, np.pad(bits, radius).ravel()
+    size = height * stride - 2 * radius
+    wide, length = flat, 1  # Each entry has the bits of this many pixels, from itself to the right.
+    near = np.zeros(height * stride, np.uint8)
     for rows in range(radius, -1, -1):
-        while reach < math.isqrt(radius**2 - rows**2):
-            reach += 1
-            wide[reach:] |= flat[:-reach]
-            wide[:-reach] |= flat[reach:]
-        if rows:
-            near[rows * stride :] |= wide[: -rows * stride]
-            near[: -rows * stride] |= wide[rows * stride :]
-    near |= wide
+        reach = math.isqrt(radius**2 - rows**2)
+        while step := min(length, 2 * reach + 1 - length):
+            wide, length = wide[:-step] | wide[step:], length + step
+        for row in {radius - rows, radius + rows}:
+            start = row * stride + radius - reach
+            near[:size] |= wide[start : start + size]
     return near.reshape(height, stride)[:, :width].copy()
 
 

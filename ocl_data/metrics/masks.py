@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ocl_data.errors import ConfigError, require_choice
+from ocl_data.metrics.enlarging import best_of_enlarged, first_best, is_worth_it
 from ocl_data.types import Array
 
 _CPU_VALUES = 1 << 20  # Worked on at once. More would not stay in the processor's cache.
@@ -26,16 +27,6 @@ def as_tensor(masks: Tensor | Array) -> Tensor:
     return masks if isinstance(masks, Tensor) else torch.tensor(np.ascontiguousarray(masks))
 
 
-def _first_best(planes: Tensor) -> Tensor:
-    """The argmax over K of N,K,H,W. On the CPU this is several times as fast as torch's."""
-    count = planes.shape[1]
-    if not planes.is_cpu or count > 255:
-        return planes.argmax(1)
-    ranks = torch.arange(count, 0, -1, dtype=torch.uint8).view(-1, 1, 1)
-    is_best = planes.numpy() == planes.amax(1, keepdim=True).numpy()
-    return count - torch.from_numpy(is_best).view(torch.uint8).mul_(ranks).amax(1)
-
-
 def value_range(slots: Tensor) -> tuple[float, float]:
     """The lowest and the highest value of floating-point slot masks, which must be finite."""
     lowest, highest = map(float, slots.detach().aminmax()) if slots.numel() else (0.0, 0.0)
@@ -51,9 +42,13 @@ def best_slots(frames: Tensor, size: Sequence[int], upsample: str) -> Tensor:
     ids = frames.new_empty((len(frames), height, width), dtype=dtype)
     for some in chunks(frames, count * height * width):
         planes = frames[some].detach().to(torch.float32, memory_format=torch.contiguous_format)
+        if upsample == "bilinear" and is_worth_it(planes, height, width):
+            for target, frame in zip(ids[some].numpy(), planes, strict=True):
+                target[...] = best_of_enlarged(frame, height, width)
+            continue
         if planes.shape[-2:] != (height, width):
             planes = interpolate(planes, (height, width), mode=upsample)
-        ids[some] = _first_best(planes)
+        ids[some] = first_best(planes)
     return ids
 
 

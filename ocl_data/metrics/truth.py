@@ -15,6 +15,16 @@ from ocl_data.types import Kind
 _ROUNDING = 0.01  # By how much a softmax in half precision may leave 0 to 1.
 
 
+def _without(ids: Tensor, void: int, ignore: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The ids with 0 for void, and `ignore` with those pixels. NumPy is faster than torch."""
+    values: Any = ids.numpy() if ids.is_cpu else ids
+    is_void = values == void
+    if ids.is_cpu and not is_void.any():
+        return ids, ignore
+    found = torch.as_tensor(is_void)
+    return torch.as_tensor(values * ~is_void), found if ignore is None else found | ignore
+
+
 class TrueMask(NamedTuple):
     """One field, with the frames of all samples in a row. An image is a video of one frame."""
 
@@ -32,8 +42,7 @@ class TrueMask(NamedTuple):
         ids = integer_ids(frames, repr(self.name))
         for number in self.voids:
             if ids.dtype != torch.uint8 or 0 <= number <= 255:  # In uint8, -1 would match 255.
-                void = ids == number
-                ids, ignore = ids * ~void, void if ignore is None else void | ignore
+                ids, ignore = _without(ids, number, ignore)
         return ids, ignore
 
 
