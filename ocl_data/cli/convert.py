@@ -61,6 +61,8 @@ _COMMON_OPTIONS = (
     click.option("--overwrite", is_flag=True, help="Replace whatever is in a split's folder."),
     click.option("--dry-run", is_flag=True, help="Say what would be read, fetched and written."),
 )
+# Lists with commas. If one is given twice, both count.
+_LISTS = "ignore", "masks", "fields", "frame_fields", "skip", "whole", "channels_first", "flip_rows"
 _PICTURE_OPTIONS = {
     "exif": click.option(
         "--exif",
@@ -140,6 +142,13 @@ def _source_option(source: type, field: dataclasses.Field[Any]) -> click.Option:
     hint = typing.get_type_hints(source)[field.name]
     kind = next(one for one in typing.get_args(hint) or [hint] if one is not type(None))
     flag = f"--{field.name.replace('_', '-')}"
+    if field.name in _LISTS and kind is str and field.default is None:
+        return click.Option(
+            [flag],
+            multiple=True,
+            callback=lambda ctx, parameter, given: ",".join(given) if given else None,
+            help=field.metadata.get("help"),
+        )
     return click.Option(
         [f"{flag}/--no-{flag[2:]}" if kind is bool else flag],
         type=kind,

@@ -27,16 +27,5 @@ class ChoiceError(ConfigError):
 
     def with_command(self, words: Sequence[str]) -> str:
         """The message, and below it the whole command line of each reading."""
-        lines = "".join(f"\n  {shlex.join(_with(words, flags))}" for flags, _ in self.readings)
+        lines = "".join(f"\n  {shlex.join(words)} {flags}" for flags, _ in self.readings)
         return f"{self}\nThat is, run one of:{lines}"
-
-
-def _with(words: Sequence[str], flags: str) -> list[str]:
-    """A second `--masks` or `--ignore` would replace the first, so their lists are joined."""
-    command, added = list(words), shlex.split(flags)
-    if added[0] in ("--masks", "--ignore"):
-        for n, word in reversed(list(enumerate(command))):
-            if word.partition("=")[0] == added[0]:
-                command[n if "=" in word else n + 1] += f",{added[1]}"
-                return command
-    return command + added

@@ -114,7 +114,7 @@ FRAMES = {"a/0.jpg": picture(), "a/1.jpg": picture()}
         (FRAMES | {"a/2.jpg": picture(8, 8)}, None, {}, "2.jpg is 8x8"),
         (FRAMES | {"a/2.jpg": picture()[:400]}, None, {}, "2.jpg cannot be read"),
         (FRAMES | {"masks/a/0.png": mask(1)}, None, {}, "may hold masks"),
-        (FRAMES | {"seg/0.png": mask(1)}, None, {}, "`--masks none`"),
+        (FRAMES | {"seg/0.png": mask(1)}, None, {}, "--masks none"),
         (FRAMES | {"a/preview.mp4": CLIP}, None, {}, "in no folder of a video's frames"),
         (FRAMES | {"b/0.heic": b""}, None, {}, "--ignore '*.heic'"),
         ({f"a/v{v}_{n}.jpg": picture() for v in "12" for n in "01"}, None, {}, "--join-frames"),

@@ -24,7 +24,7 @@ from ocl_data.types import Array, Kind
 
 MODES = ("ids", "binary", "threshold")
 ARRAYS = (".npy", ".npy.gz")
-_VOID, _WHITE = 255, 0xFFFFFF
+_VOID, _WHITE, _GREY = 255, 0xFFFFFF, 0x010101
 _LOW = (
     16  # Ids are counted from 0, so some are below this. Greys that are meant to be seen are not.
 )
@@ -90,7 +90,7 @@ class _MaskFile(NamedTuple):
     def colours(self) -> Array:
         if self.palette:
             return np.asarray(np.resize(np.array(self.palette, np.int32), 256)[self.values])
-        return _packed(self.values) if self.values.ndim == 3 else self.levels() * np.int32(0x010101)
+        return _packed(self.values) if self.values.ndim == 3 else self.levels() * np.int32(_GREY)
 
 
 def _read_array(data: bytes, path: str, where: str) -> _MaskFile:
@@ -125,7 +125,7 @@ def _without_alpha(pixels: Array, where: str) -> Array:
 def _palette(listed: Sequence[int] | None) -> Colours:
     """Empty for the palette that makes each index its own grey, which says nothing."""
     colours = tuple(_packed(np.reshape(listed or [], (-1, 3))).tolist())
-    return () if colours == tuple(range(0, 0x010101 * len(colours), 0x010101)) else colours
+    return () if colours == tuple(range(0, _GREY * len(colours), _GREY)) else colours
 
 
 def _read_picture(data: bytes, where: str, exif: str | None) -> _MaskFile:
@@ -175,15 +175,20 @@ def _read(files: Files, path: str, exif: str | None) -> _MaskFile:
 
 
 def could_be_mask(files: Files, path: str) -> bool:
-    """Whether a picture is grey or has few colours. For asking the user, never for deciding."""
+    """Whether a picture is grey, or mostly of few colours, as even a blurred mask is.
+
+    For asking the user, never for deciding.
+    """
     try:
         found = _read(files, path, "ignore")
     except DataError:
         return False
     if found.grey is not None:
         return True
-    pixels = found.values.shape[0] * found.values.shape[1]
-    return len(np.unique(found.colours())) <= min(4096, pixels // 2)
+    counts = np.sort(np.unique(found.colours(), return_counts=True)[1])
+    pixels = int(counts.sum())
+    commonest = counts[len(counts) - min(len(counts), 64, pixels // 8) :]
+    return len(counts) <= min(4096, pixels // 2) or 2 * int(commonest.sum()) > pixels
 
 
 def parse_colours(text: str) -> Colours:
@@ -294,7 +299,7 @@ class MaskReader:
             if found.palette and not is_white and (used != [0] or found.palette[0]):
                 return replace(self, palette=self._longest_palette(paths))
             self._refuse_soft_edges(found, used, where)
-            seen.update([_VOID] if is_white else used)
+            seen.update([_VOID] if is_white or (found.one_bit and table) else used)
             with_255 = where if _VOID in used else with_255
             if used == [0] or is_white or found.one_bit:
                 continue
@@ -305,6 +310,8 @@ class MaskReader:
                 )
             if grey.dtype.itemsize == 1 and any(0 < value < _LOW for value in used):
                 return self
+        if not self.given and max(seen) >= len(table) and all(n * _GREY in table for n in seen):
+            return replace(self, form="colours", palette=table, void=None)  # Saved as greys.
         if self.given or _VOID not in seen or (self.declared and self.declared.void == _VOID):
             return self
         if is_binary:

@@ -13,6 +13,7 @@ from ocl_data.errors import DataError, NotFoundError
 
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _VOID_NAMES = ("void", "ignored", "__ignore__")
+_ROBOFLOW = ("pixel value", "class")
 _Row = tuple[str, Sequence[str]]  # A class's name, and its red, green and blue if it has any.
 
 
@@ -104,6 +105,23 @@ def _names(lines: Sequence[str], where: str) -> list[_Row]:
     return [(name, ()) for line in lines if (name := line.strip("\"'"))]
 
 
+def _codes(lines: Sequence[str], where: str) -> list[_Row]:
+    """Those of fastai, which reads them as words."""
+    return _names(re.split(r"[,\s]+", " ".join(lines)), where)
+
+
+def _pixel_values(lines: Sequence[str], where: str) -> list[_Row]:
+    """Roboflow's."""
+    rows = [(row["pixel value"], row["class"]) for row in _rows(lines, _ROBOFLOW, where)]
+    names = dict(rows)
+    if names.keys() != set(map(str, range(len(rows)))):
+        raise DataError(
+            f"{where} does not number its classes 0, 1, 2 and so on. Correct it, or leave it out "
+            "with --ignore."
+        )
+    return [(names[str(number)], ()) for number in range(len(rows))]
+
+
 def _object_info(lines: Sequence[str], where: str) -> list[_Row]:
     """ADE20K's. It does not score 0, which marks all other objects."""
     pattern = r"idx\s.*|(\d+)\s+\S+\s+\d+\s+\d+\s+([^\t]+).*"
@@ -120,6 +138,8 @@ CLASS_TABLES = {  # By the file's name in lower case.
     "label_color.txt": _label_colours,
     "class_dict.csv": _class_dict,
     "class_names.txt": _names,
+    "codes.txt": _codes,
+    "_classes.csv": _pixel_values,
     "objectinfo150.txt": _object_info,
 }
 
@@ -143,7 +163,7 @@ def read_classes(files: Files, path: str) -> ClassTable:
     if not names:
         raise DataError(f"{where} lists no class. Restore it, or leave it out with --ignore.")
     twice = [name for name, count in Counter(names).items() if count > 1]
-    if twice and parse is not _object_info:
+    if twice and parse not in (_object_info, _pixel_values):  # Those number their classes.
         raise DataError(f"{where} lists {twice[0]!r} twice. Remove one.")
     if not all(channels for _, channels in rows):
         return ClassTable(names)

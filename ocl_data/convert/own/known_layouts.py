@@ -80,6 +80,19 @@ def _cityscapes(files: Files, paths: Paths, asked: bool) -> Placed | None:
     return found
 
 
+_SEGNET = re.compile(r"(.*/)?(train|val|test)annot/(0001TP|0006R0|0016E5|Seq05VD)_[^/]+")
+_SEGNET_CLASSES = (
+    "Sky,Building,Pole,Road,Pavement,Tree,SignSymbol,Fence,Car,Pedestrian,Bicyclist,Void"
+)
+
+
+def describe_segnet(placed: Placed) -> None:
+    """SegNet's copy of CamVid is paired as usual, but has no table to say that 11 is void."""
+    masks = [path for path, place in placed.places.items() if place.field == "annot"]
+    if masks and all(map(_SEGNET.fullmatch, masks)):
+        placed.class_field, placed.class_names = "annot", tuple(_SEGNET_CLASSES.split(","))
+
+
 _MVTEC = re.compile(r"(?:([^/]+)/)?(train|test|ground_truth)/([^/]+)/([^/]+)")
 
 

@@ -32,6 +32,7 @@ CONVENTIONAL = {  # The names that declare a kind, in any case and in the plural
 }
 _KINDS = {n + end: kind for kind, names in CONVENTIONAL.items() for n in names for end in ("", "s")}
 _SEPARATOR = re.compile(r"[_. -]")
+_WORD_END = re.compile(r"[_. -]|(?<=\d)(?=[A-Za-z])|(?<=[A-Za-z])(?=\d)")  # As in mask1, too.
 _NUMBER = re.compile(r"\d")
 _MOST_FIELDS = 16  # More folders than this are paired only by names that are alike as they stand.
 _OCLF = re.compile(r"([^/]+)_(\d{7})\.[^/]+")
@@ -92,9 +93,9 @@ def _shared(keys_and_fields: Iterable[tuple[str, str]]) -> set[str]:
     return {key for key, count in counts.items() if count > 1}
 
 
-def _cuts(stem: str) -> list[tuple[str, str]]:
+def _cuts(stem: str, separator: re.Pattern[str] = _SEPARATOR) -> list[tuple[str, str]]:
     """What stands before and after each separator in the file's name."""
-    found = _SEPARATOR.finditer(stem, stem.rfind("/") + 2)
+    found = separator.finditer(stem, stem.rfind("/") + 2)
     return [(stem[: at.start()], stem[at.end() :]) for at in found if at.end() < len(stem)]
 
 
@@ -103,7 +104,7 @@ def _by_known_word(stems: Collection[str], declared: Collection[str]) -> Places:
     ending, starting = Places(), Places()
     for stem in stems:
         folder = stem[: stem.rfind("/") + 1]
-        for before, after in reversed(_cuts(stem)):
+        for before, after in reversed(_cuts(stem, _WORD_END)):
             if is_field(after, declared):
                 ending[stem] = before, after
             if is_field(word := before.removeprefix(folder), declared):
@@ -166,6 +167,12 @@ def _with_masks(found: Places, declared: Collection[str]) -> Places:
         if fields := [n for n in range(1, len(parts) - 1) if is_field(parts[n], declared)]:
             name = parts.pop(fields[-1])
             in_folders[path] = "/".join(parts), name
+    keys = {key for key, _ in in_folders.values()}
+    for path in found.keys() - in_folders.keys() - moved.keys():  # Folders beside those.
+        parts = found[path][0].split("/")
+        for n in range(1, len(parts) - 1):
+            if (key := "/".join(parts[:n] + parts[n + 1 :])) in keys:
+                in_folders[path] = key, parts[n]
     if all(kind_by_name(name) == "image" for _, name in in_folders.values()):
         return found | moved
     return found | moved | _without_affixes(in_folders)
@@ -182,6 +189,10 @@ def _affixes(keys: Collection[str]) -> list[tuple[int, int]]:
     start, end = _common_start(names), _common_start([name[::-1] for name in names])
     starts = [0, *(at.end() for at in _SEPARATOR.finditer(start))]
     ends = [0, *(at.end() for at in _SEPARATOR.finditer(end))]
+    if (word := start.rstrip("0123456789")).lower() in _KINDS:  # As in mask1.
+        starts.append(len(word))
+    if (word := end.rstrip("0123456789"))[::-1].lower() in _KINDS:
+        ends.append(len(word))
     shortest = min(map(len, names))
     return sorted((cut for cut in itertools.product(starts, ends) if sum(cut) < shortest), key=sum)
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import glob
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from ocl_data.convert.files import Files, is_junk
 from ocl_data.convert.own import layouts, split_folders
-from ocl_data.convert.own.known_layouts import KNOWN, Paths, Place, Placed
+from ocl_data.convert.own.known_layouts import KNOWN, Paths, Place, Placed, describe_segnet
 from ocl_data.convert.questions import ChoiceError, Reading
 from ocl_data.errors import DataError, NotFoundError
 
@@ -43,9 +44,15 @@ class FolderSurvey:
 
 def matches(ignore: Sequence[str], path: str) -> bool:
     """Whether a pattern of `--ignore` names the file, or a folder around it."""
-    tails = (path, path.rpartition("/")[2])
-    patterns = [end for one in ignore for end in (one, f"{one.rstrip('/')}/*")]
-    return any(fnmatch.fnmatch(tail, pattern) for tail in tails for pattern in patterns)
+    parts = path.split("/")
+    names = [*parts, *("/".join(parts[: n + 1]) for n in range(1, len(parts)))]
+    patterns = [one.removeprefix("./").rstrip("/") for one in ignore]
+    return any(name == one or fnmatch.fnmatch(name, one) for name in names for one in patterns)
+
+
+def _ignore_flag(path: str) -> str:
+    """The flag that leaves out this file, whatever signs its name has."""
+    return f"--ignore {shlex.quote(glob.escape(path).replace(',', '?'))}"
 
 
 def _question(files: Files, paths: Iterable[str], readings: Iterable[Reading]) -> ChoiceError:
@@ -209,6 +216,7 @@ def _place(
                 name = spelling.setdefault(name.lower(), name)
             label = key.partition("/")[0] if is_labelled else None
             placed.places[own[inner]] = Place(split, key, name, label)
+    describe_segnet(placed)
     return layout, placed, empty
 
 
@@ -220,7 +228,8 @@ def _samples(files: Files, placed: Placed) -> list[SampleFiles]:
         if (other := found.setdefault((split, key), new).paths.setdefault(name, path)) != path:
             raise DataError(
                 f"{files.where(path)} and {other} are both the field {name!r} of one sample. "
-                "Rename one, or leave it out with --ignore."
+                "Rename one, or leave it out with --ignore. If one is the other's mask, move the "
+                "masks into a folder `masks`."
             )
     return [found[place] for place in sorted(found)]
 
@@ -270,7 +279,7 @@ def _documents_left(files: Files, found: FolderSurvey, paths: Sequence[str]) -> 
     used.update(*found.placed.unused.values())
     left, data = [path for path in paths if path not in used], set(layouts.data_files(paths))
     for path in left:
-        ignore = f"leave it out with --ignore {shlex.quote(path)}"
+        ignore = f"leave it out with {_ignore_flag(path)}"
         if _ANNOTATIONS.fullmatch(path):
             raise DataError(
                 f"{files.where(path)} holds annotations that `convert folder` does not read. For "

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from ocl_data.convert.files import Files, is_junk
 from ocl_data.convert.formats import pictures
 from ocl_data.convert.own import layouts, sequences, split_folders
 from ocl_data.convert.own.survey import matches, split_depth
+from ocl_data.convert.questions import ChoiceError, Reading
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 from ocl_data.shards.codecs.video import EXTENSIONS
 from ocl_data.storage import urls
@@ -180,14 +182,21 @@ def _has_one_channel(files: Files, video: VideoPaths) -> bool:
 def _refuse_masks_among(files: Files, videos: Sequence[VideoPaths], by_channels: bool) -> None:
     """Some folders look like masks, by their names or their palette or grey files, and some not."""
     folders = [v for v in videos if v.frames and _extension(v.frames[0]) not in ("jpg", "jpeg")]
-    named = [v for v in folders if _MASK_WORD.search(v.key)]
+    named = [v for v in folders if _MASK_WORD.search(v.key)] or [
+        v for v in videos if v.frames and layouts.kind_by_name(_parent(v.key)) == "ids"
+    ]
     plain = [video for video in folders if by_channels and _has_one_channel(files, video)]
     for doubtful in named, plain:
         if 0 < len(doubtful) < len(videos):
+            path = doubtful[0].path
+            top = path.partition("/")[0]
+            problem = f"{files.where(path)} may hold masks, but would be stored as a video."
+            if sum(f"{v.path}/".startswith(f"{top}/") for v in videos) == len(doubtful):
+                masks = Reading(f"--masks {shlex.quote(files.where(top))}", "they are masks")
+                raise ChoiceError(problem, [masks, Reading("--masks none", "they are videos")])
             raise ConfigError(
-                f"{files.where(doubtful[0].path)} may hold masks, but would be stored as a video. "
-                "Name the masks' folder with --masks, or leave it out with --ignore. If there are "
-                "no masks, pass `--masks none`."
+                f"{problem} Name the masks' folder with --masks, or leave it out with --ignore. "
+                "If there are no masks, pass `--masks none`."
             )
 
 
@@ -199,6 +208,12 @@ def _key_of_masks(folder: str, keys: Collection[str]) -> str:
     if folder.rpartition("/")[2] == _ANNOTATIONS:  # The frames lie directly in theirs too.
         return folder.removesuffix(_ANNOTATIONS) + _FRAMES
     return _without(_ANNOTATIONS, folder)
+
+
+def _around_all(keys: Collection[str]) -> str:
+    """The top folder that holds every video, with its slash."""
+    tops = {"".join(key.partition("/")[:2]) if "/" in key else "" for key in keys}
+    return tops.pop() if len(tops) == 1 else ""
 
 
 def _with_masks(
@@ -213,8 +228,11 @@ def _with_masks(
     found.left_out["is no mask"] += sorted(set(paths) - set(masks))
     if not masks:
         raise DataError(f"{files.root} holds no masks. They are pictures or .npy files.")
+    around = _around_all(by_key)
     for folder, own in _by_folder(masks).items():
         key = _key_of_masks(folder, by_key)
+        if key not in by_key and (around + key in by_key or around + key in unwanted):
+            key = around + key  # masks/a beside frames/a.
         if key in by_key:
             kept = [p for p in own if not by_key[key].frames or f"{key}/{stem(p)}" not in unwanted]
             by_key[key] = by_key[key]._replace(masks=kept)
