@@ -6,7 +6,11 @@ from ocl_data.shards import manifest
 from ocl_data.storage import Store, urls
 from ocl_data.types import Url
 
-_FOLDERS = {"train": ("train",), "val": ("val", "validation"), "test": ("test",)}
+_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "validation", "valid"),
+    "test": ("test", "testing"),
+}
 
 
 def _is_split(store: Store, folder: str) -> bool:
