@@ -23,6 +23,7 @@ _WARM_UP = 4  # The first batches are slower, as they touch new memory, and are 
 _ADVICE = {
     "read": "Try a local disk or `cache_dir`, shuffle='window' on a slow disk, or fewer `fields`.",
     "decode": "Decode them once, with `ocl-data precompute` and the same overrides.",
+    "stored arrays": "Keep them on a local disk, and try `dataset.normalize_on_device=true`.",
     "collate": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
     "transfer": "Keep images uint8 (normalize: false), and finish them in `device_transforms`.",
 }

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ocl_data.errors import OclDataError
 from ocl_data.loading import absent
+from ocl_data.loading.pending import PendingArray
 from ocl_data.steps.fields import FieldInfo
 from ocl_data.types import Array, Sample
 
@@ -120,6 +122,34 @@ class Collator:
                     self._uneven.add(name)
             self._lent.clear()
         self.samples.append(sample)
+
+    def read_pending(self, on_error: Callable[[OclDataError], None]) -> None:
+        """Replace each `PendingArray`, by its row of the batch if all samples have one alike.
+
+        A sample is taken out if `on_error` returns.
+        """
+        samples, bad = self.samples, set[int]()
+        pending = (n for one in samples for n, value in one.items() if type(value) is PendingArray)
+        for name in dict.fromkeys(pending):
+            column: list[Any] = [sample.get(name) for sample in samples]
+            layouts = {type(one) is PendingArray and (one.shape, one.dtype) for one in column}
+            rows = None
+            if len(layouts) == 1:
+                shape, dtype = (len(column), *column[0].shape), _torch_dtype(column[0].dtype)
+                rows = (whole := self._allocate(shape, dtype)).numpy()
+                self._early[name] = whole, rows
+            for number, value in enumerate(column):
+                if type(value) is PendingArray and number not in bad:
+                    row = np.empty(value.shape, value.dtype) if rows is None else rows[number]
+                    try:
+                        value.into(row)
+                    except OclDataError as error:
+                        on_error(error)
+                        bad.add(number)
+                    samples[number][name] = row
+        if bad:
+            self.samples = [sample for number, sample in enumerate(samples) if number not in bad]
+            self._early.clear()
 
     def remove_lacking(self, promised: Collection[str]) -> list[tuple[Sample, str]]:
         """Take out the samples that lack a field which others have, or one that was `promised`."""

@@ -11,7 +11,7 @@ import xxhash
 
 from ocl_data.loading.chain import Step
 from ocl_data.steps.base import Transform
-from ocl_data.steps.effect import Effect, effects_of, has_method, still_holds
+from ocl_data.steps.effect import Effect, effects_of, has_method, still_holds, values_used
 from ocl_data.steps.halves import ChangeFunction, Halves, halves_of
 from ocl_data.types import Sample, names
 
@@ -46,6 +46,7 @@ class Call:
         place: The number of its step, and its own number among that step's functions.
         field: The field that it is applied to, or None for a function of samples.
         video: The name of the input whose frames it treats one by one, if it does.
+        is_last: No later function uses, renames or copies its one result.
     """
 
     place: tuple[int, int]
@@ -54,6 +55,7 @@ class Call:
     inputs: dict[str, Operand]
     video: str | None
     outputs: list[Value]
+    is_last: bool = False
 
     @cached_property
     def column(self) -> str:
@@ -136,6 +138,11 @@ class _Flow:
                 found.value.is_used = True
             self.others.add(name)
 
+    def touch(self, fields: Collection[str] | None) -> None:
+        """A function follows that takes these fields. None stands for any."""
+        for call in self.calls:
+            call.is_last &= fields is not None and call.field not in fields
+
     def _move(self, old: Operand | None, was_other: bool, new: str) -> None:
         self.held.pop(new, None)
         self.others.discard(new)
@@ -204,6 +211,7 @@ class _Flow:
             of_calls = [n for n in halves.shapes if n in self.held and self.held[n].value.call]
             self.use((*made, *halves.uses, *halves.drops, *of_calls))
             return
+        call.is_last = name is not None
         self.calls.append(call)
         for dropped in (*halves.drops, *made):
             self.held.pop(dropped, None)
@@ -213,6 +221,13 @@ class _Flow:
             self.held[new] = like._replace(value=value)
         if halves.rest is not None:
             self.use(made)
+
+
+def _fields_taken(function: Any, step: Step) -> set[str] | None:
+    if (taken := values_used(function, names(step.transform.fields))) is None:
+        return None
+    moves = (moved.items() for one in effects_of(function) for moved in (one.renames, one.copies))
+    return taken.union(*(pair for pairs in moves for pair in pairs))
 
 
 def find_calls(
@@ -237,6 +252,7 @@ def find_calls(
         with step.planning():
             with_functions(step.transform, note)
             for place, (function, name) in enumerate(functions):
+                flow.touch([name] if name else _fields_taken(function, step))
                 if step is not cutting and (halves := halves_of(function)):
                     flow.apply((number, place), halves, name)
                 elif name is not None:

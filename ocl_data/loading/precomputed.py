@@ -18,6 +18,7 @@ from ocl_data.loading.dataflow import (
     replaceable,
     with_functions,
 )
+from ocl_data.loading.pending import PendingArray
 from ocl_data.loading.pipeline import Input, Pipeline
 from ocl_data.shards.codecs import Codec
 from ocl_data.shards.read.precomputed import (
@@ -32,6 +33,7 @@ from ocl_data.shards.read.precomputed import (
     result_name,
 )
 from ocl_data.shards.read.reader import Reader
+from ocl_data.shards.read.stored_array import StoredArray
 from ocl_data.steps.base import OneToOne, Transform
 from ocl_data.steps.effect import Effect, effects_of
 from ocl_data.types import Sample
@@ -43,7 +45,7 @@ class ValueReplay:
     """In place of a function of one value. Without a `result`, a later function has it."""
 
     def __init__(self, function: Any, call: Call, result: str | None) -> None:
-        self.rest, self.result = call.halves.rest, result
+        self.rest, self.result, self._draw = call.halves.rest, result, call.halves.draw
         self._effects = effects_of(function)
 
     def effect(self) -> list[Effect]:
@@ -53,6 +55,10 @@ class ValueReplay:
         if self.result is None:
             return value
         stored = value.chosen(value.results[self.result])
+        if type(stored) is StoredArray:
+            if self._draw and (drawn := self._draw(stored.shape, stored.dtype)):
+                return PendingArray(stored, drawn)
+            stored = stored.read()
         return stored if self.rest is None else self.rest(stored)
 
 
@@ -178,7 +184,10 @@ def _reading(
 ) -> Input:
     assert one.source.indexed
     has_sample_calls = any(call.field is None for call in replaced.calls)
-    read = [columns[call] for call in replaced.stored]
+    read = [
+        columns[call]._replace(late=call.is_last and call.halves.draw is not None)
+        for call in replaced.stored
+    ]
     faster = PrecomputedReader(reader, replaced.unread, read, has_sample_calls)
     steps, chain = _replays((*one.chain.per_item, *later), replaced), one.chain
     own = len(chain.per_item)
@@ -212,6 +221,14 @@ def use_precomputed(pipeline: Pipeline, always: bool = False) -> Pipeline:
     """The same batches, from the columns that match. With `always`, also from large remote ones."""
     inputs = tuple(_faster(pipeline, always, one) for one in pipeline.inputs)
     return replace(pipeline, inputs=inputs)
+
+
+def reading_late(one: Input) -> Input:
+    """The same input for a `Collator`, which reads each `PendingArray` that its samples hold."""
+    if not isinstance(reader := one.source.reader(), PrecomputedReader):
+        return one
+    assert one.source.indexed
+    return replace(one, source=one.source.with_reader(reader.reading_late()))
 
 
 def without_precomputed(pipeline: Pipeline) -> Pipeline:

@@ -1,22 +1,25 @@
 """The parts of shipped functions that `precompute` stores, and the parts that are left to run."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import cv2
 import numpy as np
 import torch
 
 from ocl_data.errors import ConfigError
 from ocl_data.preprocessing import geometry
-from ocl_data.steps.halves import Halves, key_of
+from ocl_data.steps.halves import Drawn, Halves, key_of
 from ocl_data.types import Array, Sample
 
 if TYPE_CHECKING:
-    from ocl_data.preprocessing.images import PrepareImage
+    from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
 
 _GEOMETRY = ("size", "crop", "crop_first", "interpolation", "antialias", "offset", "long_side")
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,36 @@ class _OneSide:
         return self.rest(sides[..., int(torch.rand(1).item() < 0.5), :, :, :])
 
 
+def _write_pixels(
+    normalize: "NormalizeImage | None", flip: bool, pixels: Array, row: Array
+) -> None:
+    if pixels.ndim > 3:
+        for frame, target in zip(pixels, row, strict=True):
+            _write_pixels(normalize, flip, frame, target)
+    elif normalize:
+        normalize.into(cv2.flip(pixels, 1) if flip else pixels, row)
+    elif flip:
+        cv2.flip(pixels, 1, row)
+    else:
+        row[...] = pixels
+
+
+def _draw(
+    rest: "PrepareImage", both_sides: bool, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Drawn | None:
+    """For a `rest` that neither crops nor resizes."""
+    normalize, (*frames, height, width, channels) = rest._normalize, shape
+    if channels > 4 or (rest.normalize and not normalize.is_quick_for(channels)):
+        return None
+    flip, side = (both_sides or rest.flip) and torch.rand(1).item() < 0.5, None
+    if both_sides:
+        frames, flip, side = frames[:-1], False, (-4, int(flip))
+    write = functools.partial(_write_pixels, normalize if rest.normalize else None, flip)
+    if rest.normalize:
+        return Drawn((*frames, channels, height, width), _FLOAT32, write, side)
+    return Drawn((*frames, height, width, channels), dtype, write, side)
+
+
 def image_halves(step: "PrepareImage", is_grey: bool, is_grey_video: bool) -> Halves:
     """The key leaves out the flip and the statistics, so that recipes and splits share a column."""
     move, rest = copy.copy(step), copy.copy(step)
@@ -68,7 +101,8 @@ def image_halves(step: "PrepareImage", is_grey: bool, is_grey_video: bool) -> Ha
     used = _GEOMETRY if move.size is not None else ("crop_first", "offset")
     settings = {name: getattr(move, name) for name in used}
     key = key_of(**settings, grey=[is_grey, is_grey_video], both_sides=both_sides)
-    return Halves(key, first, _OneSide(rest) if both_sides else rest, framewise=True)
+    draw = functools.partial(_draw, rest, both_sides) if rest.size is None else None
+    return Halves(key, first, _OneSide(rest) if both_sides else rest, framewise=True, draw=draw)
 
 
 @dataclass(frozen=True)

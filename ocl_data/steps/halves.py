@@ -3,10 +3,30 @@
 import json
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ocl_data.types import Array
 
 # Is given a function and the field that it is applied to, or None for a function of samples.
 ChangeFunction = Callable[[Any, str | None], Any]
+
+
+class Drawn(NamedTuple):
+    """What `rest` does to one stored array, with its random numbers drawn.
+
+    Attributes:
+        shape: That of the result.
+        write: Writes the result of a read-only array into a contiguous one. It may be given each
+            frame of a video alone.
+        side: An axis, counted from the end, and the one entry of it that `write` is given.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    write: Callable[[Array, Array], None] = lambda stored, row: np.copyto(row, stored)
+    side: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +49,9 @@ class Halves:
         model: For a function of one value that cannot run without its column. Given a device, it
             loads a function that finishes what `first` gives, for many samples or frames along a
             first axis. Its errors stop `precompute`.
+        draw: For a function of one value, a faster form of `rest`, which lets the loader read a
+            whole batch's arrays in one go. From an array's shape and dtype it draws as `rest`
+            would, or gives None and draws nothing.
         uses: Of a function of samples: the fields whose values `first` takes. Any may be absent.
         shapes: Those of which it takes only the `shape`.
         makes: Those that it adds or replaces, in that order.
@@ -43,6 +66,7 @@ class Halves:
     compress: bool = False
     saves_work: bool = True
     model: Callable[[str | None], Callable[[Any], Any]] | None = None
+    draw: Callable[[tuple[int, ...], np.dtype[Any]], Drawn | None] | None = None
     uses: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()
     makes: tuple[str, ...] = ()

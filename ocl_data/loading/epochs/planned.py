@@ -12,6 +12,7 @@ from ocl_data.loading.collate import private
 from ocl_data.loading.epochs.base import Epoch, Result, Task
 from ocl_data.loading.fetching import Fetched, ahead, announced
 from ocl_data.loading.monitor import BadSamples, Monitor
+from ocl_data.loading.precomputed import reading_late
 from ocl_data.loading.randomness import reseed
 from ocl_data.loading.workers.pool import Worker
 from ocl_data.plan.buckets import BucketPlan
@@ -41,6 +42,8 @@ class PlannedEpoch(Epoch):
         # Steps may write straight into the batch, unless something might keep such an array.
         shared = any(one.source.shares_arrays for one in pipeline.inputs)
         into_batch = not (shared or any(effect.keeps_results for effect in effects(per_item)))
+        late = collation.function is None and any(one.usual for one in pipeline.inputs)
+        inputs = list(map(reading_late, pipeline.inputs)) if late else pipeline.inputs
 
         def make(step: int, fetched: Fetched) -> Result:
             monitor.timings.lap("read")
@@ -52,6 +55,11 @@ class PlannedEpoch(Epoch):
                     monitor.timings.lap("collate")
             finally:
                 batch_rows.offered.reset(token)
+            if late:
+                keys = {"__key__": [sample.get("__key__") for sample in collator.samples[:8]]}
+                monitor.origins.note("reading", monitor.origins.where(keys, is_batch=True))
+                collator.read_pending(monitor.bad.skip_or_raise)
+                monitor.timings.lap("stored arrays")
             self._remove_lacking(collator, monitor)
             if not collator.samples:
                 if not seed.training:
@@ -67,7 +75,7 @@ class PlannedEpoch(Epoch):
         items_at, end = self.plan.batches(seed, share), self.plan.steps(share)
         own = range(task.start + worker.number, sys.maxsize if end is None else end, worker.total)
         blocks = zip(own, announced(pipeline, map(items_at, own)), strict=True)
-        fetches = ((step, Fetched(pipeline.inputs, items, seed, monitor)) for step, items in blocks)
+        fetches = ((step, Fetched(inputs, items, seed, monitor)) for step, items in blocks)
         return itertools.starmap(make, ahead(fetches, _BATCHES_AHEAD))
 
     def _replacement(self, task: Task, step: int, monitor: Monitor) -> Sample:

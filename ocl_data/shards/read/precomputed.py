@@ -1,6 +1,8 @@
 """Reads precomputed columns in place of the fields that they were made from."""
 
 import copy
+import functools
+import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -9,14 +11,16 @@ import numpy as np
 
 from ocl_data.errors import ConfigError, DataError, NotFoundError
 from ocl_data.shards.codecs import Codec, codec_of, decoder_of
+from ocl_data.shards.codecs.base import parse_layout
 from ocl_data.shards.codecs.ids import id_shape
 from ocl_data.shards.codecs.shape import Shape
 from ocl_data.shards.index import Index
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.manifest import Layer
 from ocl_data.shards.read.catalog import Catalog, Table, open_index
-from ocl_data.shards.read.reader import Cut, Fetch, Reader, _Layer
+from ocl_data.shards.read.reader import Cut, Fetch, Reader, _Layer, _wanted_members
 from ocl_data.shards.read.selection import Selection
+from ocl_data.shards.read.stored_array import StoredArray
 from ocl_data.storage import File, Store, urls
 from ocl_data.types import Array, Bytes, Sample
 
@@ -69,13 +73,12 @@ class Unread:
             "not list it in `uses`. Add it there, or set use_precomputed=false."
         )
 
-    def chosen(self, result: Array) -> Array:
+    def chosen(self, result: Any) -> Any:
         """The same frames of a result that has an entry for each frame that was read."""
         frames = self.frames
         if frames is None or frames.tolist() == list(range(len(result))):
             return result
-        picked: Array = result[frames]
-        return picked
+        return result[frames]
 
 
 class _ShapeOrNothing(Shape):
@@ -92,6 +95,7 @@ class OpenColumn(NamedTuple):
     indexes: list[Index]
     files: list[list[File]]
     follows: str | None  # The stored field whose frames it has, if it has frames.
+    late: bool = False  # Whether what takes its result also takes a `StoredArray`.
 
 
 def has_files(store: Store, folder: str, layer: Layer) -> bool:
@@ -176,6 +180,8 @@ class PrecomputedReader(Reader):
         self.layers = [self._layers_of(table) for table in self.catalog.tables]
         self.follows: dict[str, str | None] = {}  # For each result.
         self._failed = [np.zeros(0, np.int64) for _ in self.layers]
+        self._may_be_late: set[str] = set()
+        self.late: Collection[str] = ()  # The results that come as a `StoredArray`.
         for place, column in enumerate(columns):
             self._add(place, column)
 
@@ -191,6 +197,15 @@ class PrecomputedReader(Reader):
             self.follows |= {codec.field: column.follows for codec in wanted.values()}
             self._failed[table] = np.union1d(self._failed[table], failed_rows(index))
             self.ranges.expect(files)
+        names = {name for index in column.indexes for name in index.names} - {FAILED}
+        if column.late and names == {f"{member_field(0)}.npy"}:
+            self._may_be_late.add(result_name(place, member_field(0)))
+
+    def reading_late(self) -> "PrecomputedReader":
+        """The same, but it gives a `StoredArray` for each plain array of a `late` column."""
+        other = copy.copy(self)
+        other.late = self._may_be_late
+        return other
 
     @property
     def has_failed_rows(self) -> bool:
@@ -222,9 +237,56 @@ class PrecomputedReader(Reader):
 class _PrecomputedFetch(Fetch):
     _reader: PrecomputedReader
 
+    def __init__(self, reader: Reader, rows: Array, *frames: Any) -> None:
+        # For each sample's results: the codec, layout and ranges, and whether those are frames.
+        self._late: list[list[tuple[Codec, str, list[int], bool]]] = [[] for _ in range(len(rows))]
+        self._checksums: dict[int, int] = {}
+        super().__init__(reader, rows, *frames)
+
+    def _locate(self, layer: _Layer, numbers: Array, rows: Array) -> None:
+        codec = next(iter(layer.wanted.values()), None)
+        if codec is None or codec.field not in self._reader.late:
+            return super()._locate(layer, numbers, rows)
+        index, ranges = layer.index, self._ranges
+        members, positions, of_rows = _wanted_members(layer, rows)
+        bounds = (bound.tolist() for bound in index.bounds("frames", positions))
+        entries = zip(numbers[of_rows].tolist(), members.tolist(), *bounds, strict=True)
+        for number, member, start, stop in entries:
+            pieces, first = [member[:3]], len(ranges)
+            if start < stop:
+                table = index.between("frames", start, stop)
+                if codec.field in self._frame_fields:
+                    cut = self._frames[number]
+                    table = table[list(cut[codec.field] if isinstance(cut, Mapping) else cut)]
+                pieces = table.tolist()
+            for offset, size, digest in pieces:
+                self._checksums[len(ranges)] = digest
+                ranges.append((layer.files[self._places[number][1]], offset, size))
+            own = list(range(first, len(ranges)))
+            self._late[number].append((codec, index.layout(member[4]), own, start < stop))
+
+    def _piece(self, number: int, codec: Codec, position: int) -> Bytes:
+        return self._verified(number, codec, position, self._checksums[position])
+
+    def _stored_array(
+        self, number: int, codec: Codec, layout: str, pieces: list[int], are_frames: bool
+    ) -> StoredArray:
+        name, shape = parse_layout(layout)
+        dtype, load = np.dtype(name), functools.partial(self._piece, number, codec)
+        shape = (len(pieces), *shape[1:]) if are_frames else shape
+        try:
+            self._reader.limits.check("member_bytes", math.prod(shape) * dtype.itemsize)
+            if are_frames:
+                return StoredArray(shape, dtype, load, pieces, 1)
+            return StoredArray.whole(shape, dtype, load, pieces[0])
+        except DataError as error:
+            raise codec.undecodable(self._where(number), error) from error
+
     def decode(self, number: int, members: list[list[Bytes]]) -> Sample:
         sample, reader = super().decode(number, members), self._reader
         results = {name: sample.pop(name) for name in reader.follows if name in sample}
+        for late in self._late[number]:
+            results[late[0].field] = self._stored_array(number, *late)
         for field in reader.unread:
             if (shape := sample.get(field)) is None:
                 continue

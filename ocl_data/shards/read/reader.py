@@ -257,23 +257,25 @@ class Fetch:
         for read in self._reads[number]:
             pieces: list[Bytes] = []
             for position, digest in enumerate(read.checksums, read.first):
-                try:
-                    data = self._bytes(position)
-                except NotFoundError:
-                    raise NotFoundError(
-                        f"{urls.redact(self._ranges[position][0].url)} is missing. Restore it or, "
-                        "if the split was compacted or converted meanwhile, open it again."
-                    ) from None
-                if checksum(data) != digest:
-                    data = self._reader.ranges.read_again(*self._ranges[position])
-                    if checksum(data) != digest:
-                        raise self._ranges[position][0].changed(
-                            f"fails the checksum of {read.codec.name!r} in sample "
-                            f"{self.keys[number]!r}"
-                        )
-                pieces.append(data)
+                pieces.append(self._verified(number, read.codec, position, digest))
             members.append(pieces)
         return members
+
+    def _verified(self, number: int, codec: Codec, position: int, digest: int) -> Bytes:
+        try:
+            data = self._bytes(position)
+        except NotFoundError:
+            raise NotFoundError(
+                f"{urls.redact(self._ranges[position][0].url)} is missing. Restore it or, if the "
+                "split was compacted or converted meanwhile, open it again."
+            ) from None
+        if checksum(data) != digest:
+            data = self._reader.ranges.read_again(*self._ranges[position])
+            if checksum(data) != digest:
+                raise self._ranges[position][0].changed(
+                    f"fails the checksum of {codec.name!r} in sample {self.keys[number]!r}"
+                )
+        return data
 
     def decode(self, number: int, members: list[list[Bytes]]) -> Sample:
         sample: Sample = {"__key__": self.keys[number]}
