@@ -42,11 +42,13 @@ class Fetched:
     def __len__(self) -> int:
         return len(self._loads)
 
-    def samples(self, steps: Sequence[Step], monitor: Monitor, seeded: bool) -> Iterator[Sample]:
+    def samples(
+        self, steps: Sequence[Step], monitor: Monitor, seeded: bool, only_torch: bool = False
+    ) -> Iterator[Sample]:
         """Each item after its input's steps and `steps`. `seeded` says that those may draw."""
         for seed, (load, number, own) in zip(self._seeds, self._loads, strict=True):
             if seeded or own.draws:
-                reseed(seed)
+                reseed(seed, only_torch)
             try:
                 later = steps if own.later is None else own.later
                 sample = apply_steps((*own.chain.steps, *later), load(number, monitor), monitor)

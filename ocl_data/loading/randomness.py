@@ -110,15 +110,19 @@ def _seeded_alike(first: str, second: str) -> ConfigError:
 _active: ContextVar[Generators | None] = ContextVar("generators", default=None)
 
 
-def reseed(seed: int) -> None:
-    """Make all that is drawn from here on, torchvision's draws included, follow from `seed`."""
+def reseed(seed: int, only_torch: bool = False) -> None:
+    """Make all that is drawn from here on, torchvision's draws included, follow from `seed`.
+
+    With `only_torch`, nothing may draw from the other global generators until the next call.
+    """
     if (generators := _active.get()) is not None:
         generators.seed, generators.seedings = seed, generators.seedings + 1
     if generators is None or generators.use_global:
-        random.seed(seed)
-        np.random.seed(seed >> 32)  # Other bits than torch's, which runs the same algorithm.
         torch.default_generator.manual_seed(seed)
-        cv2.setRNGSeed(seed % _OPENCV_SEEDS)
+        if not only_torch:
+            random.seed(seed)
+            np.random.seed(seed >> 32)  # Other bits than torch's, which runs the same algorithm.
+            cv2.setRNGSeed(seed % _OPENCV_SEEDS)
     if (active := context.active()) is not None:
         active.seed, active.draws = seed, {}
 

@@ -42,6 +42,9 @@ class PlannedEpoch(Epoch):
         # Steps may write straight into the batch, unless something might keep such an array.
         shared = any(one.source.shares_arrays for one in pipeline.inputs)
         into_batch = not (shared or any(effect.keeps_results for effect in effects(per_item)))
+        only_torch = not any(one.source.draws for one in pipeline.inputs) and all(
+            effect.draws in (False, "torch") for effect in effects(per_item)
+        )
         late = collation.function is None and any(one.usual for one in pipeline.inputs)
         inputs = list(map(reading_late, pipeline.inputs)) if late else pipeline.inputs
 
@@ -50,7 +53,7 @@ class PlannedEpoch(Epoch):
             collator = collation.collator(len(fetched), worker.allocate, uneven)
             token = batch_rows.offered.set(collator.offer if into_batch else None)
             try:
-                for sample in fetched.samples(steps, monitor, seeded):
+                for sample in fetched.samples(steps, monitor, seeded, only_torch):
                     collator.add(sample)
                     monitor.timings.lap("collate")
             finally:
