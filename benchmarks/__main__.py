@@ -14,6 +14,8 @@ from benchmarks import (
     chart,
     conversion,
     data,
+    davis,
+    evaluation,
     loading,
     remote,
     scale,
@@ -66,6 +68,11 @@ def main(
     if wanted("Scoring"):
         apart(datasets["coco_val"].build)
         results["Scoring"] = scoring.run(datasets["coco_val"], rounds)
+    if wanted("Evaluating"):
+        apart(datasets["coco_val"].build)
+        results["Evaluating"] = evaluation.run(datasets["coco_val"], rounds)
+    if wanted("DAVIS J and F"):
+        results["DAVIS J and F"] = davis.run(rounds)
     if wanted("Video"):
         results["Video"] = video.run(coco, work, size, rounds)
     if wanted("Remote"):
