@@ -15,6 +15,7 @@ from benchmarks import (
     conversion,
     data,
     davis,
+    episode_conversion,
     evaluation,
     loading,
     remote,
@@ -84,6 +85,8 @@ def main(
         results["Conversion"] = conversion.run(coco, work, size, rounds)
     if wanted("Conversion memory"):
         results["Conversion memory"] = conversion.memory(coco, work, size)
+    if wanted("Episode conversion"):
+        results["Episode conversion"] = episode_conversion.run(work, size)
     (work / "results.json").write_text(json.dumps(results, indent=1))
     chart.draw(results, work / "throughput.png")
 

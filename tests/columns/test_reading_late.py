@@ -35,7 +35,7 @@ def test_drawn_settings_give_the_same_pictures_clips_and_frames(tmp_path, read_l
     rng = np.random.default_rng(0)
     for seed in range(12):
         pick, bands = random.Random(seed).choice, [3, 1, 4][seed % 3]
-        videos = [rng.integers(0, 256, (5, 14 + n, 19, bands), np.uint8) for n in range(4)]
+        videos = [rng.integers(0, 256, (5, 30 + n, 41, bands), np.uint8) for n in range(4)]
         samples = ({"video": video, "image": video[0]} for video in videos)
         write_shards(samples, folder := tmp_path / str(seed), frame_fields=["video"])
         field, *cut = [

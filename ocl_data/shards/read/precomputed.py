@@ -224,9 +224,9 @@ class PrecomputedReader(Reader):
     def fetch(
         self, rows: Array, frames: Sequence[Cut] = (), frame_fields: Collection[str] = ()
     ) -> Fetch:
-        cut = {result: field for result, field in self.follows.items() if field in frame_fields}
+        cut = {result: of for result, of in self.follows.items() if of and of in frame_fields}
         frames = [
-            {**one, **{result: one[field] for result, field in cut.items()}}
+            {**one, **{result: one[of] for result, of in cut.items()}}
             if isinstance(one, Mapping)
             else one
             for one in frames
