@@ -47,8 +47,9 @@ def ours(dataset: Dataset, *overrides: str, times: int | None = None) -> Iterabl
     """The shipped configs. With `times`, from precomputed columns, that often in an epoch."""
     split, more = dataset.ours.name, ["dataset.use_precomputed=false"]
     if times:
-        step = f"+dataset.{'train' if split == 'train' else 'eval'}_transforms.00"
-        more = [f"{step}._target_=ocl_data.transforms.Repeat", f"{step}.times={times}"]
+        steps = "train_transforms" if split == "train" else "eval_transforms"
+        repeat = f"{{_target_:ocl_data.transforms.Repeat,times:{times}}}"
+        more = [f"+dataset.{steps}={{000_repeat:{repeat}}}"]
     loader = getattr(_module(dataset, *overrides, *more), f"{split}_dataloader")()
     loader.check_device_transforms = False  # They are for a GPU.
     return loader  # type: ignore[no-any-return]
