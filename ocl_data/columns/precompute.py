@@ -93,9 +93,8 @@ class _Column:
             return np.ones(self.table.starts[-1], np.int64)
         shards = [(self.table, number) for number in range(len(self.table.starts) - 1)]
         shapes = Catalog(shards).shapes(self.call.follows)
-        return np.array([*(shape[0] if shape else 0 for shape in shapes.distinct), 0])[
-            shapes.of_row
-        ]
+        lengths: Array = np.array([*(shape[0] if shape else 0 for shape in shapes.distinct), 0])
+        return lengths.take(shapes.of_row)
 
     @functools.cached_property
     def shard_sizes(self) -> Array:
@@ -219,12 +218,14 @@ class _Column:
 
 def _pipelines(data: SplitOpener) -> Iterator[Pipeline]:
     """A split that was not converted is passed over, unless none was."""
-    names, errors = [name for split in SPLITS for name in data._sets(split)], []
+    names = [name for split in SPLITS for name in data._sets(split)]
+    errors: list[Exception] = []
     for name in names:
         try:
             yield data._open(name, finished=True)
         except (NotFoundError, MissingFieldError) as error:
-            if len(errors := [*errors, error]) == len(names):
+            errors.append(error)
+            if len(errors) == len(names):
                 raise errors[0] from None
             _say(f"The {name} split is left out: {error}")
 

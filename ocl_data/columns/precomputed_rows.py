@@ -25,7 +25,7 @@ from ocl_data.shards.read.precomputed import (
 from ocl_data.shards.read.reader import Reader
 from ocl_data.shards.read.stored import read_stored
 from ocl_data.shards.write.encoding import Encoded
-from ocl_data.storage import File, RangeReader
+from ocl_data.storage import File, RangeReader, urls
 from ocl_data.storage.on_disk import OnDisk
 from ocl_data.types import Array, Bytes
 
@@ -34,6 +34,7 @@ _GROUP_BYTES = 64 << 20
 _PROBED_FRAMES = 4
 _TAR_BLOCK = 512
 _SMALL = 384  # With its header, an array of this size fills one block of a tar.
+_RAW_MASK = 128 << 10  # Up to this size, a mask on a disk is read faster than it is inflated.
 
 
 class ModelError(ConfigError):
@@ -46,9 +47,9 @@ NOT_THE_SAMPLES_FAULT = (StorageError, OSError, MemoryError, ModelError)
 class FrameFile:
     """A frame field that grows in a temporary file."""
 
-    def __init__(self, field: str, first: Array, length: int, may_compress: bool) -> None:
+    def __init__(self, field: str, first: Array, length: int, zipped: bool) -> None:
         self._dtype, self._shape = first.dtype, (length, *first.shape[1:])
-        self._zipped = may_compress and first[:1].nbytes > _SMALL
+        self._zipped = zipped
         self._name = f"{field}.npy.gz" if self._zipped else f"{field}.npy"
         self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (`OnDisk` closes it.)
         self._start = self._write(npy.header_bytes(self._dtype, self._shape))
@@ -85,6 +86,9 @@ class RowMaker:
         self._shapes = PrecomputedReader(own, fields)
         self._per_frame = {one.value.name for one in sources if one.value.per_frame}
         self.ranges = own.ranges
+        self._zip_above = math.inf
+        if call.halves.compress:
+            self._zip_above = _RAW_MASK if urls.is_local(table.folder) else _SMALL
 
     def _results(self, row: int, frames: range | None = None) -> dict[str, Array]:
         cut = ([frames], self._per_frame) if frames is not None else ((), ())
@@ -116,7 +120,7 @@ class RowMaker:
         for field, array in self._results(row).items():
             if self._call.follows is not None:
                 raise ConfigError(f"It lacks {self._call.follows!r}, but has a result for it.")
-            zipped = self._call.halves.compress and array.nbytes > _SMALL
+            zipped = array.nbytes > self._zip_above
             codec = codec_of(f"{field}.npy.gz" if zipped else f"{field}.npy")
             blobs.append(codec.encode(array, False))
         return blobs
@@ -124,8 +128,8 @@ class RowMaker:
     def _by_frames(self, row: int, shape: Sequence[int], length: int) -> list[Blob]:
         alone = self._results(row, range(1))
         largest = max([math.prod(shape[1:]), *(array.nbytes for array in alone.values()), 1])
-        group, may_compress = max(_GROUP_BYTES // largest, 1), self._call.halves.compress
-        files = {name: FrameFile(name, a, length, may_compress) for name, a in alone.items()}
+        group = max(_GROUP_BYTES // largest, 1)
+        files = {n: FrameFile(n, a, length, a.nbytes > self._zip_above) for n, a in alone.items()}
         try:
             for start in range(0, length, group):
                 results = self._results(row, range(start, min(start + group, length)))

@@ -18,7 +18,7 @@ from ocl_data.errors import ConfigError, DataError, StorageError
 from ocl_data.shards import manifest
 from ocl_data.storage import Store
 from tests.support.data import cli, foreign_numbered, picture, snapshot, write_videos
-from tests.support.recipes import assert_identical, reopened, unread, write_dataset
+from tests.support.recipes import assert_identical, reopened, sample_of, unread, write_dataset
 from tests.support.videos import encode, moving
 
 
@@ -357,6 +357,29 @@ def test_a_function_that_is_not_framewise_after_all_is_not_cut(tmp_path, capsys)
     steps = T.SampleClips(2, ["video"]), T.SimpleTransform({"video": Centred()}, False)
     assert not precompute(module(tmp_path, *steps))
     assert "another result alone" in capsys.readouterr().err
+
+
+def test_large_masks_are_gzipped_frame_by_frame(tmp_path):
+    write_videos(tmp_path, 2, frames=3)
+    planes = P.PrepareMask(200, "ids", max_instances=3)
+    steps = T.SampleClips(2, ["segmentations"]), T.SimpleTransform({"segmentations": planes}, False)
+    for data in module(tmp_path, *steps), module(tmp_path, steps[1]):
+        precompute(data)
+        check(data, ["segmentations"])
+    [column] = columns(tmp_path).values()
+    assert column.shards[0].size < 4 * 200 * 200
+
+
+def test_a_column_on_an_object_store_is_written_and_read(tmp_path):
+    url = f"memory://{tmp_path.name}/val"
+    write_shards((sample_of("coco", number) for number in range(4)), url)
+    data = module(url, T.Map(P.PrepareCocoMasks(P.MaskGrid(8)), [], False), prepare(64))
+    assert not precompute(data)
+    data.use_precomputed = True
+    assert len(precompute(data)[url]) == 2
+    wanted, got = (list(reopened(data, use).train_dataloader()) for use in (False, True))
+    assert "image" in unread(reopened(data, True), "train")[0]
+    assert_identical(got, wanted)
 
 
 def test_a_remote_column_is_read_if_it_is_smaller_or_cached(split, serve, tmp_path):
