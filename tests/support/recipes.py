@@ -134,7 +134,7 @@ def write_dataset(dataset, folder, count=4):
 
 
 def reopened(data, use_precomputed=None):
-    """A DataModule with the same settings, which opens its splits and starts its epochs anew."""
+    """A copy of a DataModule, which opens its splits anew."""
     other = copy.deepcopy(data)
     other.use_precomputed = use_precomputed
     return other
