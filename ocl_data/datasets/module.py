@@ -183,13 +183,17 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         self.shuffle_buffer_size = shuffle_buffer_size or 4 * batch_size
         self.collate_fn = collate_with_autopadding if use_autopadding else collate_with_batch_size
         self.image_size, self.mask_size = image_size, mask_size
-        require_choice("use_precomputed", use_precomputed, (None, True, False))
+        if use_precomputed not in (None, True, False):
+            raise ConfigError(f"`use_precomputed` is true, false or null, not {use_precomputed!r}.")
         self.use_precomputed = None if use_precomputed is None else bool(use_precomputed)
         self.encoder = encoding.checked(encoder, self.use_precomputed)
         self._steps = {True: named_steps(train_transforms), False: named_steps(eval_transforms)}
         self._own_steps = {"val": val_transforms, "test": test_transforms}
         self._device_steps = device_steps(device_transforms)
-        require_choice("normalize_on_device", normalize_on_device, (False, True))
+        if normalize_on_device not in (True, False):
+            raise ConfigError(
+                f"`normalize_on_device` is true or false, not {normalize_on_device!r}."
+            )
         self._normalize_on_device = bool(normalize_on_device)
         if normalize_on_device:
             self._device_steps.insert(0, Step(normalizing.OPTION, normalizing.Normalize()))

@@ -282,7 +282,7 @@ def test_normalising_on_the_device_changes_nothing(pictures, keep_image):
         encoder=data.encoder,
         normalize_on_device=True,
     )
-    assert_same([late.apply_device_transforms(batch) for batch in batches(late)], batches(data))
+    assert_same(list(map(late.apply_device_transforms, late.train_dataloader())), batches(data))
 
 
 def test_a_model_that_fails_later_stops_the_run_and_a_damaged_picture_does_not(pictures):
