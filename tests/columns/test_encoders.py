@@ -413,9 +413,10 @@ def test_real_dinov2_features_are_those_of_transformers_with_antialiased_positio
     source = open_shards(coco / "val", fields=["image"])[0]
     write_shards([{"image": source["image"]}], tmp_path / "one")
     overrides = ["dataset=base", f"dataset.train_shards={tmp_path / 'one'}", "recipe=spot_coco"]
-    overrides += [*SMALL, f"dataset.image_size={size}", "encoder=dinov2_vits14"]
-    precompute(*overrides, "encoder.attention_keys=true")
-    loader = from_config(*overrides, "encoder.attention_keys=true").train_dataloader()
+    overrides += [*SMALL, f"dataset.image_size={size}", "dataset.batch_size=1"]
+    data = from_config(*overrides, "encoder=dinov2_vits14", "encoder.attention_keys=true")
+    precompute(data)
+    loader = data.train_dataloader()
     sides = {batch["image"].numpy().tobytes(): batch for _ in range(8) for batch in loader}
     one, mirrored = sides.values()
     assert torch.equal(one["image"].flip(-1), mirrored["image"])
