@@ -14,34 +14,55 @@ import psutil
 
 import ocl_data
 from benchmarks.measure import BATCH, WORKERS, apart, table
+from benchmarks.video_data import encoded
 from ocl_data.datasets import Mix, WebdatasetDataModule
 from ocl_data.shards import manifest
+from ocl_data.shards.codecs.npy import in_blocks
 from ocl_data.shards.index import Index, checksum, ragged
 from ocl_data.shards.read.catalog import open_index
 from ocl_data.shards.write import writer
 from ocl_data.storage.store import Store
-from ocl_data.transforms import Filter
+from ocl_data.transforms import Balance, Filter, Windows
 
 _PER_SHARD = 1000
+_EPISODES, _STEPS = 10, 500  # In a shard, and in an episode.
 
 
 def build(folder: Path, count: int) -> None:
-    """One real shard, linked `count` times, and an index with a key of its own in every row."""
-    store, samples = Store(), ({"x": np.full(8, n), "label": n} for n in range(_PER_SHARD))
+    samples = ({"x": np.full(8, n), "label": n} for n in range(_PER_SHARD))
     ocl_data.write_shards(samples, folder, samples_per_shard=_PER_SHARD, metadata_fields=["label"])
+    _multiply(folder, count)
+
+
+def _build_episodes(folder: Path, count: int) -> None:
+    """Each has a video file, so the index lists a packet for every step."""
+    frames = (np.full((16, 16, 3), step % 256, np.uint8) for step in range(_STEPS))
+    vectors = {n: in_blocks(n, np.zeros((_STEPS, 7), np.float32)) for n in ("action", "state")}
+    episode = vectors | {"front.mp4": encoded(frames, 16, 16)}
+    samples = (episode | {"task": f"task {number % 3}"} for number in range(_EPISODES))
+    ocl_data.write_shards(
+        samples, folder, frame_fields=["front", *vectors], metadata_fields=["task"]
+    )
+    _multiply(folder, count)
+
+
+def _multiply(folder: Path, count: int) -> None:
+    """Link a split's one shard `count` times, with a key of its own in every row of the index."""
+    store = Store()
     one = manifest.load(store, str(folder))
     assert one is not None
     index, [shard] = open_index(store, str(folder), one.base.index), one.base.shards
 
     def pieces() -> Iterator[tuple[Index, int, int]]:
         for number in range(count):
-            keys = [b"%08d" % (number * _PER_SHARD + row) for row in range(_PER_SHARD)]
+            keys = [b"%08d" % (number * len(index) + row) for row in range(len(index))]
             hashes = {"key_hashes": np.array([checksum(key) for key in keys], "<u8")}
-            yield Index({**index.arrays, **ragged("keys", keys), **hashes}), 0, _PER_SHARD
+            yield Index({**index.arrays, **ragged("keys", keys), **hashes}), 0, len(index)
 
     shards = [msgspec.structs.replace(shard, path=manifest.shard_name(n)) for n in range(count)]
-    base = writer.write_layer(store, str(folder), "", shards, pieces())
-    store.write(str(folder / manifest.NAME), manifest.dump(manifest.Manifest(base, {})))
+    framed = one.base.frame_fields
+    base = writer.write_layer(store, str(folder), "", shards, pieces(), frame_fields=framed)
+    store.write(str(folder / manifest.NAME), manifest.dump(msgspec.structs.replace(one, base=base)))
     for linked in shards[1:]:
         os.link(folder / shard.path, folder / linked.path)
 
@@ -103,8 +124,27 @@ def run(root: Path, scale: float) -> dict[str, Any]:
         f"{name}, filtered and mixed": _row(mix, cache, fields=["x", "label"], **ranks),
     }
     shutil.rmtree(folder)  # To a backup or a copy, its links would be 60 GB.
+    return _printed("Scale", results)
+
+
+def episodes(root: Path, scale: float) -> dict[str, Any]:
+    """The same for windows of 50 million steps. The index takes 2 GB while it runs."""
+    folder, shards = root / "scale-episodes", int(10_000 * scale)
+    split, cache = folder / "split", folder / "cache"
+    shutil.rmtree(folder, ignore_errors=True)
+    apart(lambda: _build_episodes(split, shards))
+    ranks = {"rank": int(7000 * scale), "world_size": int(16_384 * scale)}
+    windows = Windows({"front": [-1, 0], "action": range(8), "state": 0})
+    name = f"{shards * _EPISODES * _STEPS:,} windows of {shards * _EPISODES:,} episodes"
+    chains = {name: [windows], f"{name}, balanced by task": [windows, Balance("task")]}
+    results = {t: _row(split, cache, train_transforms=s, **ranks) for t, s in chains.items()}
+    shutil.rmtree(folder)
+    return _printed("Scale of episodes", results)
+
+
+def _printed(title: str, results: dict[str, dict[str, float]]) -> dict[str, Any]:
     table(
-        "Scale",
+        title,
         [
             "",
             "First start, s",

@@ -19,7 +19,7 @@ from ocl_data.types import Array, Sample
 _RATE = 30
 
 
-def _filmed(scene: Sample, thing: Sample, count: int, height: int, width: int) -> Iterator[Array]:
+def filmed(scene: Sample, thing: Sample, count: int, height: int, width: int) -> Iterator[Array]:
     """The camera pans, turns and zooms, with noise. A second photograph crosses the scene."""
     wide = photograph(scene, 3 * height // 2, 3 * width // 2)
     inset = photograph(thing, height // 3, width // 4)
@@ -35,7 +35,7 @@ def _filmed(scene: Sample, thing: Sample, count: int, height: int, width: int) -
         yield (frame + rng.integers(-3, 4, (height, width, 1), np.int16)).clip(0, 255).astype("u1")
 
 
-def _encoded(frames: Iterator[Array], height: int, width: int) -> bytes:
+def encoded(frames: Iterator[Array], height: int, width: int) -> bytes:
     """With x264's defaults: a keyframe every 250 frames, B-frames, and CRF 23."""
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as made:
@@ -78,7 +78,7 @@ class Videos:
         for number in range(self.count):
             if not (path := self.raw / f"{number:04d}.mp4").exists():
                 scene, thing = photos[number % len(photos)], photos[-number % len(photos) - 1]
-                path.write_bytes(_encoded(_filmed(scene, thing, self.frames, *size), *size))
+                path.write_bytes(encoded(filmed(scene, thing, self.frames, *size), *size))
         options = ["--reencode", str(self.reencode)] * bool(self.reencode)
         command = ["convert", "videos", "--raw", str(self.raw), "--out", str(self.ours), *options]
         subprocess.run([sys.executable, "-m", "ocl_data.cli", *command], check=True, stdout=2)

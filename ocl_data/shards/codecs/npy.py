@@ -76,6 +76,9 @@ class Npy(Codec):
         limits.check("member_bytes", size * len(frames))
         if setup:
             rows = int.from_bytes(setup, "little")
+            if len(pieces) == 1:  # As for most windows, of which each reads several such fields.
+                block = np.frombuffer(pieces[0], dtype).reshape(-1, *shape)
+                return block.take([frame % rows for frame in frames], 0)
             places = {block: n for n, block in enumerate(sorted({f // rows for f in frames}))}
             read = np.frombuffer(b"".join(pieces), dtype).reshape(-1, *shape)
             return read.take([places[f // rows] * rows + f % rows for f in frames], 0)
