@@ -28,7 +28,7 @@ PAGES = [
     path
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if BLOCK.search(path.read_text())
-    and path.name not in ("video.md", "evaluation.md", "walkthrough.md")
+    and path.name not in ("video.md", "evaluation.md", "walkthrough.md", "episodes.md")
 ]
 
 
@@ -61,7 +61,10 @@ def run_page(path, **given):
                     run_program(*words)
                 elif [program, *words] != ["export", "DATASET_PREFIX=outputs"]:
                     assert program == "ocl-data"
-                    cli(*words)
+                    if words[-2:-1] == [">"]:
+                        Path(words[-1]).write_text(cli(*words[:-2]).stdout)
+                    else:
+                        cli(*words)
     return names
 
 
@@ -79,6 +82,12 @@ def test_examples(folder, page):
     else:
         convert("shapes", samples=256)
     run_page(page)
+
+
+def test_the_episodes_page_trains_on_a_lerobot_folder(folder, shared):
+    (folder / "blocks").symlink_to(shared / "episodes/lerobot-v3")
+    names = run_page(ROOT / "docs/episodes.md", __name__="__main__")
+    assert names["frames"].shape == (32, 2, 3, 96, 96) and names["loss"].isfinite()
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from ocl_data.errors import ConfigError, DataError
 from ocl_data.shards.codecs.npy import in_blocks
 from ocl_data.video.table import PacketTable
 from tests.support.data import assert_same, cli, convert, keys
+from tests.support.encoders import OWN, rows_of
 from tests.support.videos import encode, moving
 
 OFFSETS = "windows.offsets={front:[[-3,-2],[-1,0]],wrist:[0,0,1],action:{stop:3}}"
@@ -130,6 +131,15 @@ def test_precomputed_cameras_give_the_same_batches_without_decoding(tmp_path, mo
     monkeypatch.setattr(PacketTable, "decode", None)
     made = module(*given)
     assert_same([list(made.train_dataloader()), list(made.val_dataloader())], wanted)
+
+
+def test_each_camera_gains_the_features_of_its_own_frames(tmp_path):
+    made = module(write(tmp_path), OFFSETS, "pixels.mean=0.5", "pixels.std=0.5", *OWN)
+    ocl_data.precompute(made)
+    for batch in made.train_dataloader():
+        for camera in ("front", "wrist", "top"):
+            pictures = batch[camera].expand(*batch[camera].shape[:-3], 3, 16, 16)
+            assert_same(batch[f"{camera}_features"], rows_of(pictures, 0.5, 0.5), path=camera)
 
 
 @pytest.mark.parametrize("by", ["std", "range", "quantiles"])
