@@ -106,7 +106,7 @@ def _webdataset(dataset: Dataset, collate: Collate) -> Iterable[Sample]:
 
 def _litdata(dataset: Dataset, collate: Collate) -> Iterable[Sample]:
     _one_thread()
-    samples = litdata.StreamingDataset(str(dataset.chunks), shuffle=True, subsample=_TIMES)
+    samples = litdata.StreamingDataset(str(dataset.chunks), shuffle=True, subsample=float(_TIMES))
     loader: Iterable[Sample] = litdata.StreamingDataLoader(
         samples, batch_size=BATCH, num_workers=WORKERS, collate_fn=collate
     )

@@ -12,7 +12,7 @@ from ocl_data.errors import ConfigError, DataError
 from ocl_data.preprocessing.encoders import Encoder
 from ocl_data.preprocessing.images import PrepareImage
 from ocl_data.steps.effect import Effect
-from ocl_data.steps.halves import Halves, halves_of, key_of
+from ocl_data.steps.halves import Drawn, Halves, halves_of, key_of
 from ocl_data.types import Array, Kind
 
 
@@ -38,9 +38,9 @@ class DrawnSide:
     flip: bool
     leaves_draw: bool  # The next function is to draw the same number.
 
-    def __call__(self, sides: Array) -> torch.Tensor:
+    def _side(self) -> int:
         if not self.flip:
-            return torch.from_numpy(sides[..., 0, :, :])
+            return 0
         state = torch.default_generator.get_state() if self.leaves_draw else None
         if not (drawn := torch.rand(1)).is_cpu:
             raise ConfigError(
@@ -48,7 +48,13 @@ class DrawnSide:
             )
         if state is not None:
             torch.default_generator.set_state(state)
-        return torch.from_numpy(sides[..., int(drawn.item() < 0.5), :, :])
+        return int(drawn.item() < 0.5)
+
+    def __call__(self, sides: Array) -> torch.Tensor:
+        return torch.from_numpy(sides[..., self._side(), :, :])
+
+    def draw(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Drawn:
+        return Drawn((*shape[:-3], *shape[-2:]), dtype, side=(-3, self._side()))
 
 
 @dataclass(frozen=True)
@@ -78,12 +84,14 @@ class PictureFeatures:
         if (pixels := halves_of(self.prepare)) is None:
             return None
         flip = bool(self.prepare.flip)
+        side = DrawnSide(flip, leaves_draw=not self.stands_in)
         return Halves(
             key_of(pixels=pixels.key, mirrored=flip, encoder=self.encoder.key(self.tensor)),
             _Sides(pixels.first, flip, self.prepare.flip_first),
-            DrawnSide(flip, leaves_draw=not self.stands_in),
+            side,
             framewise=True,
             model=functools.partial(self.encoder.load, self.tensor),
+            draw=side.draw,
         )
 
     def __call__(self, picture: Any) -> NoReturn:
