@@ -124,7 +124,9 @@ def calls_of(pipeline: Pipeline, one: Input, reader: Reader) -> list[Call]:
         decoding = "ids" if as_ids else "bytes" if as_bytes else ""
         stored[field] = Operand(Value(field, field in per_frame, None, decoding), field in cut)
     steps = (*one.chain.per_item, *_later_steps(pipeline))
-    return find_calls(steps, choice and choice.step, stored, selection.fields - stored.keys())
+    return find_calls(
+        steps, choice.step if choice else None, stored, selection.fields - stored.keys()
+    )
 
 
 def _open(reader: Reader, split: str, always: bool, call: Call) -> OpenColumn | None:
