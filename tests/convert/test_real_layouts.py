@@ -59,6 +59,19 @@ def test_the_tables_of_fastai_and_roboflow(tmp_path, name, table):
     assert kinds_of(tmp_path / "out")["mask"] == "ids:void=2"
 
 
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("objectInfo150.txt", b"Idx\tRatio\tTrain\tVal\tStuff\tName\n1\t0.1\t9\t2\t1\twall\n"),
+        ("objectInfo150.csv", b"Idx,Ratio,Train,Val,Name\n1,0.1,9,2,wall\n"),
+    ],
+)
+def test_the_other_copies_of_ade20ks_table(tmp_path, name, table):
+    run(tmp_path, {"images/a.png": PNG, "annotations/a.png": saved(ONE), name: table})
+    assert open_shards(tmp_path / "out").labels["annotations"] == ["void", "wall"]
+    assert kinds_of(tmp_path / "out")["annotations"] == "ids:void=0"
+
+
 def test_a_blurred_colour_mask_under_any_name_is_asked_about(tmp_path):
     colours = np.random.default_rng(0).integers(256, size=(7, 7, 3), dtype=np.uint8)
     mask = Image.fromarray(colours.repeat(64, 0).repeat(64, 1)).filter(ImageFilter.GaussianBlur(3))
@@ -160,8 +173,7 @@ def test_masks_in_each_class_under_any_name_never_become_samples(tmp_path, pictu
     files = {f"{name}/{pictures}/{name}.png": PNG for name in ("ill", "well")}
     files |= {f"{name}/lungs/{name}.png": saved(IDS) for name in ("ill", "well")}
     flags = "--no-split-folders", "--layout", "classes"
-    if pictures == "images":
-        assert "--masks lungs" in run(tmp_path, files, *flags, ok=False)
+    assert "--masks lungs" in run(tmp_path, files, *flags, ok=False)
     run(tmp_path, files, *flags, "--masks", "lungs")
     split = open_shards(tmp_path / "out")
     assert split.kinds == {pictures: "image", "lungs": "ids", "label": "label"} and len(split) == 2

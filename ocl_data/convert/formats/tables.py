@@ -13,7 +13,6 @@ from ocl_data.errors import DataError, NotFoundError
 
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _VOID_NAMES = ("void", "ignored", "__ignore__")
-_ROBOFLOW = ("pixel value", "class")
 _Row = tuple[str, Sequence[str]]  # A class's name, and its red, green and blue if it has any.
 
 
@@ -112,8 +111,8 @@ def _codes(lines: Sequence[str], where: str) -> list[_Row]:
 
 def _pixel_values(lines: Sequence[str], where: str) -> list[_Row]:
     """Roboflow's."""
-    rows = [(row["pixel value"], row["class"]) for row in _rows(lines, _ROBOFLOW, where)]
-    names = dict(rows)
+    rows = list(_rows(lines, ["pixel value", "class"], where))
+    names = {row["pixel value"].removesuffix(".0"): row["class"] for row in rows}
     if names.keys() != set(map(str, range(len(rows)))):
         raise DataError(
             f"{where} does not number its classes 0, 1, 2 and so on. Correct it, or leave it out "
@@ -123,8 +122,8 @@ def _pixel_values(lines: Sequence[str], where: str) -> list[_Row]:
 
 
 def _object_info(lines: Sequence[str], where: str) -> list[_Row]:
-    """ADE20K's. It does not score 0, which marks all other objects."""
-    pattern = r"idx\s.*|(\d+)\s+\S+\s+\d+\s+\d+\s+([^\t]+).*"
+    """ADE20K's. It does not score 0, which marks all other objects. Some copies add `Stuff`."""
+    pattern = r"idx[\s,].*|(\d+)[\s,]+[^\s,]+(?:[\s,]+\d+){2,3}[\s,]+([^\t]+).*"
     found = _matched(lines, pattern, "`index ratio train val name`", where)
     names = {int(match[1]): match[2] for match in found if match[1]}
     if not names or sorted(names) != list(range(1, len(names) + 1)):
@@ -141,6 +140,7 @@ CLASS_TABLES = {  # By the file's name in lower case.
     "codes.txt": _codes,
     "_classes.csv": _pixel_values,
     "objectinfo150.txt": _object_info,
+    "objectinfo150.csv": _object_info,
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -55,6 +56,25 @@ def _masks_or(kind: str, name: str, problem: str) -> ChoiceError:
         f"{problem}, so the field {name!r} may hold masks.",
         [Reading(f"--masks {shlex.quote(name)}", "masks of ids"), other],
     )
+
+
+def _refuse_masks_as_samples(files: Files, paths: Sequence[str]) -> None:
+    """Asks about ill/xray/a.png and ill/lungs/a.png, if other classes have those folders too."""
+    alike: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for path in paths:
+        *above, folder, name = f"/{layouts.split_extension(path)[0]}".split("/")
+        alike["/".join(above), name][folder] = path
+    pairs = {above: own for (above, _), own in alike.items() if len(own) > 1}
+    if len(pairs) < 2 or len({frozenset(own) for own in pairs.values()}) > 1:
+        return
+    own = next(iter(pairs.values()))
+    if doubtful := [name for name in sorted(own) if masks.could_be_mask(files, own[name])]:
+        one, other, *_ = own.values()
+        readings = [Reading(f"--masks {shlex.quote(n)}", f"{n} holds masks") for n in doubtful]
+        raise ChoiceError(
+            f"{files.where(one)} and {other} have one name, so they may be a picture and its mask.",
+            [*readings, Reading("--kind image=image", "each is a sample of its own")],
+        )
 
 
 def _kind_of(files: Files, sample: SampleFiles, name: str, is_video: bool) -> str | None:
@@ -179,6 +199,8 @@ def read_fields(
             first.setdefault(name, sample)
     ids = choose(masks_named or "", sorted(fields.paths), "field")
     choose(videos, sorted(fields.paths), "field")
+    if found.layout in ("classes", "frames") and not ids and "image" not in declared:
+        _refuse_masks_as_samples(files, fields.paths.get("image", []))
     known = found.placed.kinds
     given = known | {name: Kind("ids", known.get(name, Kind()).void) for name in ids}
     given, unnamed = given | dict(declared), []
