@@ -7,6 +7,7 @@ python scripts/train.py dataset=coco recipe=spot_coco encoder=dino_vitb16
 import logging
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,10 @@ class SlotModel(pl.LightningModule):
             self.autoencoder = FeatureAutoencoder(*features, n_slots, width)
         else:
             self.autoencoder = Autoencoder(side, n_slots, width)
-        self.metric = ObjectDiscovery(PROTOCOLS.get(recipe or "", Protocol(ignore="ignore_mask")))
+        protocol = PROTOCOLS.get(recipe or "", Protocol(ignore="ignore_mask"))
+        if protocol.kind:  # OCLF's recipes are also used at other sizes, and without crowds.
+            protocol = replace(protocol, recipe=None, size=None)
+        self.metric = ObjectDiscovery(protocol)
         self.losses: list[Tensor] = []
 
     def _inputs(self, batch: Batch) -> Tensor:
@@ -107,7 +111,7 @@ class SlotModel(pl.LightningModule):
                 (masks, [pictures[:, 0]]) if pictures.ndim == 5 else (masks[:, 0], [pictures])
             )
         is_video = masks.ndim == 5
-        if self.metric.protocol.recipe:
+        if self.hparams["recipe"] in PROTOCOLS:
             self.metric.update(masks, batch)
         elif not is_video and (truth := as_ids(batch, fields)):
             slots = masks  # The model may see every image as a square.
