@@ -71,7 +71,8 @@ def _of_overrides(
         found = configured(tuple(overrides))
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from error
-    return replace(found, **own | {"fields": (*found.fields, *names(own.get("fields", ())))})
+    own["fields"] = (*found.fields, *names(own.get("fields", ())))
+    return replace(found, **own)
 
 
 def named_sets(

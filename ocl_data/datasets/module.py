@@ -392,6 +392,6 @@ class WebdatasetDataModule(SplitOpener, DataModule):
         """
         if device is not None:
             # A copy to the CPU that does not block could be read before it has arrived.
-            move = {"device": device, "non_blocking": torch.device(device).type == "cuda"}
+            move: Any = {"device": device, "non_blocking": torch.device(device).type == "cuda"}
             batch = map_leaves(batch, lambda v: v.to(**move) if torch.is_tensor(v) else v)
         return self._device_steps.finish(batch, self.seed, training)

@@ -221,7 +221,9 @@ class SplitOpener:
             device_steps=self._device_steps,
             fingerprint=None if given.fingerprint is None else str(given.fingerprint),
             max_error_share=self._max_error_share,
-            change_step=encoder and functools.partial(encoding.with_features, encoder, name),
+            change_step=functools.partial(encoding.with_features, encoder, name)
+            if encoder
+            else None,
         )
         data = given.shards
         if as_uint8:

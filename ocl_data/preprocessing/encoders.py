@@ -142,7 +142,7 @@ def _as_float16(features: Any, count: int) -> Array:
 def _encoded(network: Network, device: torch.device, batch_size: int, pixels: Array) -> Array:
     if (bands := pixels.shape[-1]) not in (1, 3):
         raise ConfigError(f"An encoder takes grey or RGB pictures, and these have {bands} bands.")
-    pictures = torch.from_numpy(np.require(pixels, requirements="CW")).flatten(0, -4)
+    pictures = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).flatten(0, -4)
     parts = [
         _as_float16(network(some.to(device).expand(-1, -1, -1, 3).contiguous()), len(some))
         for some in pictures.split(batch_size)
