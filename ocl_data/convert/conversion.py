@@ -129,14 +129,19 @@ class Conversion:
             )
         for out, split in made.items():
             check_kinds(split.base.kinds, split.base.fields, urls.redact(out.folder))
-        old = {
-            out.folder: open_index(out.store, out.folder, out.old.base.index)
+        if not self.source.folder:
+            changed = {out.folder: split for out, split in made.items() if split != out.old}
+            replacing.refuse_leaks(self.raw.store, changed, [out.folder for out in made])
+        replaced = {
+            out.folder: out.old
             for out in made
             if out.old and out.has_other_input and not out.overwrite
         }
-        if old and (self.raw.partial or not self.source.folder):  # Else they can be made again.
+        if replaced and (self.raw.partial or not self.source.folder):  # Else they can be remade.
+            old = {at: open_index(self.raw.store, at, m.base.index) for at, m in replaced.items()}
             new = [open_index(out.store, out.folder, m.base.index) for out, m in made.items()]
             replacing.refuse_lost_samples(old, new)
+        replacing.refuse_lost_fields(replaced, list(made.values()))
 
     def _refuse_old_splits(self, writings: Sequence[Writing], per_shard: int | None) -> None:
         """Raise if `--out` would keep a split of an earlier division of the same raw files."""
@@ -159,7 +164,7 @@ class Conversion:
         """The command and, for a user's own files, a hash of where they lie."""
         origin = {"command": f"convert {self.source.name}"}
         if not self.source.folder:
-            place = urls.normalise(self.raw.given or self.raw.root)
+            place = urls.normalise(self.source.place_in(self.raw))
             place = os.path.realpath(place) if urls.is_local(place) else urls.redact(place)
             origin["raw"] = xxhash.xxh3_64_hexdigest(os.fsencode(place))
         return origin

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from ocl_data.convert.raw import Download, Raw
 from ocl_data.convert.runner import Job
 from ocl_data.errors import ConfigError, suggest
-from ocl_data.types import Kind
+from ocl_data.types import Kind, Url
 
 __all__ = ["Download", "Job", "Raw", "Source", "option"]
 PICTURES, PICTURES_AND_MASKS = ("exif",), ("exif", "mask_values")
@@ -82,6 +82,10 @@ class Source:
     def splits_in(self, raw: Raw) -> Sequence[str]:
         """The splits that the raw files give. Override it if they depend on those."""
         return self.all_splits()
+
+    def place_in(self, raw: Raw) -> Url:
+        """Where a user's own data lies. A split is not replaced by one from another place."""
+        return raw.given or raw.root
 
     def describe(self, raw: Raw) -> Iterable[str]:
         """Lines that tell the user how the raw files are understood, before anything is written."""

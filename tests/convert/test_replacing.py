@@ -1,17 +1,20 @@
 """Nothing that is stored is lost, or left to leak, unless the user says so."""
 
 import itertools
+import json
 import shutil
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from PIL import Image
 
-from ocl_data import compact, open_shards, update, write_shards
+from ocl_data import compact, copy, open_shards, update, write_shards
 from ocl_data.convert.conversion import prepare
 from ocl_data.convert.executors import Executor
 from ocl_data.errors import ConfigError, DataError
 from ocl_data.shards import manifest
+from ocl_data.storage import Store
 from tests.support.data import npy, numbered, snapshot
 
 
@@ -183,3 +186,61 @@ def test_converting_again_gives_kinds_to_a_split_that_has_none(tmp_path):
     run()
     assert open_shards(split).kinds["image"] == "image"
     assert snapshot(split) == before
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_all_samples_do_not_replace_one_split_of_their_division(tmp_path, recorded):
+    raw, out = raw_files(tmp_path / "raw"), tmp_path / "out"
+    divide(raw, out, "train=0.5,val=0.5")
+    if not recorded:  # As earlier releases wrote it.
+        made = manifest.require(Store(), str(out / "val"))
+        source = {name: value for name, value in made.source.items() if name != "raw"}
+        (out / "val" / manifest.NAME).write_bytes(manifest.dump(replace(made, source=source)))
+    with pytest.raises(ConfigError, match=r"train would get samples that .*val holds too"):
+        convert(raw, out / "train")
+    assert not keys(out / "train") & keys(out / "val")
+
+
+def test_a_division_is_not_written_beside_a_test_split_of_the_same_files(tmp_path):
+    raw, out = raw_files(tmp_path / "raw"), tmp_path / "out"
+    convert(raw, out / "test")
+    with pytest.raises(ConfigError, match="test holds too"):
+        divide(raw, out, "train=0.5,val=0.5")
+    (out / "test").rename(out / "all")
+    divide(raw, out, "train=0.5,val=0.5")
+    convert(raw_files(tmp_path / "other", value=1), out / "test")  # Only the names are alike.
+    assert len(keys(out / "test")) == 8
+
+
+def test_another_export_with_the_same_ids_does_not_replace_a_split(tmp_path):
+    def export(name):
+        Image.new("RGB", (4, 4)).save(tmp_path / f"{name}.png")
+        images = [{"id": 1, "file_name": f"{name}.png", "width": 4, "height": 4}]
+        (path := tmp_path / f"{name}.json").write_text(json.dumps({"images": images}))
+        options = {"annotations": str(path), "images": str(tmp_path)}
+        [conversion] = prepare("coco-json", options, out=str(tmp_path / "out/val"))
+        list(conversion.run(Executor()))
+
+    export("val")
+    export("val")
+    with pytest.raises(ConfigError, match="another --raw or --annotations"):
+        export("train")
+
+
+def test_a_field_whose_raw_files_are_gone_is_kept(tmp_path):
+    raw, out = raw_files(tmp_path / "raw"), tmp_path / "out"
+    shutil.copytree(raw / "x", raw / "y")
+    convert(raw, out)
+    shutil.rmtree(raw / "y")
+    with pytest.raises(ConfigError, match=r"has the fields \['y'\].*--overwrite"):
+        convert(raw, out)
+    assert "y" in open_shards(out)[0]
+    convert(raw, out, overwrite=True)
+    assert "y" not in open_shards(out)[0]
+
+
+def test_a_copy_is_not_taken_for_its_original_commands_own_result(tmp_path):
+    write_shards(numbered(4), tmp_path / "whole")
+    copy(tmp_path / "whole", tmp_path / "part", take=3)
+    with pytest.raises(ConfigError, match="3 samples that `copy` made"):
+        write_shards(numbered(2), tmp_path / "part")

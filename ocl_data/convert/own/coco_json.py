@@ -43,6 +43,9 @@ class CocoJson(OwnSource):
         None, "What iscrowd=1 marks: crowds, as in COCO, or masks, as in CVAT.", added=True
     )
 
+    def place_in(self, raw: Raw) -> str:
+        return str(self.annotations)
+
     def _read(self, raw: Raw) -> tuple[Path, Files, CocoAnnotations]:
         if self.annotations is None or self.images is None:
             raise ConfigError("`convert coco-json` needs --annotations FILE and --images DIR.")

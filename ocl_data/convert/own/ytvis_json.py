@@ -25,6 +25,9 @@ class YtvisJson(OwnSource):
     fill_boxes: bool = option(False, "An object without an outline fills its box.")
     search: bool = option(False, "Find a video's folder by its name in any subfolder.")
 
+    def place_in(self, raw: Raw) -> str:
+        return str(self.annotations)
+
     def _read(self, raw: Raw) -> tuple[Path, Files, YtvisAnnotations]:
         if self.annotations is None or self.images is None:
             raise ConfigError("`convert ytvis-json` needs --annotations FILE and --images DIR.")
