@@ -1,5 +1,6 @@
 """Replaces, adds and removes samples by key."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from ocl_data.columns.new_videos import (
     with_split_settings,
 )
 from ocl_data.errors import ConfigError, DataError, MissingFieldError
-from ocl_data.shards.codecs import Blob, field_of_blob
+from ocl_data.shards.codecs import Blob, field_of_blob, parse_layout
 from ocl_data.shards.index import Row
 from ocl_data.shards.limits import Limits
 from ocl_data.shards.naming import BARE, Naming, group_of
@@ -29,6 +30,8 @@ from ocl_data.shards.write.encoding import (
 from ocl_data.shards.write.kinds import check_rows
 from ocl_data.storage import Store, urls
 from ocl_data.types import Kind, Url, names
+
+_OF_PIXELS = ("image", "ids", "planes", "depth", "flow")
 
 
 def _fields_by_name(table: Table, new: Sequence[Encoded]) -> dict[str, str]:
@@ -101,6 +104,31 @@ def _stored_listing(change: Change, place: tuple[int, Row] | None) -> Blob | Non
     return stored.blobs[0]
 
 
+def _sizes(
+    layouts: Mapping[str, str], kinds: Mapping[str, Kind], per_frame: Collection[str]
+) -> dict[str, str]:
+    """The width and height of each field whose kind has pixels."""
+    sizes = {}
+    for field, layout in layouts.items():
+        if layout and field in kinds and kinds[field].name in _OF_PIXELS:
+            leading = int(field in per_frame) + int(kinds[field].name == "planes")
+            if len(shape := parse_layout(layout)[1][leading:]) >= 2:
+                sizes[field] = f"{shape[1]}x{shape[0]}"
+    return sizes
+
+
+def _require_whole(table: Table, new: Encoded, fields: Mapping[str, str]) -> None:
+    """A part of a sample that has nothing to merge with most likely has a mistyped key."""
+    split, given = table.manifest, {fields[blob.name] for blob in new.blobs}
+    usual = {name for name, one in split.base.fields.items() if one["samples"] == split.samples}
+    if lacking := sorted(usual - given):
+        raise MissingFieldError(
+            f"No sample has the key {new.key!r}, so there is none to merge with, and as a new "
+            f"sample it lacks {lacking}. Keys look like {table.indexes[''].text('keys', 0)!r}. To "
+            "add it as it is, leave out merge=True. Nothing was changed."
+        )
+
+
 def _check_replacement(
     table: Table,
     old: Row,
@@ -109,7 +137,7 @@ def _check_replacement(
     merge: bool,
     drop: Collection[str],
 ) -> None:
-    """Refuse to lose a field that is not named, or to part fields that go frame by frame."""
+    """Refuse to lose a field that is not named, or to part fields that lie over each other."""
     before = {fields[member.name]: member.layout for member in old.members}
     after = {fields[blob.name]: blob.layout for blob in new.blobs}
     lacking = sorted(before.keys() - after.keys() - set(drop))
@@ -126,6 +154,16 @@ def _check_replacement(
             kept = {other: before[other] for other in lacking if other in per_frame}
             tied = {other: layout for other, layout in kept.items() if length_of(layout) == length}
             require_in_step(new.key, {field: length_of(after[field])}, tied)
+    kinds = table.manifest.kinds
+    was, now = _sizes(before, kinds, per_frame), _sizes(after, kinds, per_frame)
+    for field, other in itertools.product(sorted(now.keys() & was.keys()), lacking):
+        were_alike = was.get(other) == was[field] != now[field]
+        if were_alike and not kinds[field].name == kinds[other].name == "image":
+            raise DataError(
+                f"The new {field!r} of {new.key!r} is {now[field]}, but {other!r}, which goes with "
+                f"it pixel by pixel, is {was[other]}. Give a new {other!r} too, or remove it with "
+                f"drop=[{other!r}]. Nothing was changed."
+            )
 
 
 def _edited(
@@ -174,6 +212,11 @@ def update(
         raise missing_field(unknown[0], list(split.base.fields), urls.redact(table.folder))
     kinds = kinds_for_update(split.base)
     given = [_encode(table, sample, kinds) for sample in samples]
+    if drop and not given:
+        raise ConfigError(
+            "`drop` removes fields only from the given samples, and there are none. Give those, as "
+            "in [{'__key__': key}] with merge=True, or `copy` the split with the other `fields`."
+        )
     removed = list(map(key_text, [remove] if isinstance(remove, str | bytes) else remove))
     if not (keys := [*(new.key for new in given), *removed]):
         return split.fingerprint
@@ -194,6 +237,8 @@ def update(
             number, old = places[new.key]
             _check_replacement(table, old, new, fields, merge, drop)
             edits[number][new.key] = new
+        elif merge:
+            _require_whole(table, new, fields)
     added = [new for new in given if new.key not in places]
     size = max((shard.samples for shard in split.base.shards), default=0) or 1000
     new_shards = (added[start : start + size] for start in range(0, len(added), size))

@@ -251,14 +251,14 @@ def _stale_shards(table: Table, name: str, identity: str | None) -> list[int] | 
     old = require_column(table.manifest, table.folder, name).derived
     stale, starts = table.indexes[name].arrays["stale"], table.starts
     numbers = [n for n in range(len(starts) - 1) if stale[starts[n] : starts[n + 1]].any()]
-    if identity is None and numbers:
+    if identity is None:
         log.warning(
             "Computing all rows of %r, not only the stale ones, since the transform has no "
             "version and may have changed. %s",
             *(name, _GIVE_A_VERSION),
         )
         return None
-    if identity is not None and identity != old.get("identity"):
+    if identity != old.get("identity"):
         log.warning(
             "Computing all rows of %r, not only the stale ones, since it was derived under "
             "another version, with other settings, or without a version.",

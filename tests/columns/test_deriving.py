@@ -53,7 +53,7 @@ def test_a_refresh_keeps_rows_only_under_an_equal_version(split, caplog, first, 
     assert column(split) == [k, k, 5 * k, k] and function.calls == calls
     assert ("all rows" in caplog.text) == (calls == 4)
     derive(split, "c", function, refresh=True, version=then)
-    assert function.calls == calls
+    assert function.calls == (calls if then else 2 * calls)
 
 
 def test_a_new_version_or_other_fields_renew_rows_that_are_not_stale(split):

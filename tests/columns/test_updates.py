@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ocl_data import compact, derive, open_shards, update, write_shards
-from ocl_data.errors import ConfigError, DataError
+from ocl_data.errors import ConfigError, DataError, MissingFieldError
 from tests.support.data import cli, convert, double, foreign_numbered, numbered, snapshot
 from tests.support.videos import encode, moving
 
@@ -74,3 +74,47 @@ def test_a_late_tar_is_changed_only_once_it_is_indexed(tmp_path):
     got = [(sample["__key__"], sample["double"][0]) for sample in open_shards(tmp_path)]
     assert got == [("0", 0), ("1", 2), ("9", 18), ("2", 4), ("3", 100), ("10", 20)]
     assert "0 of " in cli("verify", tmp_path).output
+
+
+def test_a_part_of_a_sample_under_a_mistyped_key_is_not_added(tmp_path):
+    write_shards([{"x": 1, "y": 2, "rare": 3}, {"x": 4, "y": 5}], tmp_path)
+    before = snapshot(tmp_path)
+    with pytest.raises(MissingFieldError, match=r"key '1'.*lacks \['x'\].*like '0000000'"):
+        update(tmp_path, [{"__key__": 1, "y": 6}], merge=True)
+    with pytest.raises(ConfigError, match="only from the given samples"):
+        update(tmp_path, drop=["y"])
+    assert snapshot(tmp_path) == before
+    update(tmp_path, [{"__key__": "new", "x": 7, "y": 8}], merge=True)
+    assert len(open_shards(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("frames", [(), (2,)])
+def test_a_picture_and_its_masks_change_their_size_together(tmp_path, frames):
+    def sample(width):
+        shapes = {"rgb": (6, width, 3), "seg": (6, width), "parts": (width, 6, width, 1)}
+        return {"__key__": "a"} | {n: np.zeros(frames + s, np.uint8) for n, s in shapes.items()}
+
+    kinds = {"rgb": "image", "seg": "ids", "parts": "planes"}
+    write_shards([sample(8)], tmp_path, kinds=kinds, frame_fields=kinds if frames else ())
+    for field in kinds:
+        with pytest.raises(DataError, match=f"The new '{field}' of 'a' is 5x6, but .* is 8x6"):
+            update(tmp_path, [{"__key__": "a", field: sample(5)[field]}], merge=True)
+    fewer = np.zeros((*frames, 3, 6, 8, 1), np.uint8)
+    update(tmp_path, [{"__key__": "a", "parts": fewer}], merge=True)
+    update(tmp_path, [sample(5)])
+
+
+@pytest.mark.parametrize("pattern", ["**/*.tar", "*/shard-*.tar", "train/**/*.tar"])
+def test_a_glob_over_folders_gives_each_sample_once_as_it_is_now(tmp_path, pattern):
+    split = tmp_path / "train"
+    write_shards(({"x": n} for n in range(4)), split, samples_per_shard=2)
+    update(split, [{"__key__": "0000001", "x": 9}, {"__key__": "new", "x": 4}])
+    derive(split, "c", lambda sample: {"y": sample["x"]})
+    assert [one["y"] for one in open_shards(f"{tmp_path}/{pattern}")] == [0, 9, 2, 3, 4]
+
+
+def test_a_refresh_without_a_version_keeps_no_row_even_if_none_is_stale(tmp_path):
+    write_shards(numbered(2), tmp_path)
+    derive(tmp_path, "c", lambda _: {"weights": "old"})
+    derive(tmp_path, "c", lambda _: {"weights": "new"}, refresh=True)
+    assert [one["weights"] for one in open_shards(tmp_path)] == ["new", "new"]

@@ -121,10 +121,20 @@ class Finder:
             matches = [urls.join(folder, n) for n in fnmatch.filter(names, urls.name(pattern))]
         if not matches or self._may_have_more(folder):
             matches = sorted({*matches, *self._store.glob(pattern)})
+        if _is_pattern(folder):
+            matches = self._as_splits_list(matches, urls.name(pattern))
         if not matches:
             raise _no_shards(folder, f"has nothing that matches {urls.name(pattern)}.")
         for url in matches:
             yield from [self._tar(url)] if _is_tar(url) else self._in_folder(url)
+
+    def _as_splits_list(self, matches: Sequence[str], name: str) -> list[str]:
+        """Each split among the matches gives its shards, not the tars of its updates or columns."""
+        folders = {urls.parent(url) for url in matches if _is_tar(url)}
+        splits = {at: names for at in folders if (names := self._names_in(at, optional=True))}
+        inner = tuple(urls.join(at, part) + "/" for at in splits for part in ("changes", "columns"))
+        listed = (urls.join(at, n) for at in splits for n in fnmatch.filter(splits[at], name))
+        return sorted({*listed, *(url for url in matches if not url.startswith(inner))})
 
     def _tar(self, url: str) -> _Listed | str:
         folder, name = urls.parent(url), urls.name(url)
