@@ -50,7 +50,7 @@ class Filter(Transform):
         return stored.passing(self.keeps, self._full_key())
 
     def _full_key(self) -> str | None:
-        if self.cache_key is not None:
+        if self.cache_key not in (None, ""):  # An unset variable gives "", which promises nothing.
             name = getattr(self.predicate, "__qualname__", type(self.predicate).__qualname__)
             return f"{name} {self.cache_key}"
         # A subclass's own `keeps` may depend on anything.

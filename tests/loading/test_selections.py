@@ -292,3 +292,13 @@ def test_ranks_wait_for_the_one_that_evaluates(tmp_path):
         process.join(30)
     assert [process.exitcode for process in ranks] == [0, 0, 0]
     assert calls.value == 1
+
+
+def test_an_empty_key_keeps_nothing(tmp_path):
+    write_shards(map(sample, range(10)), tmp_path / "split")
+    for limit in (1, 3):
+        steps = [T.Filter(Below(limit).__call__, ["label"], cache_key="")]
+        made = WebdatasetDataModule(
+            tmp_path / "split", batch_size=1, train_transforms=steps, cache_dir=tmp_path / "cache"
+        )
+        assert len(made.train_dataloader()) == 2 * limit
