@@ -231,7 +231,7 @@ class Loader:
         share = self._epoch.share._replace(earlier=position.earlier)
         if self.planned:
             return Task(seed, share, position.step - position.first_step, position.first_step)
-        return Task(seed, share)
+        return Task(seed, share, repeating=epoch == self._progress.repeating_epoch)
 
     def _batches(self, position: Position) -> Batches:
         if position.earlier:

@@ -1,5 +1,6 @@
 """The little that ranks have to tell each other, over the process group that training uses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,3 +37,17 @@ def on_any(flag: bool) -> bool:
     flags = torch.tensor([int(flag)], device=device_for(dist.get_backend()))
     dist.all_reduce(flags, dist.ReduceOp.MAX)
     return bool(flags.item())
+
+
+def largest(numbers: Sequence[int]) -> list[int]:
+    """At each place, the largest number that any rank has there. All ranks must call it."""
+    found = torch.tensor(numbers, device=device_for(dist.get_backend()))
+    dist.all_reduce(found, dist.ReduceOp.MAX)
+    return found.tolist()
+
+
+def broadcast(value: Any, process: int) -> Any:
+    """That process's value. All ranks must call it."""
+    values = [value]
+    dist.broadcast_object_list(values, process)
+    return values[0]

@@ -19,6 +19,8 @@ class Progress:
     saved: State | None = None  # A loaded state, until training has gone on from it.
     ranks_agree = False  # On the seed and the data.
     empty_pass = False  # The next pass is the rest of an epoch that has no batch left.
+    # In states before version 3, a streamed rank that runs out repeats samples. That epoch ends so.
+    repeating_epoch: int | None = None
     _in_last_step = False  # The loop has an epoch's last batch, and has not asked for more.
     _loop_counts_anew = False
 
@@ -61,12 +63,19 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         here = State(self.seed, self.now(), self.layout)
         state = here._replace(keys=self.replays.keys_at(here)).to_dict()
+        if here.position.epoch == self.repeating_epoch:
+            state["repeating"] = True
         return state | {"in_last_step": True} if self._in_last_step else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.saved = State.from_dict(state)
         self.seed, self.position, self.layout, _ = self.saved
         self.replays.expect(self.saved)
+        self.repeating_epoch = None
+        if (layout := self.layout) and self.position.begun and layout.world > 1:
+            is_old = layout.selection is None or state.get("repeating")
+            if is_old and layout.length is None and not layout.order.planned:
+                self.repeating_epoch = self.position.epoch
         self.resumed, self._in_last_step = True, state.get("in_last_step", False)
 
     def adapt(self, layout: Layout, steps_left: StepsLeft) -> None:

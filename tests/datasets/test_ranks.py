@@ -95,7 +95,8 @@ def test_streamed_ranks_that_yield_unequal_amounts(data, tmp_path):
     resumed = run("resumed", ckpt=tmp_path / "free/step=4.ckpt")
     launch(3, [run("free", eval_chain="uneven"), run("sized", 48), resumed, empty])
     free = noted(tmp_path / "free", "step")
-    assert list(map(len, free)) == [20] * 3
+    assert list(map(len, free)) == [16] * 3
+    assert len(set(seen(tmp_path / "free", slice(8)))) == 48
     assert list(map(len, noted(tmp_path / "sized", "step"))) == [16] * 3
     assert noted(tmp_path / "resumed", "step") == [rank[4:] for rank in free]
     errors = noted(tmp_path / "empty", "error")

@@ -35,6 +35,7 @@ class Task(NamedTuple):
     start: int = 0  # Planned steps to leave out, after the share's earlier segments.
     first_step: int = 0  # The epoch's step count at which this segment began.
     round: int = 0  # In a streamed epoch: how often this rank has run out and begun again.
+    repeating: bool = False  # See `Progress.repeating_epoch`.
 
 
 class Result(NamedTuple):

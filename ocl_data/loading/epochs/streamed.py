@@ -12,6 +12,7 @@ from ocl_data.loading.chain import may_draw, run_on_stream, stream_steps
 from ocl_data.loading.collate import Allocate, Collator, private
 from ocl_data.loading.epochs.base import Epoch, Result, Task
 from ocl_data.loading.epochs.readers import Streams, WorkerPlace
+from ocl_data.loading.epochs.sharing import shared_out
 from ocl_data.loading.monitor import BadSamples, Monitor
 from ocl_data.loading.randomness import Generators, isolated, reseed
 from ocl_data.loading.workers.pool import Batches, Worker
@@ -127,8 +128,20 @@ class StreamedEpoch(Epoch):
     def batches(self, task: Task, producer: BatchProducer) -> Batches:
         """All batches of the epoch. To resume, the loader drops the first ones."""
         self.skipped = self._seen = 0
-        run = self._in_step if task.seed.training else self._at_least_one
-        return run(task, producer)
+        if not task.seed.training:
+            return self._at_least_one(task, producer)
+        if self.length is None and task.share.world > 1 and not task.repeating:
+            return self._each_once(task, producer)
+        return self._in_step(task, producer)
+
+    def _each_once(self, task: Task, producer: BatchProducer) -> Batches:
+        with contextlib.closing(self._own_share(task, producer)) as own:
+            batches = shared_out(own, task.share)
+            if (first := next(batches, _NONE)) is _NONE:
+                raise self._no_batch()
+            yield first
+            del first
+            yield from batches
 
     def _at_least_one(self, task: Task, producer: BatchProducer) -> Batches:
         """In evaluation, ranks may differ in their steps, but each needs one."""
@@ -162,13 +175,15 @@ class StreamedEpoch(Epoch):
                     if not ran_out:
                         log.warning(
                             "Rank %d ran out of %s data after %d batches, and repeats samples to "
-                            "keep in step until the epoch ends.",
+                            "keep in step until the epoch ends. Without `train_size`, an epoch "
+                            "has no sample twice.",
                             *(share.rank, name, step),
                         )
                     batch, ran_out = next(repeats), True
                 if step + 1 == length and next(own, _NONE) is not _NONE:
                     log.warning(
-                        "Rank %d stops after the %d batches that %s_size allows, with data left.",
+                        "Rank %d stops after the %d batches that %s_size allows, with data left. "
+                        "Without it, an epoch goes on to the end of the data.",
                         *(share.rank, length, name),
                     )
                 yield batch
@@ -188,5 +203,5 @@ class StreamedEpoch(Epoch):
     def _no_batch(self) -> ConfigError:
         return ConfigError(
             f"The {self.pipeline.options.name} split yields no full batch of {self.share.batch} on "
-            f"any of {self.share.world} rank(s). Lower `batch_size`, or check its filters."
+            f"each of {self.share.world} rank(s). Lower `batch_size`, or check its filters."
         )
