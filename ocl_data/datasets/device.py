@@ -1,6 +1,7 @@
 """The batch chain that runs after the transfer to the accelerator, and the check that it does."""
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,11 @@ class BatchPlace(NamedTuple):
     keys_recur: bool = False  # Another batch of the epoch may have the same keys.
 
 
+def _keys_of(batch: Any) -> int | None:
+    keys = batch.get("__key__") if isinstance(batch, Mapping) else None
+    return hash(tuple(map(str, keys))) if isinstance(keys, list) else None
+
+
 class DeviceSteps(list[Step]):
     """The steps, with what they need to remember between batches.
 
@@ -41,14 +47,40 @@ class DeviceSteps(list[Step]):
         self.runs = 0
         self.latest = {training: PendingBatches(self) for training in (True, False)}
         self._generators: tuple[EpochSeed, Generators] | None = None
+        # Evaluation gives the same batches in every pass, and training ever new ones.
+        self._evaluation_keys, self._training_keys = set[int | None](), deque[int | None](maxlen=64)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceSteps, (list(self),)
 
+    def note(self, batch: Any, training: bool, pending: "PendingBatches") -> None:
+        """A pass hands out this batch."""
+        self.latest[training] = pending
+        if training:
+            self._training_keys.append(_keys_of(batch))
+        else:
+            self._evaluation_keys.add(_keys_of(batch))
+
+    def _is_training(self, batch: Any) -> bool:
+        """By the loaders that gave a batch with its keys, and then by the one whose batch waits."""
+        given = {True: self._training_keys, False: self._evaluation_keys}
+        keys = _keys_of(batch)
+        fits = [mode for mode in given if keys is not None and keys in given[mode]]
+        fits = fits or [mode for mode in given if given[mode]]
+        fits = [mode for mode in fits if self.latest[mode].waiting] or fits
+        if len(fits) > 1 and may_draw(self):
+            raise ConfigError(
+                "Both a training and an evaluation loader may have given this batch. Call "
+                "`apply_device_transforms` with training=True or training=False."
+            )
+        return fits != [False]
+
     def finish(
-        self, batch: Any, seed: int, training: bool, pending: "PendingBatches | None" = None
+        self, batch: Any, seed: int, training: bool | None, pending: "PendingBatches | None" = None
     ) -> Any:
         """Run on the next batch of a pass, by default of the latest one."""
+        if training is None:
+            training = self._is_training(batch)
         self.runs += 1
         return self.run(batch, seed, training, (pending or self.latest[training]).take())
 
@@ -107,10 +139,14 @@ class PendingBatches:
         if earlier.ended:
             self._places = earlier._places
 
-    def add(self, place: BatchPlace, training: bool) -> None:
+    @property
+    def waiting(self) -> bool:
+        return bool(self._places)
+
+    def add(self, batch: Any, place: BatchPlace, training: bool) -> None:
         if self._steps:
             self._places.append(place)
-            self._steps.latest[training] = self
+            self._steps.note(batch, training, self)
 
     def take(self) -> BatchPlace:
         if self._places:
@@ -127,6 +163,6 @@ class PendingBatches:
                 f"The `device_transforms` {names} have not run on the {self._places[0].split} "
                 "batches. They run by themselves only if Lightning has the DataModule, as in "
                 "`datamodule=data`, and moves the batches. Elsewhere, call `batch = "
-                "data.apply_device_transforms(batch, training=...)`. To take batches without them, "
-                "or to apply them later, set `loader.check_device_transforms = False`."
+                "data.apply_device_transforms(batch)`. To take batches without them, or to apply "
+                "them later, set `loader.check_device_transforms = False`."
             )

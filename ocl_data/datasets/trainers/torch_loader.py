@@ -179,7 +179,7 @@ class TorchLoader(Loader, DataLoader[Any]):  # type: ignore[misc]
             for step, last, batch in batches:
                 if checks:
                     pending.check(READ_AHEAD)
-                pending.add(place._replace(step=step), training)
+                pending.add(batch, place._replace(step=step), training)
                 yield step, last, batch
         pending.ended = True
         if checks and not pending.may_end_unused:
