@@ -28,6 +28,10 @@ SMALL = "dataset.num_workers=0", "dataset.batch_size=2", "dataset.image_size=16"
 CENTRED = "dataset.train_transforms={03c_preprocessing:{transforms:{video:{crop:center}}}}"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def batches(data, split="train"):
     return list(getattr(data, f"{split}_dataloader")())
 
@@ -44,10 +48,10 @@ def without(found, *names):
     ("dataset", "field", "overrides"),
     [
         ("coco", "image", ["recipe=spot_coco"]),
-        ("coco", "image", ["recipe=dinosaur_coco", "dataset.num_workers=2"]),
-        ("movi_c_image", "image", ["recipe=dinosaur_movi"]),
+        slow("coco", "image", ["recipe=dinosaur_coco", "dataset.num_workers=2"]),
+        slow("movi_c_image", "image", ["recipe=dinosaur_movi"]),
         ("movi_c", "video", ["recipe=videosaur_movi", "dataset.image_size=20"]),
-        ("ytvis2021", "video", ["recipe=videosaur_ytvis", "clips.short_side=22", CENTRED]),
+        slow("ytvis2021", "video", ["recipe=videosaur_ytvis", "clips.short_side=22", CENTRED]),
         ("videos", "video", ["recipe=basic_video"]),
     ],
 )
@@ -250,6 +254,7 @@ def test_what_features_cannot_follow_is_refused_before_anything_is_written(
     assert snapshot(pictures) == before
 
 
+@pytest.mark.slow
 def test_the_advice_for_a_random_crop_works(tmp_path):
     overrides = [*write_dataset("voc2012_trainaug", tmp_path), *SMALL, "recipe=spot_voc", *OWN]
     with pytest.raises(ConfigError) as caught:
