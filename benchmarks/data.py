@@ -89,8 +89,9 @@ def plain_members(sample: Sample) -> dict[str, bytes]:
     return members
 
 
-def size_of(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+def files_in(folder: Path) -> list[Path]:
+    """Without those of its subfolders, such as a split's columns."""
+    return [file for file in folder.iterdir() if file.is_file()]
 
 
 @dataclass

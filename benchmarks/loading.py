@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
@@ -17,7 +18,7 @@ from torchvision import transforms as tv
 
 import ocl_data
 from benchmarks import dali, peers, tuned
-from benchmarks.data import Dataset, plain_members, size_of
+from benchmarks.data import Dataset, files_in, plain_members
 from benchmarks.measure import BATCH, WORKERS, Contender, apart, peak_mb, race, sustained, table
 from ocl_data.config.compose import compose, instantiate
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
@@ -55,15 +56,15 @@ def ours(dataset: Dataset, *overrides: str, times: int | None = None) -> Iterabl
     return loader  # type: ignore[no-any-return]
 
 
-def precompute(dataset: Dataset, *overrides: str) -> int:
-    """Store a config's columns unless they are there, and give their size."""
+def precompute(dataset: Dataset, *overrides: str) -> list[Path]:
+    """Store a config's columns unless they are there, and give their files."""
     [columns] = ocl_data.precompute(_module(dataset, *overrides)).values()
-    return sum(size_of(dataset.ours / "columns" / name) for name in columns)
+    return [file for name in columns for file in files_in(dataset.ours / "columns" / name)]
 
 
 class Entry(NamedTuple):
     contender: Contender
-    size: Callable[[], int]  # Of what it reads from, on disk.
+    files: Callable[[], list[Path]]  # What it reads from.
     once: bool = False  # It is slow, and not the best peer, so one epoch tells enough.
 
 
@@ -152,10 +153,9 @@ class Workload(Race):
     def entries(self) -> dict[str, Entry]:
         data = self.dataset
         own = functools.partial(ours, data, *self.overrides)
-        tars, chunks = (functools.partial(size_of, folder) for folder in (data.tars, data.chunks))
-        found = {
-            "ocl_data": Entry(own, lambda: size_of(data.ours) - size_of(data.ours / "columns"))
-        }
+        folders = data.ours, data.tars, data.chunks
+        shards, tars, chunks = (functools.partial(files_in, folder) for folder in folders)
+        found = {"ocl_data": Entry(own, shards)}
         if self.times:
             columns = functools.partial(precompute, data, *self.overrides)
             found[PRECOMPUTED] = Entry(functools.partial(own, times=self.times), columns)
@@ -167,7 +167,7 @@ class Workload(Race):
                     once=bool(self.tuned) and not suffix,
                 )
         for name, contender in self.more.items():
-            found[name] = Entry(contender, tars if name == "DALI" else found["ocl_data"].size)
+            found[name] = Entry(contender, tars if name == "DALI" else shards)
         return found
 
     def errors(self) -> dict[str, float]:
@@ -256,18 +256,27 @@ def check_agreement(workload: Workload) -> dict[str, float]:
     return errors
 
 
+def _into_page_cache(files: Iterable[Path]) -> None:
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 16):
+                pass
+
+
 def run(title: str, workload: Race, rounds: int, seconds: float) -> dict[str, Any]:
     """Its `rows` are those of the table, under `COLUMNS`."""
     errors, entries = apart(workload.errors), workload.entries()
     contenders = {name: entry.contender for name, entry in entries.items()}
     for name in (name for name in entries if name.startswith("ocl_data")):
         contenders[name]()  # Its config is composed here, before the forks.
+    files = {name: apart(entry.files) for name, entry in entries.items()}
+    _into_page_cache({file for some in files.values() for file in some})
     measure, limit = functools.partial(sustained, seconds=seconds), workload.limit()
     once = [name for name, entry in entries.items() if entry.once]
     results: dict[str, Any] = race(contenders, rounds, measure, limit, once)
     for name, entry in entries.items():
         results[name]["peak_mb"] = apart(functools.partial(peak_mb, entry.contender))
-        results[name]["disk_mb"] = entry.size() / 1e6
+        results[name]["disk_mb"] = sum(file.stat().st_size for file in files[name]) / 1e6
     rates = {name: found["per_second"] for name, found in results.items()}
     usual = max(rates.get(name, 0) for name in _LIBRARIES)
     best = max(rate for name, rate in rates.items() if not name.startswith(("ocl_data", "limit")))

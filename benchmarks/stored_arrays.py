@@ -17,7 +17,7 @@ import torch
 import webdataset
 
 from benchmarks import peers
-from benchmarks.data import Dataset, size_of
+from benchmarks.data import Dataset, files_in
 from benchmarks.loading import PRECOMPUTED, Entry, Race, ours, precompute
 from benchmarks.measure import BATCH, WORKERS, Contender
 from ocl_data.preprocessing import NormalizeImage, PrepareImage
@@ -49,7 +49,7 @@ def _pixels(sample: Sample) -> Array:
 
 
 def _features(pixels: Array) -> Array:
-    return np.ascontiguousarray(Patches()(_NORMALIZE(pixels)[None])[0].half())
+    return np.ascontiguousarray(Patches()(NormalizeImage()(pixels)[None])[0].half())
 
 
 def _shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -121,7 +121,8 @@ def _normalized_last(contender: Contender) -> Iterator[Sample]:
 
 @dataclasses.dataclass
 class StoredArrays(Race):
-    """
+    """A config whose columns we read, and the same arrays as the peers store them.
+
     Attributes:
         array: What the peers store of an image's resized pixels.
         wanted: What a batch's `field` holds for those pixels.
@@ -152,11 +153,11 @@ class StoredArrays(Race):
         found, data = {PRECOMPUTED: Entry(own, columns)}, self._of_peers
         libraries = {"webdataset": (_webdataset, data.tars), "litdata": (_litdata, data.chunks)}
         for name, (library, folder) in libraries.items():
-            size = functools.partial(size_of, folder)
-            found[f"{name}, tuned"] = Entry(functools.partial(library, data, self.collate), size)
+            files = functools.partial(files_in, folder)
+            found[f"{name}, tuned"] = Entry(functools.partial(library, data, self.collate), files)
             if self.collate is _as_floats:
                 uint8 = functools.partial(library, data, _as_uint8)
-                late = Entry(functools.partial(_normalized_last, uint8), size)
+                late = Entry(functools.partial(_normalized_last, uint8), files)
                 found[f"{name}, tuned, normalised in the training process"] = late
         return found
 
