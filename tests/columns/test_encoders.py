@@ -218,6 +218,27 @@ def test_the_parts_of_a_mix_each_have_features(pictures, tmp_path):
     assert_same(batch["features"], rows_of(batch["image"]))
 
 
+def test_a_grey_picture_serves_for_all_three_colours(tmp_path):
+    write_shards(({"image": np.eye(9, 12, n, np.uint8) * 200} for n in range(12)), tmp_path)
+    precompute(data := module(tmp_path))
+    [batch] = batches(data)
+    assert_same(batch["features"], rows_of(batch["image"].expand(-1, 3, -1, -1)))
+
+
+def test_remote_features_are_read_though_larger_than_their_pictures(pictures, serve):
+    precompute(data := module(pictures, prepare(size=24)))
+    remote = module(f"{serve(pictures.parent).url}/train", prepare(size=24))
+    assert_same(batches(remote), batches(data))
+
+
+def test_a_state_resumes_with_the_same_features(pictures):
+    precompute(data := module(pictures, size=3))
+    running = iter(data.train_dataloader())
+    next(running)
+    (resumed := module(pictures, size=3)).load_state_dict(data.state_dict())
+    assert_same(batches(resumed), list(running))
+
+
 def on_image(function, batch=False):
     return T.SimpleTransform({"image": function}, batch)
 
