@@ -6,7 +6,7 @@ entry `UNFINISHED` says how to normalise them, which `Normalize` does as the fir
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +15,19 @@ import torch
 from ocl_data.errors import ConfigError
 from ocl_data.loading.chain import Step, by_kind, effects, named_steps
 from ocl_data.loading.mix import Mix
+from ocl_data.loading.pipeline import PipelineOptions, build_pipeline
 from ocl_data.preprocessing.images import NormalizeImage, PrepareImage
-from ocl_data.steps.base import OneToOne
+from ocl_data.steps.base import OneToOne, Transform
 from ocl_data.steps.effect import CHOOSES, Effect, still_holds, values_used
 from ocl_data.steps.fields import Fields
+from ocl_data.transforms.cameras import PrepareCameras
 from ocl_data.transforms.functions import SimpleTransform
 from ocl_data.types import Sample, names
 
 OPTION = "normalize_on_device"
 UNFINISHED = "__unfinished__"
 _SHAPE = "__shape__"  # Before a field's name: the shape that it has in each sample.
+_Bound = Callable[[str], Transform]  # A step by its name, as it runs on the split's fields.
 
 
 class _Picture(NamedTuple):
@@ -158,11 +161,13 @@ def _followed(pictures: dict[str, _Picture], step: Step) -> dict[str, _Picture]:
 
 
 def _split(
-    steps: Sequence[Step], pictures: dict[str, _Picture]
+    steps: Sequence[Step], pictures: dict[str, _Picture], bound: _Bound, prefix: str = ""
 ) -> tuple[list[Step], dict[str, _Picture]]:
     """The steps without their normalising halves, and the pictures that are uint8 behind them."""
     changed = []
     for step in steps:
+        if isinstance(step.transform, PrepareCameras):  # Only the split says which fields it takes.
+            step = Step(step.name, bound(prefix + step.name))
         pictures, transform = _followed(pictures, step), step.transform
         if isinstance(transform, SimpleTransform) and still_holds(transform, "effect"):
             transform = copy.copy(transform)
@@ -174,11 +179,11 @@ def _split(
     return changed, pictures
 
 
-def _split_parts(mix: Mix) -> tuple[Mix, dict[str, _Picture]]:
+def _split_parts(mix: Mix, bound: _Bound) -> tuple[Mix, dict[str, _Picture]]:
     changed, found = copy.copy(mix), {}
     changed.parts = {}
     for name, part in mix.parts.items():
-        steps, found[name] = _split(named_steps(part.transforms), {})
+        steps, found[name] = _split(named_steps(part.transforms), {}, bound, f"{name}.")
         transforms: Any = dict(steps)
         if not isinstance(part.transforms, Mapping):  # Names seed generators, so they must stay.
             transforms = [transforms.get(str(n)) for n in range(len(part.transforms or ()))]
@@ -195,17 +200,24 @@ def _split_parts(mix: Mix) -> tuple[Mix, dict[str, _Picture]]:
     return changed, next(iter(found.values()))
 
 
-def without_normalizing(data: Any, steps: Sequence[Step], split: str) -> tuple[Any, list[Step]]:
+def without_normalizing(
+    data: Any, steps: Sequence[Step], options: PipelineOptions
+) -> tuple[Any, list[Step]]:
     """A split's data and steps as its workers run them, for batches that `Normalize` finishes."""
-    data, pictures = _split_parts(data) if isinstance(data, Mix) else (data, {})
+
+    def bound(name: str, given: Any = data) -> Transform:
+        usual = build_pipeline(given, steps, dataclasses.replace(options, change_step=None))
+        return dict(usual.all_steps)[name]
+
+    data, pictures = _split_parts(data, bound) if isinstance(data, Mix) else (data, {})
     on_samples, on_batches = by_kind(steps)
-    first, pictures = _split(on_samples, pictures)
+    first, pictures = _split(on_samples, pictures, bound)
     first.append(Step(OPTION, _NoteShapes(list(pictures))))
     pictures = {name: one._replace(in_samples=name) for name, one in pictures.items()}
-    then, pictures = _split(on_batches, pictures)
+    then, pictures = _split(on_batches, pictures, bound)
     if not pictures:
         raise ConfigError(
             f"`{OPTION}` needs a `SimpleTransform` with a `PrepareImage` or `NormalizeImage` that "
-            f"normalises, and the {split} split has none. Add one, or turn it off."
+            f"normalises, and the {options.name} split has none. Add one, or turn it off."
         )
     return data, [*first, *then, Step(OPTION, _NoteUnfinished(pictures))]

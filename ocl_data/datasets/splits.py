@@ -226,9 +226,9 @@ class SplitOpener:
             else None,
         )
         data = given.shards
-        if as_uint8:
-            data, steps = normalizing.without_normalizing(data, steps, name)
         try:
+            if as_uint8:
+                data, steps = normalizing.without_normalizing(data, steps, options)
             pipeline = build_pipeline(data, steps, options)
         except NoShardsError as error:
             command = registry.command_for(error.folder)

@@ -18,6 +18,8 @@ from ocl_data.shards.view import checked_reader
 from ocl_data.storage import Store
 from ocl_data.types import Kind
 
+_UNDRAWN = ("array", "text", "label")
+
 
 def _first_labelled(split: IndexedSplit, row: int) -> int:
     if LABELLED not in split.fields:
@@ -38,20 +40,20 @@ def _card(
     labels = split.catalog.tables[table].manifest.source.get("labels", {})
     hints = Hints(kinds, per_frame, class_names(labels), asked=asked)
     frames, cut, length = range(0), list[str](), 0
-    videos = sorted(pictures & per_frame)
-    if videos and any(hints.is_plotted(name, len(shape)) for name, shape in shapes.items()):
-        # An episode plays from end to end, beside plots of all its steps.
-        cut = [name for name in per_frame if kinds.get(name, Kind()).name not in ("array", "text")]
-        length = min(shapes[name][0] for name in cut)
-        count = frames_shown(sum(math.prod(shapes[name][1:]) for name in cut))
-        hints.steps = frames = range(0, length, max(-(-length // count), 1))
-    elif videos:
+    if videos := sorted(pictures & per_frame):
         length, *frame = shapes[min(videos, key=lambda name: name not in PICTURE_FIELDS)]
-        if (count := frames_shown(math.prod(frame))) < length:
+        stills = {name for name in pictures - per_frame if len(shapes[name]) < 4}
+        beside = [n for n, shape in shapes.items() if shape[:1] == (length,) and n not in stills]
+        if any(hints.is_plotted(name, len(shape)) for name, shape in shapes.items()):
+            # An episode plays from end to end, beside plots of all its steps.
+            drawn = (n for n in {*per_frame, *beside} if kinds.get(n, Kind()).name not in _UNDRAWN)
+            cut = [*drawn, *({LABELLED} & {*beside})]
+            length = min(shapes[name][0] for name in cut)
+            count = frames_shown(sum(math.prod(shapes[name][1:]) for name in cut))
+            hints.steps = frames = range(0, length, max(-(-length // count), 1))
+        elif (count := frames_shown(math.prod(frame))) < length:
             start = min(_first_labelled(split, row), length - count)
-            frames = range(start, start + count)
-            stills = {name for name in pictures - per_frame if len(shapes[name]) < 4}
-            cut = [n for n, shape in shapes.items() if shape[:1] == (length,) and n not in stills]
+            frames, cut = range(start, start + count), beside
     sample = reader.fetch(np.array([row]), [frames], cut).sample(0)
     made = card(sample, hints)
     if not 0 < len(frames) < length:

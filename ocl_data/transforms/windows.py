@@ -29,17 +29,21 @@ from ocl_data.types import Array, Sample, names
 
 Lengths = Mapping[str, int]  # The steps that each field has in one episode.
 _STREAM_EPISODES = 4  # Whose windows a streamed epoch shuffles together. They are held decoded.
-_FARTHEST = 1 << 31
+_FARTHEST, _MOST_OFFSETS = 1 << 31, 1 << 20
 
 
 def _nested(given: Any) -> Any:
     """As plain lists. A config has no `range`, so it may write one as {start, stop, step}."""
     if isinstance(given, Mapping):
         require_known("A range of offsets", given, ("start", "stop", "step"))
-        return list(range(given.get("start", 0), given["stop"], given.get("step", 1)))
+        given = range(given.get("start", 0), given["stop"], given.get("step", 1))
     if hasattr(given, "tolist"):
         given = given.tolist()
     if isinstance(given, Sequence) and not isinstance(given, str | bytes):
+        if len(given) > _MOST_OFFSETS:
+            raise ConfigError(
+                f"A window has at most {_MOST_OFFSETS:,} offsets, not {len(given):,}."
+            )
         return list(map(_nested, given))
     if type(given) is not int or abs(given) >= _FARTHEST:
         raise ValueError(given)
@@ -59,7 +63,7 @@ class _Offsets:
             array = np.array(_nested(given), np.int64)
         except ConfigError:
             raise
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, OverflowError, TypeError, ValueError):
             array = np.zeros(0, np.int64)
         if not array.size:
             raise ConfigError(

@@ -17,7 +17,8 @@ from tests.support.recipes import (
 )
 
 RECIPES = {recipe: dataset for dataset in reversed(DATASETS) for recipe in recipes_for(dataset)} | {
-    "basic": "shapes"
+    "basic": "shapes",
+    "basic_episodes": "videos",
 }
 PICTURES = {"image", "video", "video.mp4"}
 MASKS = {"mask", "instance_mask", "panoptic_mask", "segmentation-instance", "segmentations"}
@@ -30,6 +31,8 @@ def test_each_shipped_recipe_has_a_dataset_here():
 
 def small(recipe, size=18):
     """Overrides for few pixels, in a recipe that has such settings."""
+    if recipe == "basic_episodes":
+        return [f"dataset.image_size={size}", "windows.offsets={video:[-2,0]}", "windows.others=[]"]
     if "clevrer" in recipe and "masks" not in recipe:
         return [f"dataset.image_size={size}"]
     if RECIPES[recipe] in ("cater", "shapes", "multi_dsprites", "objects_room", "tetrominoes"):

@@ -1,5 +1,6 @@
 """`recipe=basic_episodes`, with what stores its pixels and what normalises its vectors."""
 
+import itertools
 import json
 
 import numpy as np
@@ -131,6 +132,40 @@ def test_precomputed_cameras_give_the_same_batches_without_decoding(tmp_path, mo
     monkeypatch.setattr(PacketTable, "decode", None)
     made = module(*given)
     assert_same([list(made.train_dataloader()), list(made.val_dataloader())], wanted)
+
+
+def test_the_device_can_normalise_every_camera(data):
+    given = data, OFFSETS, "windows.others=[]"
+    made = module(*given, "dataset.normalize_on_device=true")
+    loader = made.val_dataloader()
+    loader.check_device_transforms = False
+    for batch, wanted in zip(loader, module(*given).val_dataloader(), strict=True):
+        assert batch["front"].dtype == batch["wrist"].dtype == torch.uint8
+        assert_same(made.apply_device_transforms(batch, training=False), wanted)
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "action"),
+    [
+        ("episodes", "robomimic.hdf5", "actions"),
+        ("episodes", "maniskill.h5", "actions"),
+        ("episodes", "flat.h5", "action"),
+        ("rlds", "rlds", "steps_action"),
+    ],
+)
+def test_every_source_gives_a_window_for_each_step(shared, tmp_path, command, source, action):
+    convert(command, raw=shared / "episodes" / source, out=tmp_path)
+    stored = {one["__key__"]: one[action] for one in ocl_data.open_shards(tmp_path / "train")}
+    made = module(tmp_path, f"windows.offsets={{{action}:[0,1]}}", "dataset.batch_size=1")
+    loader = made.train_dataloader()
+    assert loader.planned and len(loader) == sum(map(len, stored.values()))
+    for batch in itertools.islice(loader, 10):
+        key, _, frame = batch["__key__"][0].rpartition("_")
+        steps = np.minimum([int(frame), int(frame) + 1], len(stored[key]) - 1)
+        assert_same(batch[action][0].numpy(), stored[key][steps])
+        assert any(
+            value.shape[1:] == (3, 16, 16) for value in filter(torch.is_tensor, batch.values())
+        )
 
 
 def test_each_camera_gains_the_features_of_its_own_frames(tmp_path):

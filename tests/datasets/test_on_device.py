@@ -286,6 +286,7 @@ OTHERS = {  # The first word that a recipe's name holds gives its dataset and it
     "clevrer_masks": ("videos", "clips"),
     "clevrer": ("clevrer", "clevrer"),
     "davis": ("davis", "clips"),
+    "episodes": ("videos", "clips"),
     "video_planes": ("movi_solid", "tracks"),
     "video": ("videos", "clips"),
     "clevrtex": ("clevrtex", "ids"),

@@ -6,6 +6,7 @@ import pytest
 from ocl_data import write_shards
 from ocl_data.inspect import vectors
 from ocl_data.inspect.plots import plot
+from ocl_data.inspect.preview import config_cards
 from ocl_data.inspect.stats import statistics
 from ocl_data.inspect.stored import stored_cards
 from ocl_data.shards.codecs.npy import in_blocks
@@ -75,6 +76,10 @@ def test_an_episode_plays_whole_beside_its_plots_and_its_task(tmp_path):
     assert list(card.panels) == ["front", "reward"]
     cli("preview", tmp_path / "data", "--out", page := tmp_path / "a.html")
     assert "Stack &lt;b&gt;them" in page.read_text()
+    given = "dataset=folder", f"dataset.path={tmp_path / 'data'}", "recipe=basic_episodes"
+    offsets = "windows.offsets={front:[[0,1],[2,3]],action:{stop:8}}"
+    [card] = config_cards([*given, offsets, "dataset.num_workers=0"], None, 1)
+    assert list(card.panels) == ["front", "action"] and len(card.panels["front"]) == 4
 
 
 def test_a_plot_rises_with_its_values_and_leaves_gaps_open():

@@ -267,6 +267,8 @@ def test_offsets_that_are_no_whole_steps_are_refused(offsets):
 
 
 def test_errors_name_the_field(data):
+    with pytest.raises(ConfigError, match="at most 1,048,576 offsets"):
+        T.Windows({"action": {"stop": 10**12}})
     with pytest.raises(MissingFieldError, match="Did you mean 'front'"):
         module(data, [T.Windows({"front_": [0]})]).val_dataloader()
     with pytest.raises(ConfigError, match="no field to cut"):
