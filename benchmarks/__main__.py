@@ -23,6 +23,7 @@ from benchmarks import (
     scoring,
     stored_arrays,
     video,
+    windows,
 )
 from benchmarks.measure import SECONDS, apart, table
 
@@ -37,6 +38,7 @@ from benchmarks.measure import SECONDS, apart, table
 @click.option("--size", default=1.0, help="Scales the amount of data.")
 @click.option("--seconds", default=SECONDS, help="After which an epoch of loading is cut.")
 @click.option("--build", is_flag=True, help="Only store the data of the loading parts.")
+@click.option("--lerobot", type=Path, help="The Python of an environment that has LeRobot.")
 def main(
     coco: Path,
     work: Path,
@@ -45,6 +47,7 @@ def main(
     size: float,
     seconds: float,
     build: bool,
+    lerobot: Path | None,
 ) -> None:
     def wanted(title: str) -> bool:
         return not only or any(text.lower() in title.lower() for text in only)
@@ -76,11 +79,15 @@ def main(
         results["DAVIS J and F"] = davis.run(rounds)
     if wanted("Video"):
         results["Video"] = video.run(coco, work, size, rounds)
+    if wanted("Windows"):
+        results["Windows"] = windows.run(coco, work, size, rounds, lerobot)
     if wanted("Remote"):
         apart(datasets["coco"].build)
         results["Remote"] = remote.run(datasets["coco"], work, rounds)
     if wanted("Scale"):
         results["Scale"] = scale.run(work, size)
+    if wanted("Many episodes"):
+        results["Many episodes"] = scale.episodes(work, size)
     if wanted("Conversion speed"):
         results["Conversion"] = conversion.run(coco, work, size, rounds)
     if wanted("Conversion memory"):
