@@ -96,7 +96,7 @@ class _Commands(click.Group):
             try:
                 return super().invoke(ctx)
             except click.ClickException as error:  # It may quote an argument.
-                error.message = printable(redact(error.message))
+                error.message = printable(redact(error.message))  # type: ignore[misc]
                 raise
 
 

@@ -135,7 +135,8 @@ def _write_column(part: _Part, name: str, pieces: Sequence[Array], output: Outpu
                     row.inputs = digest(read, old.derived["fields"])
             yield Index.from_rows(made), 0, len(made)
 
-    described = part.described(name) | {"derived": old.derived | {"reads": reads}}
+    described = part.described(name)
+    described["derived"] = old.derived | {"reads": reads}
     prefix = f"columns/{name}/{tag}-"
     return writer.write_layer(store, folder, prefix, shards, indexes(), **described)
 

@@ -111,7 +111,7 @@ class _Column:
                 problem = str(error)
         if not sizes:
             raise ConfigError(problem or "No sample has it.")
-        return np.diff(np.cumsum([0, *weights])[self.table.starts]) * np.mean(sizes)
+        return np.diff(np.cumsum([0, *weights])[self.table.starts]) * float(np.mean(sizes))
 
     def objection(self, always: bool) -> str | None:
         """Why a loader would be no faster with this column."""

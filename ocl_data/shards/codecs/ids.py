@@ -30,7 +30,7 @@ class IdImage(pictures.ImageFile):
             if image.mode in ("P", "PA"):
                 return np.array(image.getchannel(0))[..., None]
             if image.mode == "1":
-                return (np.asarray(image) != 0).astype(np.uint8)[..., None]
+                return np.array(np.asarray(image) != 0, np.uint8)[..., None]
             white = _stored_white(image, data)
             pixels = np.array(image)[..., None] if image.mode == "L" else None
         if pixels is None:
