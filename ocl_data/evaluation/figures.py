@@ -140,7 +140,7 @@ class _Page:
             for left, top, text, own in self._texts:
                 # A letter that the font lacks is written as its escape, and not as an empty box.
                 text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in text)
-                options = {"ha": "center", "va": "center", "size": _POINTS} | own
+                options: dict[str, Any] = {"ha": "center", "va": "center", "size": _POINTS} | own
                 figure.text(left / self.width, 1 - top / self.height, text, **options)
             figure.savefig(file, format=format, dpi=_DPI)
         return file.getvalue()

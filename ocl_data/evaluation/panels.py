@@ -43,9 +43,10 @@ def _row(batch: Sample, row: int) -> Sample:
     """A batch of one sample."""
     size, alone = len(batch["__key__"]), dict(batch)
     for name, value in batch.items():
-        if isinstance(value, list | Tensor) and getattr(value, "ndim", 1) and len(value) == size:
-            part = value[row : row + 1]
-            alone[name] = part.clone() if isinstance(part, Tensor) else part
+        if isinstance(value, Tensor) and value.shape[:1] == (size,):
+            alone[name] = value[row : row + 1].clone()  # The model may change the batch's own.
+        elif isinstance(value, list) and len(value) == size:
+            alone[name] = value[row : row + 1]
     if SHAPES in batch:
         alone[SHAPES] = {name: shapes[row : row + 1] for name, shapes in batch[SHAPES].items()}
     return alone
