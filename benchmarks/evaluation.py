@@ -4,13 +4,12 @@ import functools
 import itertools
 import math
 import multiprocessing
-import os
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -23,7 +22,8 @@ from benchmarks.scoring import with_one_hot
 from ocl_data.evaluation import evaluate
 from ocl_data.types import Sample
 
-_MASKS = 3 * torch.randn((64, 7, 14, 14), generator=torch.Generator().manual_seed(0))
+# Noise, which is slower for us to score than a model's smooth masks.
+_MASKS = torch.from_numpy(np.random.default_rng(0).normal(0, 3, (64, 7, 14, 14)).astype(np.float32))
 _USUAL_BATCHES = 2
 _AT_ONCE = 16  # More one-hot masks than these would take gigabytes.
 USUAL, STORED = "webdataset, one-hot masks and einsum", "evaluate, after precompute"
@@ -54,11 +54,11 @@ def _busy(processes: list[psutil.Process]) -> float:
 def _usual(dataset: Dataset) -> tuple[float, float, PerSample]:
     """The mean scores of each group of samples, under the group's keys.
 
-    Only some batches are timed, behind the first ones, in which the workers fill their queues.
+    Only some batches are timed, behind the first one, during which the workers fill their queues.
     """
     batches, found = iter(peers.with_webdataset(dataset, peers.spot_evaluation())), {}
-    for number, batch in enumerate(itertools.islice(batches, WORKERS + _USUAL_BATCHES)):
-        if number == WORKERS:
+    for number, batch in enumerate(itertools.islice(batches, 1 + _USUAL_BATCHES)):
+        if number == 1:
             processes = [psutil.Process(), *psutil.Process().children()]
             start, cpu = time.perf_counter(), _busy(processes)
         for first in range(0, len(batch["__key__"]), _AT_ONCE):
@@ -76,12 +76,6 @@ def _check(ours: PerSample, usual: PerSample) -> None:
             assert math.isclose(mean, value, abs_tol=1e-6), (keys, name, mean, value)
 
 
-def _on_all_cores(job: Callable[[], Any]) -> Any:
-    """As torch starts in a user's program."""
-    torch.set_num_threads(os.cpu_count() or 1)
-    return job()
-
-
 def run(dataset: Dataset, rounds: int) -> dict[str, Any]:
     config = "dataset=coco", "recipe=spot_coco", *_overrides(dataset.ours)
     apart(lambda: ocl_data.precompute(*config, workers=WORKERS))
@@ -90,10 +84,7 @@ def run(dataset: Dataset, rounds: int) -> dict[str, Any]:
         "evaluate": functools.partial(_ours, dataset.ours, "dataset.use_precomputed=false"),
         USUAL: functools.partial(_usual, dataset),
     }
-    runs = [
-        {name: apart(functools.partial(_on_all_cores, job)) for name, job in jobs.items()}
-        for _ in range(rounds)
-    ]
+    runs = [{name: apart(job) for name, job in jobs.items()} for _ in range(rounds)]
     for name in (STORED, "evaluate"):
         _check(runs[0][name][2], runs[0][USUAL][2])
     results = {

@@ -118,16 +118,10 @@ def score(
         raise click.UsageError(f"--per-sample needs a folder that exists, and one of {suffixes}.")
     if not figure and (by or best or keys):
         raise click.UsageError("--by, --best and --key choose what is drawn. Add --figure FILE.")
-    import torch
-
     from ocl_data.evaluation import figures, saved
 
     if figure:
         figures.check_path(figure)
-    # One sample is too little work for several threads, which would wait for the loader's cores.
-    restore = functools.partial(torch.set_num_threads, torch.get_num_threads())
-    click.get_current_context().call_on_close(restore)
-    torch.set_num_threads(1)
     found = saved.score(paths, overrides, split, only, partial)
     results = found.results
     _print(found, "json" if as_json else format)

@@ -2,6 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +24,9 @@ class Predictor(ABC):
 
     device = torch.device("cpu")
 
+    @abstractmethod
     def ready(self) -> AbstractContextManager[None]:
         """Surrounds all calls of `slots`."""
-        return contextlib.nullcontext()
 
     @abstractmethod
     def slots(self, batch: Sample, number: BatchNumber) -> Tensor | None:
@@ -65,6 +66,18 @@ def keys_of(batch: Sample) -> list[str]:
     return [str(key) for key in batch["__key__"]]
 
 
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """A frame is too little work for several threads, which would wait for the loader's cores."""
+    if (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
 def _score_share(
     predictor: Predictor, split: ScoredSplit, metric: ObjectDiscovery, title: str
 ) -> tuple[dict[str, BatchNumber], int]:
@@ -80,7 +93,8 @@ def _score_share(
             keys = keys_of(batch)
             if (slots := predictor.slots(batch, number)) is not None:
                 try:
-                    metric.update(slots, batch)
+                    with on_one_thread():
+                        metric.update(slots, batch)
                 except ConfigError as refusal:
                     raise predictor.explained(refusal, batch, split.entry.name) from None
                 batch_of |= dict.fromkeys(keys, number)

@@ -1,6 +1,7 @@
 """What `ocl-data score` reports: saved predictions under each protocol that fits a split."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ocl_data.errors import ConfigError, DataError, MissingFieldError, Transform
 from ocl_data.evaluation.entries import chosen, entry_of
 from ocl_data.evaluation.predictions import Predictions
 from ocl_data.evaluation.results import Results
-from ocl_data.evaluation.runs import Predictor, RunScores, keys_of, score_run
+from ocl_data.evaluation.runs import Predictor, RunScores, keys_of, on_one_thread, score_run
 from ocl_data.evaluation.splits import BatchNumber, ScoredSplit
 from ocl_data.metrics import PROTOCOLS
 from ocl_data.types import Sample
@@ -22,6 +23,9 @@ class SavedPredictor(Predictor):
 
     def __init__(self, path: Path, partial: bool) -> None:
         self.saved, self._partial = Predictions(path), partial
+
+    def ready(self) -> AbstractContextManager[None]:
+        return on_one_thread()
 
     def slots(self, batch: Sample, number: BatchNumber) -> Tensor | None:
         [key], saved = keys_of(batch), self.saved

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import pickle
@@ -126,6 +127,18 @@ def test_a_module_is_left_as_it_was(scenes):
         evaluate(model.masks, ["spot_voc"], QUICK)
     assert model.training and model.live.training and not model.frozen.training
     assert not model.live.num_batches_tracked
+
+
+def test_the_model_keeps_its_threads(scenes, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+
+    def model(batch):
+        assert torch.get_num_threads() == 2
+        return at_random(batch)
+
+    evaluate(model, "spot_voc", [*QUICK, "dataset.eval_batch_size=1"])
+    assert torch.get_num_threads() == 2
 
 
 def test_all_missing_datasets_are_named_before_anything_runs(scenes):
