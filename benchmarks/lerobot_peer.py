@@ -62,7 +62,7 @@ def read(
     costs = [_cpu_ms(DataLoader(dataset, batch, shuffle=True, num_workers=workers))]
     first = next(batches := iter(DataLoader(dataset, batch, shuffle=True)))
     costs.append(_cpu_ms(itertools.islice(batches, alone)))
-    arrays = {name: value.numpy() for name, value in first.items() if torch.is_tensor(value)}
+    arrays: Any = {name: value.numpy() for name, value in first.items() if torch.is_tensor(value)}
     np.savez(out, cpu_ms=costs, **arrays)
 
 

@@ -71,7 +71,7 @@ class VectorSums:
 
     def results(self) -> dict[str, Any]:
         """Each figure has the shape of one step."""
-        kept = np.concatenate(self._kept or [[self._low, self._high]])
+        kept = np.concatenate(self._kept or [np.stack([self._low, self._high])])
         first, last = np.quantile(kept, [0.01, 0.99], axis=0)
         constant = self._low == self._high  # Rounding must not give those a deviation.
         figures = {

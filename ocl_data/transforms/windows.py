@@ -116,8 +116,8 @@ def _taken(value: Any, frames: list[int]) -> Any:
 
 def _length(value: Any) -> int | None:
     """None for a value that has no axis of steps."""
-    shape = [len(value)] if isinstance(value, list | tuple) else getattr(value, "shape", ())
-    return int(shape[0]) if len(shape) else None
+    has_steps = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    return len(value) if has_steps else None
 
 
 class Windows(Transform):

@@ -144,6 +144,7 @@ def test_the_device_can_normalise_every_camera(data):
         assert_same(made.apply_device_transforms(batch, training=False), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "source", "action"),
     [

@@ -87,7 +87,9 @@ def draw_offsets(rng):
     return rng.choice(forms)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 24))]
+)
 def test_every_window_equals_plain_indexing_and_comes_once_across_a_resume(tmp_path, seed):
     rng = random.Random(seed)
     lengths = [60, *(rng.choice([1, 2, 5, 14, 31]) for _ in range(rng.randint(0, 6)))]
