@@ -1,6 +1,6 @@
 # CLEVRER with a detector's masks, which `ocl-data derive SHARDS proposals clevrer_masks` adds.
-# Run that on both splits, after `ocl-data index`.
 # Recipes: basic_clevrer_masks
+# Run that on both splits, after `ocl-data index`.
 defaults:
   - clevrer
   - _self_
