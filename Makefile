@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 COCO ?= data/coco
 OLDEST_LIGHTNING := 2.5.0
 
-.PHONY: install demo test test-slow test-oldest-lightning lint bench docs
+.PHONY: install demo test test-slow test-oldest-lightning lint bench bench-windows docs
 
 install: $(VENV)/.installed
 
@@ -51,6 +51,16 @@ $(VENV)/.installed-peers: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks --coco $(COCO) $(ARGS)
+
+# LeRobot pins other versions of torch and PyAV. Its decoder needs FFmpeg's shared libraries.
+$(VENV)/lerobot/.installed: | $(VENV)/.installed-dev
+	$(BIN)/uv venv --clear --python 3.11 $(@D)
+	$(BIN)/uv pip install --python $(@D)/bin/python lerobot==0.4.4
+	touch $@
+
+bench-windows: $(VENV)/.installed-peers $(VENV)/lerobot/.installed
+	$(BIN)/python -m benchmarks --coco $(COCO) --only Windows \
+		--lerobot $(VENV)/lerobot/bin/python $(ARGS)
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/mkdocs build --strict
