@@ -11,6 +11,7 @@ from ocl_data.steps.base import Transform as Transform
 from ocl_data.steps.effect import Effect as Effect
 from ocl_data.steps.fields import FieldInfo as FieldInfo
 from ocl_data.steps.fields import Fields as Fields
+from ocl_data.steps.halves import Drawn as Drawn
 from ocl_data.steps.halves import Halves as Halves
 from ocl_data.steps.pipe import Pipe as Pipe
 from ocl_data.steps.stored_fields import StoredFields as StoredFields

@@ -34,7 +34,7 @@ def read_late(monkeypatch):
 def test_drawn_settings_give_the_same_pictures_clips_and_frames(tmp_path, read_late):
     rng = np.random.default_rng(0)
     for seed in range(12):
-        pick, bands = random.Random(seed).choice, [3, 1, 4][seed % 3]
+        pick, bands = random.Random(seed).choice, [3, 1, 4, 3, 5][seed % 5]
         videos = [rng.integers(0, 256, (5, 30 + n, 41, bands), np.uint8) for n in range(4)]
         samples = ({"video": video, "image": video[0]} for video in videos)
         write_shards(samples, folder := tmp_path / str(seed), frame_fields=["video"])
@@ -49,7 +49,7 @@ def test_drawn_settings_give_the_same_pictures_clips_and_frames(tmp_path, read_l
         precompute(data := module(folder, *cut, step, use_autopadding=True, seed=seed))
         read_late.clear()
         check(data, [field])
-        assert len(read_late) == 2 * len(data.train_dataloader())
+        assert len(read_late) == (2 * len(data.train_dataloader()) if bands < 5 else 0)
 
 
 def add_one(sample):

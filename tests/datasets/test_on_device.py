@@ -242,14 +242,11 @@ def every_kind():
         return (ids(count, *shape)[None] == np.arange(count).reshape(-1, *[1] * len(shape))) * 1
 
     for folder, sample in generated():
-        if folder == "coco2017":
-            sample |= {"image_224.jpg": picture(224, 224), "dino_image": ids(256, 28, 28, 3)}
-            sample["dino_features"] = np.ones((2, 4, 3), np.float32)
-            if "instance_mask" in sample:
-                count, *size = sample["instance_mask"].shape
-                sample["panoptic_mask"] = planes(count, *size).astype(np.uint8)
-                sample["panoptic_id"], sample["panoptic_isthing"] = np.arange(count), ids(2, count)
-                sample["instance_iscrowd"] = sample["panoptic_iscrowd"] = ids(1, count)
+        if folder == "coco2017" and "instance_mask" in sample:
+            count, *size = sample["instance_mask"].shape
+            sample["panoptic_mask"] = planes(count, *size).astype(np.uint8)
+            sample["panoptic_id"], sample["panoptic_isthing"] = np.arange(count), ids(2, count)
+            sample["instance_iscrowd"] = sample["panoptic_iscrowd"] = ids(1, count)
         yield folder, sample
     for n in range(2):
         yield "ids", {"image.jpg": picture(200, 210, seed=n), "mask": ids(4, 200, 210, 1)}
