@@ -383,12 +383,13 @@ class WebdatasetDataModule(SplitOpener, DataModule):
                 self._progress.resume_wrapped(trainer, may_rewind=True)
 
     def apply_device_transforms(
-        self, batch: Any, *, training: bool = True, device: torch.device | str | None = None
+        self, batch: Any, *, training: bool | None = None, device: torch.device | str | None = None
     ) -> Any:
         """Finish a batch and run `device_transforms` in a plain loop, as Lightning does by itself.
 
-        Call it once for each batch, in their order, with `training=False` for evaluation. With a
-        `device`, the batch is first moved there, without blocking if that is a GPU.
+        Call it once for each batch, in their order. `training` is by default that of the loader
+        which gave the batch. With a `device`, the batch is first moved there, without blocking if
+        that is a GPU.
         """
         if device is not None:
             # A copy to the CPU that does not block could be read before it has arrived.

@@ -159,3 +159,26 @@ def test_draws_without_keys_differ_while_accumulating_and_resume(tmp_path, steps
     saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
     whole = run(callbacks=saving, enable_checkpointing=True)
     assert len(set(whole)) == 12 and run(tmp_path / "step=3.ckpt") == whole[9:]
+
+
+@pytest.mark.parametrize("keys", [True, False])
+def test_steps_know_whether_a_batch_is_for_training(keys):
+    mode = [T.Map(lambda batch, training: batch | {"training": training}, ["x"], True)]
+    samples = list(numbered(6))
+    made = WebdatasetDataModule(samples, samples, None, 3, 2, num_workers=0, device_transforms=mode)
+    if not keys:
+        made.collate_fn = lambda some: {"x": torch.stack([torch.tensor(s["x"]) for s in some])}
+
+    def is_training(batch, **given):
+        return made.apply_device_transforms(dict(batch), **given)["training"]
+
+    for batch in made.train_dataloader():
+        assert is_training(batch)
+        assert list(map(is_training, made.val_dataloader())) == [False] * 3
+    train, val = next(iter(made.train_dataloader())), next(iter(made.val_dataloader()))
+    if keys:
+        assert is_training(train) and not is_training(val) and not is_training(val)
+    else:
+        with pytest.raises(ConfigError, match="training=True or training=False"):
+            is_training(val)
+        assert not is_training(val, training=False)
