@@ -138,7 +138,7 @@ def refuse_leaks(store: Store, new: Mapping[str, Manifest], written: Collection[
 
 def splits_below(store: Store, folder: str) -> dict[str, Manifest]:
     """The splits in a folder's direct subfolders by name, and its own as ""."""
-    found = {}
+    found: dict[str, Manifest] = {}
     for path in store.sizes(folder):
         name, _, file = path.rpartition("/")
         if file == manifest.NAME and "/" not in name:

@@ -209,7 +209,7 @@ class Loader:
         """From a position on: the step count with each batch, and whether it is the last."""
         length, pin = self._epoch.length, self._options.workers.pin_memory
         if pin is None:  # Pinning would start CUDA, after which no forked process can use it.
-            pin = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            pin = torch.cuda.is_initialized()
         if position.step == length:
             return
         with contextlib.closing(self._batches(position)) as batches:
