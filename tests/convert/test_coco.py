@@ -43,7 +43,7 @@ def test_crowds_are_flagged_and_left_out_of_val_nocrowd(coco):
     with_crowd, without = val.by_key("87038"), clean.by_key("87038")
     kept = with_crowd["instance_mask"][~with_crowd["instance_iscrowd"]]
     np.testing.assert_array_equal(without["instance_mask"], kept)
-    assert without["stuffthings_mask"].shape == without["image"].shape
+    assert without["stuffthings_mask"].shape == (*without["image"].shape[:2], 1)
 
 
 def test_zips_are_read_in_place_with_any_workers(shared, coco, tmp_path):
