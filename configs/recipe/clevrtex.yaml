@@ -32,5 +32,6 @@ eval_transforms:
   protocol:
     transform:
       values: {protocol: clevrtex}
+      picture: ${oc.select:dataset.eval_transforms.pixels.transforms.image,null}
       rules:
         masks: ${oc.select:dataset.eval_transforms.masks,null}

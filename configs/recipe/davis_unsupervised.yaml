@@ -55,8 +55,7 @@ dataset:
     protocol:
       transform:
         values: {protocol: davis_unsupervised}
+        picture: ${oc.select:dataset.eval_transforms.pixels.transforms.video,null}
         rules:
           02_clips: ${oc.select:dataset.eval_transforms.02_clips,null}
           masks: ${oc.select:dataset.eval_transforms.masks,null}
-          crop: ${oc.select:dataset.eval_transforms.pixels.transforms.video.crop,null}
-          crop_first: ${oc.select:dataset.eval_transforms.pixels.transforms.video.crop_first,null}

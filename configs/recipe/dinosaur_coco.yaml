@@ -19,5 +19,6 @@ eval_transforms:
   protocol:
     transform:
       values: {protocol: dinosaur_coco}
+      picture: ${oc.select:dataset.eval_transforms.03b_preprocessing.transforms.image,null}
       rules:
         03a_preprocessing: ${oc.select:dataset.eval_transforms.03a_preprocessing,null}

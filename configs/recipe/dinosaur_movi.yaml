@@ -13,6 +13,7 @@ eval_transforms:
   protocol:
     transform:
       values: {protocol: dinosaur_movi}
+      picture: ${oc.select:dataset.eval_transforms.03_preprocessing.transforms.image,null}
       rules:
         frames: ${oc.select:dataset.eval_transforms.02_sample_frames.n_slices_per_input,-1}
         mask: ${oc.select:dataset.eval_transforms.03_preprocessing.transforms.mask,null}

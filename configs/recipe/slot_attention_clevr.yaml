@@ -24,5 +24,6 @@ eval_transforms:
   protocol:
     transform:
       values: {protocol: slot_attention_clevr}
+      picture: ${oc.select:dataset.eval_transforms.03_preprocessing.transforms.image,null}
       rules:
         mask: ${oc.select:dataset.eval_transforms.03_preprocessing.transforms.mask,null}

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ocl_data.errors import require_choice, require_positive
+from ocl_data.errors import require_choice, require_count, require_positive
 from ocl_data.preprocessing import geometry
 from ocl_data.preprocessing.geometry import LongSide, Offset
 from ocl_data.types import Array
@@ -31,6 +31,7 @@ class MaskGrid:
     long_side: LongSide = "floor"
 
     def __post_init__(self) -> None:
+        require_count(size=self.size)
         require_positive(size=self.size)
         require_choice("nearest", self.nearest, geometry.NEAREST)
         require_choice("crop_first", self.crop_first, (None, "square"))

@@ -130,7 +130,8 @@ def one_slot(name, batch):
 )
 def test_other_masks_are_refused(first_batch, name, override):
     batch = first_batch(name, override)
-    with pytest.raises(ConfigError, match=r"other rules|mask_size=224|without crowds|of the kind"):
+    reasons = r"other rules|masks that are whole|mask_size=224|without crowds|of the kind"
+    with pytest.raises(ConfigError, match=reasons):
         scored(name, one_slot(name, batch), batch)
     scored(replace(PROTOCOLS[name], recipe=None, size=None), one_slot(name, batch), batch)
 

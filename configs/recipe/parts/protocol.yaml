@@ -28,5 +28,6 @@ eval_transforms:
       image: {crop: center}
   protocol:
     transform:
+      picture: ${oc.select:dataset.eval_transforms.pixels.transforms.image,null}
       rules:
         masks: ${oc.select:dataset.eval_transforms.masks,null}

@@ -57,6 +57,7 @@ dataset:
       transform:
         _target_: ocl_data.config.protocols.name_protocol
         _recursive_: false
+        picture: ${oc.select:dataset.eval_transforms.03c_preprocessing.transforms.video,null}
         rules:
           02_clips: ${oc.select:dataset.eval_transforms.02_clips,null}
           03a_masks: ${oc.select:dataset.eval_transforms.03a_masks,null}
