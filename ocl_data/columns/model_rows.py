@@ -21,16 +21,24 @@ from ocl_data.errors import OclDataError
 from ocl_data.loading.dataflow import Call
 from ocl_data.loading.fetching import ahead
 from ocl_data.shards.codecs import Blob, codec_of
+from ocl_data.shards.index import Member
 from ocl_data.shards.read.catalog import Table
 from ocl_data.shards.read.precomputed import member_field
 from ocl_data.shards.read.reader import Reader
 from ocl_data.shards.write.encoding import Encoded
+from ocl_data.storage import File
 from ocl_data.types import Array
 
 _GROUP = 32  # Pictures or frames that are in memory together.
 _GROUP_BYTES = 64 << 20  # Of a video's frames, as they are decoded.
 _TAR_OVERHEAD = 1024
+_ROUNDING = 0.03  # The share by which results may differ between devices, also in half precision.
 _FIELD = member_field(0)
+
+
+def _differ(one: Array, other: Array) -> bool:
+    one, other = one.astype(np.float64), other.astype(np.float64)
+    return bool(np.linalg.norm(one - other) > _ROUNDING * np.linalg.norm(one))
 
 
 @contextlib.contextmanager
@@ -101,8 +109,32 @@ class ModelRowMaker(RowMaker):
         pixels = self.pixels(row, range(1) if self.of_videos else None)
         if pixels is None:
             return _TAR_OVERHEAD
-        self._probed = self._probed or self._loaded()(pixels).nbytes + _TAR_OVERHEAD
+        self._probed = self._probed or self._tried(pixels).nbytes + _TAR_OVERHEAD
         return self._probed
+
+    def _tried(self, pixels: Array) -> Array:
+        """The result for one picture or frame, which must not depend on chance or on its batch."""
+        model, one = self._loaded(), pixels[0] if self.of_videos else pixels
+        made, again = (model(np.stack([one, other]))[0] for other in (one, one // 2))
+        if _differ(made, again):
+            raise ModelError(
+                "The encoder gives one picture other features each time, or in another batch, as "
+                "dropout and BatchNorm do in training mode. Call `.eval()` on its modules."
+            )
+        return made
+
+    def require_same_model(self, row: int, file: File, stored: Member) -> None:
+        """Compares the first frame of a stored row with what the model gives now."""
+        pixels = self.pixels(row, range(1) if self.of_videos else None)
+        assert pixels is not None
+        made, (offset, size, _) = self._loaded()(pixels)[0], stored.frames[0]
+        before = np.frombuffer(self.ranges.submit([(file, offset, size)])(0), made.dtype)
+        if before.size != made.size or _differ(before, made.ravel()):
+            raise ModelError(
+                "The encoder no longer gives the features that are stored under its version, so "
+                "its weights or its code have changed. Give it another `encoder.version`, or "
+                "delete the stored ones with --drop (drop=True)."
+            )
 
 
 class ModelRows(ShardRows):

@@ -18,7 +18,13 @@ from rich.filesize import decimal as size_text
 
 from ocl_data.columns.change import Change, digest, open_for_change
 from ocl_data.columns.model_rows import ModelRowMaker, ModelRows
-from ocl_data.columns.precomputed_rows import NOT_THE_SAMPLES_FAULT, RowMaker, ShardRows, WantedRow
+from ocl_data.columns.precomputed_rows import (
+    NOT_THE_SAMPLES_FAULT,
+    ModelError,
+    RowMaker,
+    ShardRows,
+    WantedRow,
+)
 from ocl_data.columns.writing import ColumnRun, drop_precomputed, finished_shards, layers_read
 from ocl_data.config.compose import from_config
 from ocl_data.convert.executors import Executor
@@ -153,6 +159,20 @@ class _Column:
         if self.with_model:
             flags[failed_rows(index)] = True
         return flags
+
+    def require_same_model(self) -> None:
+        """A version is only the user's word, so one stored row is computed again."""
+        name, table = self.call.column, self.newest()
+        if not (self.call.halves.model_may_change and name in table.layers):
+            return
+        assert isinstance(self.maker, ModelRowMaker)
+        for row in np.flatnonzero(~self._to_renew(table)).tolist():
+            if members := table.indexes[name].row(row).members:
+                file = table.files[name][int(table.starts.searchsorted(row, "right")) - 1]
+                try:
+                    return self.maker.require_same_model(row, file, members[0])
+                except ModelError as error:
+                    raise ConfigError(f"{self}: {error}") from error
 
     def work(self, table: Table) -> tuple[str, list[int]]:
         """The folder of its receipts, and the shards that it has to write."""
@@ -367,6 +387,7 @@ def precompute(
 
     columns, sizes = _distinct(data, helps, device), []
     for column in columns:
+        column.require_same_model()
         if (shards := column.room()) is None:
             _say(f"{column}: {column.call.column} is up to date")
         else:

@@ -188,7 +188,8 @@ def _why_not_stored(pipeline: Pipeline, one: Input, earlier: Sequence[Step]) -> 
     return (
         f"{streamed}Before `PrepareImage`, steps may only choose samples and frames, rename the "
         "picture, or change it through `halves`, and the batch may hold no unprepared copy of it. "
-        "A function of your own needs an `effect` that lists the fields that it `writes`. "
+        "A function of your own needs an `effect` that lists the fields that it `writes`, and "
+        "`PrepareImage` must be in a plain `SimpleTransform`, not in a subclass that does more. "
         f"The steps before it are: {', '.join(own) or 'none'}."
     )
 

@@ -46,12 +46,33 @@ def _version_text(version: Any, why: str) -> str:
     return str(version)
 
 
+def _module_of(model: Any) -> torch.nn.Module | None:
+    """The model itself, or the module whose method it is."""
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def _instantiated(config: Mapping[str, Any]) -> Any:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    try:
+        return instantiate(dict(config), _convert_="all")
+    except InstantiationException as error:
+        raise ConfigError(
+            f"encoder.model cannot be made: {error.__cause__ or error}\nIts `_target_` must be an "
+            "importable class or function that makes the model from the other settings. If it "
+            "takes the pictures itself, add +encoder.model._partial_=true."
+        ) from error
+
+
 class Encoder:
     """Your own model, as the `encoder` of a DataModule. Batches gain its features, as float16.
 
     Args:
-        model: From float32 pictures B,3,H,W to patch features B,N,D: a module, a function, or a
-            config with a `_target_` that makes one. Only `precompute` builds a config.
+        model: From float32 pictures B,3,H,W to patch features B,N,D: a module, a method of one, a
+            function, or a config with a `_target_` that makes one. Only `precompute` builds a
+            config. A module that a function calls is yours to put in eval mode and on the device.
         version: Change it whenever the model's code or weights change. Stored features are used
             only under the same version, config, `mean` and `std`.
         mean: What the model expects, on a scale of 0 to 1. The recipe's does not apply to it.
@@ -104,15 +125,13 @@ class Encoder:
 
     def _network(self, tensor: str, device: torch.device) -> Network:
         if isinstance(self.model, Mapping):
-            from hydra.utils import instantiate
-
-            model = instantiate(dict(self.model), _convert_="all")
-        elif isinstance(self.model, torch.nn.Module):
+            model = _instantiated(self.model)
+        elif _module_of(self.model) is not None:
             model = copy.deepcopy(self.model)  # The user's keeps its device and its mode.
         else:
             model = self.model
-        if isinstance(model, torch.nn.Module):
-            model.to(device).eval()
+        if (module := _module_of(model)) is not None:
+            module.to(device).eval()
         return lambda pixels: model(self._normalize(pixels))
 
     def load(self, tensor: str, device: str | None) -> Callable[[Array], Array]:

@@ -91,6 +91,7 @@ class PictureFeatures:
             side,
             framewise=True,
             model=functools.partial(self.encoder.load, self.tensor),
+            model_may_change=self.encoder.version is not None,
             draw=side.draw,
         )
 

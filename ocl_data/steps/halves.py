@@ -49,6 +49,7 @@ class Halves:
         model: For a function of one value that cannot run without its column. Given a device, it
             loads a function that finishes what `first` gives, for many samples or frames along a
             first axis. Its errors stop `precompute`.
+        model_may_change: The key cannot vouch for the model, so `precompute` checks a stored row.
         draw: For a function of one value, a faster form of `rest`, which lets the loader read a
             whole batch's arrays in one go. From an array's shape and dtype it draws as `rest`
             would, or gives None and draws nothing.
@@ -66,6 +67,7 @@ class Halves:
     compress: bool = False
     saves_work: bool = True
     model: Callable[[str | None], Callable[[Any], Any]] | None = None
+    model_may_change: bool = False
     draw: Callable[[tuple[int, ...], np.dtype[Any]], Drawn | None] | None = None
     uses: tuple[str, ...] = ()
     shapes: tuple[str, ...] = ()

@@ -175,13 +175,13 @@ def test_the_model_gets_batches_and_only_the_rows_that_changed(pictures):
         return batch.flatten(2)
 
     precompute(module(pictures, model=counting, batch_size=6))
-    assert sizes == [2, 6, 4, 6, 4, 4]  # One picture tells the size. Each is also mirrored.
+    assert sizes == [4, 4, 6, 4, 6, 4, 4]  # Two pairs try the model. Each is also mirrored.
     update(
         pictures,
         [{"__key__": open_shards(pictures)[3]["__key__"], "image.jpg": picture()}],
         merge=True,
     )
-    for wanted in [2], []:
+    for wanted in [2, 2], [2]:  # One stored picture is checked.
         sizes.clear()
         precompute(module(pictures, model=counting))
         assert sizes == wanted
@@ -199,7 +199,7 @@ def test_a_long_video_file_is_encoded_in_groups_and_a_clip_reads_only_its_frames
         size=1,
     )
     [columns] = precompute(data).values()
-    assert sizes == [1, 32, 32, 6]
+    assert sizes == [2, 2, 32, 32, 6]
     [batch] = batches(data)
     assert_same(batch["features"], rows_of(batch["video"]))
     [tar] = (tmp_path / "columns" / columns[0]).glob("*.tar")
@@ -261,7 +261,7 @@ def on_image(function, batch=False):
         ([prepare()], {"name": "text"}, "would replace the field 'text'"),
         ([prepare(), on_image(P.Denormalize([0], [1]))], {"keep_image": False}, "leaves out"),
         ([prepare(crop=None)], {}, "would not form a batch"),
-        ([prepare()], {"model": lambda x: x}, r"a tensor B,N,D .*\[2, 3, 8, 8\]"),
+        ([prepare()], {"model": lambda x: x}, r"a tensor B,N,D .*\[4, 3, 8, 8\]"),
         ([prepare()], {"model": Rows(1e6)}, "float16 holds only"),
         ([prepare()], {"model": lambda x: 1 / 0}, "The encoder failed: ZeroDivisionError"),
     ],
@@ -315,7 +315,7 @@ def test_a_model_that_fails_later_stops_the_run_and_a_damaged_picture_does_not(p
     calls = []
 
     def model(batch):
-        if len(calls) == 2:
+        if len(calls) == 3:
             raise RuntimeError("CUDA out of memory.")
         calls.append(len(batch))
         return batch.flatten(2)
@@ -331,12 +331,12 @@ def test_a_model_that_fails_later_stops_the_run_and_a_damaged_picture_does_not(p
     at = stored.rindex(b"JFIF")
     tar.write_bytes(stored[:at] + b"JFIX" + stored[at + 4 :])
     precompute(data := module(pictures, model=model))
-    assert calls[3:] == [2, 10, 2]  # The first shard was kept.
+    assert calls[4:] == [4, 4, 10, 2]  # The first shard was kept.
     with pytest.raises(DataError, match=key):
         batches(data)
     tar.write_bytes(stored)
     precompute(data := module(pictures, model=model))
-    assert calls[6:] == [2] and batches(data)
+    assert calls[8:] == [2, 2] and batches(data)
 
 
 @pytest.mark.parametrize(
