@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -174,6 +175,12 @@ def _write(part: _Part, output: Output) -> Manifest:
         )
 
 
+def _is_same(folder: str, other: str) -> bool:
+    if urls.is_local(folder) and urls.is_local(other):
+        return os.path.realpath(folder) == os.path.realpath(other)
+    return folder.rstrip("/") == other.rstrip("/")
+
+
 def copy(
     shards: Location | Shards,
     out: Url,
@@ -214,6 +221,11 @@ def copy(
     if not len(rows):
         raise ConfigError("No sample is chosen, so there is nothing to copy.")
     part, folder = _Part(reader, rows), urls.normalise(out)
+    if any(_is_same(table.folder, folder) for table in part.catalog.tables):
+        raise ConfigError(
+            f"{urls.redact(folder)} is the split that is copied, and all that is not chosen would "
+            "be lost. Choose another folder."
+        )
     source, old = _source(part), None if overwrite else manifest.load(store, folder)
     if old and old.source.get("signature") != source["signature"]:
         raise ConfigError(

@@ -139,10 +139,18 @@ def test_a_wrong_choice_or_place_is_refused_and_nothing_is_written(split, tmp_pa
     with pytest.raises(ConfigError, match="nothing to copy"):
         ocl_data.copy(split, tmp_path, keys=[])
     assert not snapshot(tmp_path)
-    before = snapshot(split)
-    with pytest.raises(ConfigError, match="--overwrite"):
-        ocl_data.copy(split, split, take=1)
-    assert snapshot(split) == before
     ocl_data.copy(split, tmp_path, take=2)
+    before = snapshot(tmp_path)
+    with pytest.raises(ConfigError, match="--overwrite"):
+        ocl_data.copy(split, tmp_path, take=1)
+    assert snapshot(tmp_path) == before
     ocl_data.copy(split, tmp_path, take=1, overwrite=True)
     assert len(ocl_data.open_shards(tmp_path)) == 1 and ocl_data.compact(tmp_path) == 0
+
+
+def test_a_split_is_not_copied_over_itself(tmp_path):
+    ocl_data.write_shards(({"x": n} for n in range(3)), folder := tmp_path / "split")
+    (link := tmp_path / "link").symlink_to(folder)
+    with pytest.raises(ConfigError, match="is the split that is copied"):
+        ocl_data.copy(folder, link, take=1, overwrite=True)
+    assert len(ocl_data.open_shards(folder)) == 3
