@@ -67,6 +67,15 @@ def entry_of(given: Any, shared: Sequence[str], split: str) -> ProtocolEntry:
     return ProtocolEntry(name, protocol, (*groups, *rest), given.get("split", split))
 
 
+def _named(entry: ProtocolEntry, name: str) -> ProtocolEntry:
+    if name in PROTOCOLS and name != entry.name:
+        raise ConfigError(
+            f"{name!r} is a paper's protocol, and the entry of that name has other rules "
+            f"({entry.name}). Give it a name of your own."
+        )
+    return replace(entry, name=name)
+
+
 def entries_of(protocols: Any, overrides: Any, split: str) -> list[ProtocolEntry]:
     """Entries that share a protocol are told apart by their datasets."""
     shared = _overrides(overrides or ())
@@ -75,8 +84,7 @@ def entries_of(protocols: Any, overrides: Any, split: str) -> list[ProtocolEntry
     if not protocols:
         raise ConfigError(f"`protocols` is empty. Name some of {list(PROTOCOLS)}.")
     if isinstance(protocols, Mapping) and not protocols.keys() & {"protocol", "overrides"}:
-        named = protocols.items()
-        return [replace(entry_of(one, shared, split), name=str(name)) for name, one in named]
+        return [_named(entry_of(one, shared, split), str(name)) for name, one in protocols.items()]
     given = [protocols] if isinstance(protocols, str | Mapping | Protocol) else list(protocols)
     if all(isinstance(one, str) and "=" in one for one in given):
         given = [given]

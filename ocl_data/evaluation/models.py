@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ocl_data.errors import ConfigError, EvaluationError
 from ocl_data.evaluation.entries import entries_of
@@ -32,10 +35,10 @@ def _devices(module: nn.Module) -> list[torch.device]:
 
 
 @contextlib.contextmanager
-def _evaluating(module: nn.Module, device: torch.device) -> Iterator[None]:
+def _evaluating(module: nn.Module, device: torch.device | None = None) -> Iterator[None]:
     """In eval mode on the device, and afterwards as before. One that spans devices stays there."""
     modes, devices = [(part, part.training) for part in module.modules()], _devices(module)
-    moves = len(devices) == 1 and devices != [device]
+    moves = device is not None and len(devices) == 1 and devices != [device]
     try:
         module.eval()
         if moves:
@@ -49,6 +52,17 @@ def _evaluating(module: nn.Module, device: torch.device) -> Iterator[None]:
                 part.train(was_training)
 
 
+def _evaluating_those_called(stack: contextlib.ExitStack) -> RemovableHandle:
+    """While it is entered, a module that this thread calls joins `stack`, in eval mode."""
+    thread = threading.get_ident()
+
+    def on_call(module: nn.Module, _: Any) -> None:
+        if module.training and threading.get_ident() == thread:
+            stack.enter_context(_evaluating(module))
+
+    return register_module_forward_pre_hook(on_call)
+
+
 class ModelPredictor(Predictor):
     """Seeds torch for each batch, so that a figure shows the random slots that were scored."""
 
@@ -60,6 +74,8 @@ class ModelPredictor(Predictor):
         owner = getattr(model, "__self__", model)
         self._model, self._seed = model, seed
         self._module = owner if isinstance(owner, nn.Module) else None
+        # A plain function's first call shows its modules, which this stack then puts back.
+        self._finding: contextlib.ExitStack | None = None
         if device is None:
             device = next(iter([] if self._module is None else _devices(self._module)), "cpu")
         try:
@@ -73,6 +89,8 @@ class ModelPredictor(Predictor):
         with contextlib.ExitStack() as stack:
             if self._module is not None:
                 stack.enter_context(_evaluating(self._module, self.device))
+            else:
+                self._finding = stack
             with torch.no_grad(), torch.random.fork_rng(gpus):
                 yield
 
@@ -81,7 +99,9 @@ class ModelPredictor(Predictor):
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        slots = self._model(dict(batch))
+        stack, self._finding = self._finding, None
+        with contextlib.nullcontext() if stack is None else _evaluating_those_called(stack):
+            slots = self._model(dict(batch))
         if not isinstance(slots, Tensor | np.ndarray):
             raise ConfigError(
                 f"The model returned {type(slots).__name__}. It must return its soft slot masks "
@@ -115,7 +135,8 @@ def evaluate(
     Args:
         model: Maps a batch to soft slot masks B,K,h,w, or B,T,K,h,w for video. It runs without
             gradients. An `nn.Module`, or the one whose method it is, is in eval mode and on
-            `device` meanwhile. A list of models are runs, of which the results have the mean.
+            `device` meanwhile. The modules that a function calls are only put in eval mode. A list
+            of models are runs, of which the results have the mean.
         protocols: A list of entries, or a dict of them by names of your own. An entry is a
             protocol's name, which brings its dataset; a list of overrides with the protocol as
             `recipe=`; or a dict of `overrides`, a `protocol` and a `split`.
