@@ -12,7 +12,7 @@ from ocl_data.shards.index import Row, checksum, text_bytes
 from ocl_data.shards.manifest import Shard
 from ocl_data.shards.write import writer
 from ocl_data.shards.write.encoding import Encoded
-from ocl_data.shards.write.turn import Claim
+from ocl_data.shards.write.turn import TurnClaim
 from ocl_data.storage import Store, urls
 
 
@@ -77,7 +77,7 @@ class ShardTask:
     receipt: str
     metadata_fields: tuple[str, ...] | None
     samples: Callable[[], Iterable[Encoded]]
-    claim: Claim | None = None
+    claim: TurnClaim | None = None
 
     def __call__(self) -> Shard:
         place = self.publisher, self.folder, self.path

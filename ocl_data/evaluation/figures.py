@@ -31,7 +31,7 @@ _NAMES = {
 }
 
 
-class _Column(NamedTuple):
+class _FigureColumn(NamedTuple):
     heading: list[str]  # Its lines.
     pictures: list[Array]  # From top to bottom.
     captions: list[str]  # One below each run's slots.
@@ -42,7 +42,7 @@ class _Band(NamedTuple):
 
     title: str
     labels: list[str]  # Of its rows.
-    columns: list[_Column]
+    columns: list[_FigureColumn]
 
 
 def check_path(path: Path) -> None:
@@ -65,7 +65,7 @@ def _bands(samples: Sequence[SamplePanels], width: int) -> Iterator[_Band]:
         slots = ["Slots"] if runs == 1 else [f"Slots, run {n + 1}" for n in range(runs)]
         if some[0].frames is None:
             columns = [
-                _Column(
+                _FigureColumn(
                     textwrap.wrap(printable(one.key), _LETTERS, break_on_hyphens=False),
                     [row[0] for row in painted_rows(one)],
                     _captions(one),
@@ -78,7 +78,7 @@ def _bands(samples: Sequence[SamplePanels], width: int) -> Iterator[_Band]:
         for one in some:
             rows = painted_rows(one)
             columns = [
-                _Column([f"frame {number}"], [row[place] for row in rows], [])
+                _FigureColumn([f"frame {number}"], [row[place] for row in rows], [])
                 for place, number in enumerate(one.frames or ())
             ]
             parts = title, one.key, ", ".join(_captions(one))

@@ -122,8 +122,9 @@ def _map_arrays(archive: zipfile.ZipFile, mapped: mmap.mmap) -> dict[str, Array]
     rows, members = len(arrays["stale"]), len(arrays["members"])
     wanted = dict.fromkeys(_BY_ROW, rows) | {f"{name}_starts": rows + 1 for name in RAGGED_BY_ROW}
     wanted |= {f"{name}_starts": members + 1 for name in RAGGED_BY_MEMBER}
-    for name in (name for name, length in wanted.items() if len(arrays[name]) != length):
-        raise ValueError(f"its array {name!r} has {len(arrays[name])} items, not {wanted[name]}")
+    for name, length in wanted.items():
+        if len(arrays[name]) != length:
+            raise ValueError(f"its array {name!r} has {len(arrays[name])} items, not {length}")
     for name in _RAGGED:
         starts = arrays[f"{name}_starts"]
         if not len(starts) or starts[0] != 0 or starts[-1] != len(arrays[name]):

@@ -247,7 +247,7 @@ def _read_version(store: Store, folder: str, version: int) -> Manifest | None:
     try:
         json.loads(data or b"")
     except (ValueError, RecursionError):
-        return None  # Absent, or cut short, as the first release left it when a disk was full.
+        return None  # Absent, or cut short, as a full disk could leave it in format 1.
     found = parse(data or b"", url)
     if found.version != version:
         raise DataError(f"{urls.redact(url)} holds version {found.version}. Restore or delete it.")
@@ -255,14 +255,14 @@ def _read_version(store: Store, folder: str, version: int) -> Manifest | None:
 
 
 def _descends(later: Manifest, earlier: Manifest) -> bool:
-    """Whether `later` is a change of `earlier`. The first release recorded no parent."""
+    """Whether `later` is a change of `earlier`. Format 1 may record no parent."""
     if later.parent:
         return later.parent == earlier.stamp
     return not later.is_as_written and later.source == earlier.source
 
 
 def _unpublished_successor(store: Store, folder: str, found: Manifest) -> Manifest | None:
-    """The next version, if the first release stored it and was killed before it wrote `NAME`.
+    """The next version, if a writer of format 1 stored it and was killed before writing `NAME`.
 
     Any other is left over from a split that was replaced, as in a mirror that never deletes.
     """

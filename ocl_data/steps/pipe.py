@@ -87,8 +87,8 @@ class Pipe:
         if isinstance(opened, Catalog):
             return cls(Shards(checked_reader(opened, fields, RangeReader(store), limits)))
         reader, tars = StreamReader(fields, store, limits), opened.urls
-        for error in reader.survey(tars, fields).missing.values() if fields else ():
-            raise error
+        if fields and (missing := reader.survey(tars, fields).missing):
+            raise next(iter(missing.values()))
         return cls(lambda: (reader.decode(u, *got) for u in tars for got in reader.selected(u)))
 
     def __iter__(self) -> Iterator[Any]:
@@ -229,7 +229,7 @@ class Pipe:
     def shuffle(self, buffer_size: int = 10_000, *, seed: int | None = None) -> "Pipe":
         """Shuffle within a moving buffer, unless shuffling is turned off."""
         require_positive(buffer_size=buffer_size)
-        order = streams.Order(seed, self._depth + 1)
+        order = streams.ShuffleOrder(seed, self._depth + 1)
         return self._then(lambda: streams.shuffled(self, buffer_size, order))
 
     def sort(

@@ -16,7 +16,7 @@ _END: Any = object()
 
 
 @dataclass(eq=False)
-class Order:
+class ShuffleOrder:
     """One shuffle's seed, which stays the same however often a pass comes by."""
 
     given: int | None
@@ -31,7 +31,7 @@ class Order:
         return derive_seed(seed, context.round)
 
 
-def shuffled(items: Iterable[T], buffer_size: int, order: Order) -> Iterator[T]:
+def shuffled(items: Iterable[T], buffer_size: int, order: ShuffleOrder) -> Iterator[T]:
     context = current()
     if not context.shuffle or buffer_size == 1:
         yield from items

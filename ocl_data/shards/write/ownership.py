@@ -12,7 +12,7 @@ from ocl_data.storage import Store, urls
 
 _SHARD, _INDEX = r"shard-\d{6,}\.tar", r"index-[0-9a-f]{16}\.npz"
 _COLUMN, _WORK = r"\w[\w-]*", "[0-9a-f]{32}"
-# The first release had tokens of 8 digits, and none in the name of an index.
+# In format 1, a token may have 8 digits, and the name of an index may have none.
 _CHANGED = rf"shard-\d{{6,}}\.v\d+-[0-9a-f]{{8,12}}\.tar|v\d+-([0-9a-f]{{12}}-)?{_INDEX}"
 _TEMPORARY = r"\.tmp-([0-9a-f]{32}|ocl_data-\w+)"
 _NAMES_BY_FOLDER = {

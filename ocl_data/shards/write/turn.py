@@ -51,7 +51,7 @@ class LostTurnError(ConflictError):
 
 
 @dataclass(frozen=True)
-class Claim:
+class TurnClaim:
     """The right to write a split's shared names, until it is taken away. Workers get a copy."""
 
     store: Store
@@ -119,7 +119,7 @@ class Turn:
         self, store: Store, folder: str, *, wait: bool = True, replace_damaged: bool = False
     ) -> None:
         self.store, self.folder = store, folder
-        self.claim = Claim(store, folder, f"{processes.own_name()}-{uuid.uuid4().hex[:12]}")
+        self.claim = TurnClaim(store, folder, f"{processes.own_name()}-{uuid.uuid4().hex[:12]}")
         self.files: dict[str, int] = {}
         self.doomed: set[str] = set()
         self.newest: Manifest | None = None

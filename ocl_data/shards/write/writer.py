@@ -29,7 +29,7 @@ _SMALL = 256
 
 
 class Publisher(Protocol):
-    """Makes a file appear whole: a `Store`, or a `Claim` if other writers may use the name."""
+    """Makes a file appear whole: a `Store`, or a `TurnClaim` if other writers may use the name."""
 
     def publishing(self, url: str) -> AbstractContextManager[Path]: ...
 
