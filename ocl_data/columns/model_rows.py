@@ -121,7 +121,7 @@ class ModelRowMaker(RowMaker):
                 "The encoder gives one picture other features each time, or in another batch, as "
                 "dropout and BatchNorm do in training mode. Call `.eval()` on its modules."
             )
-        return made
+        return np.asarray(made)
 
     def require_same_model(self, row: int, file: File, stored: Member) -> None:
         """Compares the first frame of a stored row with what the model gives now."""

@@ -53,7 +53,7 @@ def _shipped(protocol: str, *overrides: str) -> tuple[dict[str, Any], str | None
     """A recipe's rules, and what its pictures show."""
     chain = compose("dataset=base", f"recipe={protocol}", *overrides).dataset.eval_transforms
     steps = (step for step in chain.values() if step and OmegaConf.select(step, "transform.rules"))
-    naming = next((step.transform for step in steps), {})
+    naming: Any = next((step.transform for step in steps), {})
     view = _view(naming.get("picture"), protocol in _SQUARE_FRAMES)
     return dict(_settings(naming.get("rules", {}))), view
 

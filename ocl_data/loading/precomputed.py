@@ -30,6 +30,7 @@ from ocl_data.shards.read.precomputed import (
     is_too_large,
     member_field,
     open_column,
+    require_same_tars,
     result_name,
 )
 from ocl_data.shards.read.reader import Reader
@@ -147,6 +148,11 @@ def _open(reader: Reader, split: str, always: bool, call: Call) -> OpenColumn | 
         column = open_column(reader, call.column, call.follows)
     except (DataError, NotFoundError) as error:
         log.warning("%s. %s `ocl-data precompute` makes it anew.", unused, error)
+        return None
+    try:
+        require_same_tars(reader, call.column)
+    except DataError as error:
+        log.warning("%s. %s If you replaced it, run `ocl-data index` again.", unused, error)
         return None
     if stale := sum(int(index.arrays["stale"].sum()) for index in column.indexes):
         log.warning(

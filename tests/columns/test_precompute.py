@@ -167,7 +167,7 @@ def test_a_stopped_run_goes_on_and_an_update_costs_only_its_rows(split, halved, 
     assert Halved.seen == [20, 23, 24, 25, 26, 27]  # The probe, and the shards after the first.
     update(split, [{"__key__": "1", "label": 9}], merge=True, remove=["7"])
     check(module(split, halved), ["image"])
-    update(split, [photo(4, seed=50), photo(9)], merge=True)
+    update(split, [photo(4, seed=50), photo(9) | {"label": 9}], merge=True)
     check(module(split, halved), [])
     assert "2 of its rows are stale" in caplog.text
     Halved.seen = []

@@ -20,6 +20,7 @@ from ocl_data.shards.manifest import Layer
 from ocl_data.shards.read.catalog import Catalog, Table, open_index
 from ocl_data.shards.read.reader import Cut, Fetch, Reader, _Layer, _wanted_members
 from ocl_data.shards.read.selection import Selection
+from ocl_data.shards.read.stored import read_stored
 from ocl_data.shards.read.stored_array import StoredArray
 from ocl_data.storage import File, Store, urls
 from ocl_data.types import Array, Bytes, Sample
@@ -107,6 +108,23 @@ def has_files(store: Store, folder: str, layer: Layer) -> bool:
         return all(os.path.getsize(urls.join(folder, f.path)) == f.size for f in files)
     except (FileNotFoundError, NotADirectoryError):
         return False
+
+
+def require_same_tars(reader: Reader, name: str) -> None:
+    """Another program may have written its tars anew, which reading only a column would hide.
+
+    It checks their sizes on a disk, and the first sample of each that is newer than the column.
+    """
+    for table in reader.catalog.tables:
+        if "indexed" not in table.manifest.source or not urls.is_local(table.folder):
+            continue
+        made = os.stat(urls.join(table.folder, table.manifest.precomputed[name].index.path))
+        for file, start, stop in zip(table.files[""], table.starts, table.starts[1:], strict=False):
+            if not os.path.exists(file.url):
+                continue
+            file.check_size((now := os.stat(file.url)).st_size)
+            if now.st_mtime_ns >= made.st_mtime_ns and start < stop:
+                next(read_stored(reader.ranges, file, [table.indexes[""].row(int(start))]))
 
 
 def open_column(reader: Reader, name: str, follows: str | None) -> OpenColumn:
