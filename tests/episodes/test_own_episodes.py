@@ -286,3 +286,39 @@ def test_the_extra_is_named(tmp_path, refusal, monkeypatch):
     raw = demos(tmp_path / "a.hdf5")
     monkeypatch.setitem(sys.modules, "h5py", None)
     assert "ocl_data[hdf5]" in refusal("episodes", raw)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "sign"),
+    [
+        ("terminals", [0, 0, 1, 0, 1], "begins another episode at step 3"),
+        ("is_first", [[True], [False], [True], [False], [False]], "at step 2"),
+        ("episode_index", [7, 7, 7, 7, 8], "at step 4"),
+        ("episode_ends", [2, 5], "lists 2 episodes"),
+    ],
+)
+def test_joined_episodes_are_not_taken_for_one(tmp_path, refusal, name, column, sign):
+    columns = {"action": actions(5), name: np.array(column)}
+    write(tmp_path / "folder", {f"{n}.npy": npy(array) for n, array in columns.items()})
+    write(tmp_path, {"a.npz": npz(**columns)})
+    for raw in hdf5(tmp_path / "a.h5", columns), tmp_path / "a.npz", tmp_path / "folder":
+        message = refusal("episodes", raw)
+        assert sign in message and name in message and "--one-episode" in message
+
+
+def test_a_flag_that_stays_true_or_is_overruled_is_one_episode(tmp_path, run):
+    raw = hdf5(tmp_path / "a.h5", {"done": [0, 0, 1, 1], "is_first": [1, 0, 0, 0]})
+    assert run("episodes", raw)["train"]["a"]["done"].tolist() == [0, 0, 1, 1]
+    raw = hdf5(tmp_path / "b.h5", {"done": [0, 1, 0, 1]})
+    assert run("episodes", raw, one_episode=True)["train"]["b"]["done"].tolist() == [0, 1, 0, 1]
+
+
+def test_picture_files_that_are_filled_up_with_zeros_are_a_camera(tmp_path, run, refusal):
+    files = [encoded(pixels, "JPEG") for pixels in frames(4)]
+    rows = np.array([list(file.ljust(900, b"\0")) for file in files], np.uint8)
+    vector = np.tile(np.uint8([255, 216, 255, 1]), (4, 1))  # It begins as a JPEG file does.
+    raw = hdf5(tmp_path / "a.h5", {"top": rows, "keys": vector})
+    found = run("episodes", raw)["train"]["a"]
+    assert numbers_of(found["top"]) == [0, 1, 2, 3] and run.kinds["top"] == "image"
+    assert_same(found["keys"], vector)
+    assert "a camera is T,H,W" in refusal("episodes", raw, kind="keys=image")

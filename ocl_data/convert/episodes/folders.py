@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ocl_data.convert.episodes.boundaries import require_one_episode
 from ocl_data.convert.episodes.sample import Contents, Episode
 from ocl_data.convert.episodes.tree import RawTree, naming
 from ocl_data.convert.episodes.values import (
@@ -178,6 +179,7 @@ class EpisodeFiles:
     tree: RawTree
     exif: str | None
     allow_gaps: bool
+    one_episode: bool
 
     def _decoded(self, path: str) -> Any:
         data = self.tree.read(path)
@@ -186,11 +188,6 @@ class EpisodeFiles:
 
     def _entries(self, path: str, prefix: str = "") -> dict[str, Callable[[], FieldValue]]:
         arrays: dict[str, Array] = self._decoded(path)
-        if "ep_len" in arrays and arrays["ep_len"].size > 1:
-            raise DataError(
-                f"{path} has `ep_len`, so it holds several episodes. Save its columns as HDF5, or "
-                "each episode as an .npz of its own."
-            )
         return {prefix + n: functools.partial(from_array, array) for n, array in arrays.items()}
 
     def _frames(self, paths: Sequence[str]) -> FieldValue:
@@ -223,7 +220,10 @@ class EpisodeFiles:
     @contextlib.contextmanager
     def __call__(self, episode: Episode) -> Iterator[Contents]:
         folder, paths = episode.address
-        yield Contents(self._entries(paths[0])) if folder is None else self._folder(folder, paths)
+        found = Contents(self._entries(paths[0])) if folder is None else self._folder(folder, paths)
+        if not self.one_episode:
+            require_one_episode(found.values)
+        yield found
 
     def _folder(self, folder: str, paths: Sequence[str]) -> Contents:
         prefix = f"{folder}/" if folder else ""

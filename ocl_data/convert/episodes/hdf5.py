@@ -13,9 +13,17 @@ import msgspec
 import numpy as np
 
 from ocl_data.convert.episodes.base import TRAIN, UNLISTED, by_number
+from ocl_data.convert.episodes.boundaries import require_one_episode
 from ocl_data.convert.episodes.sample import ATTRIBUTES, TASK, Contents, Episode
 from ocl_data.convert.episodes.tree import RawTree, naming
-from ocl_data.convert.episodes.values import IDS, ArrayRows, FieldValue, Single, from_strings
+from ocl_data.convert.episodes.values import (
+    IDS,
+    ArrayRows,
+    FieldValue,
+    Single,
+    from_strings,
+    unpadded,
+)
 from ocl_data.convert.formats.text import read_json
 from ocl_data.errors import ConfigError, DataError, import_extra
 from ocl_data.shards.limits import Limits
@@ -110,7 +118,7 @@ def _value(data: Any, rows: range | None = None, *, count_chunks: bool = True) -
     if data.dtype.kind not in "SO":
         value = ArrayRows(data, rows)
         _check_storage(data, count_chunks)
-        return value
+        return unpadded(value)
     _check_storage(data, False)
     shape = data.shape if rows is None else (len(rows), *data.shape[1:])
     Limits().check("member_bytes", math.prod(shape) * data.dtype.itemsize)
@@ -185,6 +193,7 @@ class Hdf5Files:
     masks: Sequence[str]
     depth: int | None
     partial: bool
+    one_episode: bool
 
     def episodes(self, path: str) -> tuple[str, list[Episode]]:
         """A file's layout, and its episodes. The key is empty if the file is one episode."""
@@ -295,7 +304,10 @@ class Hdf5Files:
     def __call__(self, episode: Episode) -> Iterator[Contents]:
         place = episode.address
         with _opened(self.tree, place.path) as root:
-            yield self._flat(root, place) if isinstance(place, _Stretch) else _group(root, place)
+            found = self._flat(root, place) if isinstance(place, _Stretch) else _group(root, place)
+            if isinstance(place, _EpisodeGroup) and place.name == "/" and not self.one_episode:
+                require_one_episode(found.values)
+            yield found
 
     def _flat(self, root: Any, place: _Stretch) -> Contents:
         def column(data: Any) -> FieldValue:

@@ -42,6 +42,7 @@ class Episodes(EpisodeSource):
     filter_keys: str | None = option(None, "The masks of a robomimic file that are its splits.")
     depth: int | None = option(None, "How many folders, or HDF5 groups, deep an episode lies.")
     allow_gaps: bool = option(False, "The numbers of frames only give their order.")
+    one_episode: bool = option(False, "A file or folder is one episode, whatever its `done` says.")
     channels_first: str | None = option(None, "Arrays T,C,H,W to store as T,H,W,C.")
     flip_rows: str | None = option(None, "Arrays of frames to turn upside down, such as '*_rgb'.")
 
@@ -101,7 +102,8 @@ class Episodes(EpisodeSource):
         splits: Mapping[str, str],
         found: Mapping[str, FileStat],
     ) -> Listing:
-        read = hdf5.Hdf5Files(tree, listed(self.filter_keys), self.depth, raw.partial)
+        masks = listed(self.filter_keys)
+        read = hdf5.Hdf5Files(tree, masks, self.depth, raw.partial, self.one_episode)
         layouts, episodes = set[str](), list[Episode]()
         for path in paths:
             layout, own = read.episodes(path)
@@ -146,5 +148,5 @@ class Episodes(EpisodeSource):
                 split = splits.get(_top(folder), TRAIN)
                 episodes.append(Episode(key, split, folder or ".", (folder, own)))
         files = {path: found[path] for episode in episodes for path in episode.address[1]}
-        read = folders.EpisodeFiles(tree, raw.exif, self.allow_gaps)
+        read = folders.EpisodeFiles(tree, raw.exif, self.allow_gaps, self.one_episode)
         return Listing(layout, episodes, read, files)

@@ -23,6 +23,7 @@ DEEP_VIDEO = "it is a video of depths, which would be read as 8-bit colours. --i
 _SMALL_ROW = npy.BLOCK_BYTES // 4  # Larger rows are compressed one by one.
 _READ_AT_ONCE = 16 << 20
 _PICTURE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL)
+_PICTURE_ENDS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # Of JPEG and PNG.
 
 
 def field_name(name: str) -> str:
@@ -81,6 +82,7 @@ class ArrayRows(FieldValue):
         self._rows = range(data.shape[0] if data.shape else 1) if rows is None else rows
         self.shape: tuple[int, ...] = (len(self._rows), *data.shape[1:]) if data.shape else ()
         self.channels_first = self.flip_rows = False
+        self.dtype = data.dtype
         if data.dtype.hasobject:
             raise DataError("it holds Python objects. Save it as numbers or text, or --ignore it.")
         Limits().check("member_bytes", math.prod(self.shape) * data.dtype.itemsize)
@@ -91,7 +93,7 @@ class ArrayRows(FieldValue):
 
     def kind(self) -> Kind:
         """By convention, uint8 T,H,W,3 is a camera."""
-        is_video = len(self.shape) == 4 and self._data.dtype == np.uint8
+        is_video = len(self.shape) == 4 and self.dtype == np.uint8
         return IMAGE if is_video and self.shape[1 if self.channels_first else 3] == 3 else Kind()
 
     def _arranged(self, array: Array) -> Array:
@@ -113,6 +115,11 @@ class ArrayRows(FieldValue):
     def member(self, field: str, kind: Kind, per_step: bool) -> Blob:
         from ocl_data.convert.formats.frame_members import array_member  # It loads FFmpeg.
 
+        if kind == IMAGE and len(self.shape) - per_step not in (2, 3, 4):
+            raise ConfigError(
+                f"its shape is {self.shape}, and a camera is T,H,W or T,H,W,C. Give it another "
+                "kind with --kind."
+            )
         if kind == IMAGE and len(self.shape) == 4:
             _, height, width, bands = self._arranged(np.empty((0, *self.shape[1:]))).shape
             Limits().check("image_pixels", height * width)
@@ -121,13 +128,13 @@ class ArrayRows(FieldValue):
                     f"its shape is {self.shape}, and a camera is T,H,W,C. If it is T,C,H,W, pass "
                     f"--channels-first {field}."
                 )
-        row_bytes = math.prod(self.shape[1:]) * self._data.dtype.itemsize
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if not per_step:
             array = self.read()
             return Single(str(npy.Npy.extension_for(array, False)), array).member(
                 field, kind, False
             )
-        if row_bytes <= _SMALL_ROW or len(self.shape) == 1 or self._data.dtype.names:
+        if row_bytes <= _SMALL_ROW or len(self.shape) == 1 or self.dtype.names:
             return npy.in_blocks(field, self.read())
         return array_member(field, self._frames(row_bytes), len(self._rows))
 
@@ -281,7 +288,20 @@ def _decoded(item: bytes | str) -> str:
         ) from None
 
 
+def unpadded(rows: ArrayRows) -> FieldValue:
+    """Its pictures, if each row is a file that is filled up with zeros, as ALOHA stores JPEGs."""
+
+    def file(number: int) -> bytes:
+        return rows.read(number, number + 1).tobytes().rstrip(b"\0")
+
+    if len(rows.shape) != 2 or rows.dtype != np.uint8:
+        return rows
+    if not (is_picture(first := file(0)) and first.endswith(_PICTURE_ENDS)):
+        return rows
+    return PictureFrames([f"frame {n}" for n in range(rows.shape[0])], file, "ignore")
+
+
 def from_array(array: Array) -> FieldValue:
     if array.dtype.kind in "SU" and array.ndim <= 1:
         return from_strings(array.tolist())
-    return ArrayRows(array)
+    return unpadded(ArrayRows(array))
