@@ -73,6 +73,7 @@ def show(sample: Mapping[str, Any], kinds: Mapping[str, str] | None = None) -> S
 def _card_picture(shown: Card) -> Image.Image:
     """Of a video, the first, middle and last frames stand side by side."""
     font, placed, x, y = ImageFont.load_default(13), [], 0, _LINE
+    width = 0 if shown.panels else 2 * HEIGHT
     for name, frames in shown.panels.items():
         spread = np.unique(np.linspace(0, len(frames) - 1, _STILLS, dtype=int))
         stills = (
@@ -80,11 +81,12 @@ def _card_picture(shown: Card) -> Image.Image:
             if name in shown.plots
             else np.hstack(list(frames[spread]))
         )
-        if x and x + stills.shape[1] > _MAX_WIDTH:
+        room = max(stills.shape[1], int(font.getlength(name)) + _GAP // 2)
+        if x and x + room > _MAX_WIDTH:
             x, y = 0, y + HEIGHT + _LINE + 2
         placed.append((name, stills, x, y))
-        x += stills.shape[1] + _GAP // 2
-    width = max((left + stills.shape[1] for _, stills, left, _ in placed), default=2 * HEIGHT)
+        width = max(width, x + room)
+        x += room + _GAP // 2
     notes = (f"{name}: {line}" for name, text in shown.notes.items() for line in text.splitlines())
     lines = [textwrap.shorten(note, max(width // 7, 20)) for note in notes][:_NOTE_LINES]
     bottom = y + (HEIGHT + _LINE if placed else 0)

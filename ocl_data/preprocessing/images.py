@@ -132,6 +132,7 @@ class PrepareImage(Deterministic):
     """
 
     _takes_floats = _grey = _grey_video = False
+    checks_floats = False  # Without a `max_value`, refuse floats that are not from 0 to 1.
     _frame_axes = 1  # More in a window with nested offsets.
 
     def __init__(
@@ -240,6 +241,12 @@ class PrepareImage(Deterministic):
             white = np.iinfo(dtype).max
         elif white is None and (dtype.kind == "b" or (self._takes_floats and not is_tensor)):
             white = 1
+            if self.checks_floats and (frames.min() < -0.25 or frames.max() > 1.25):
+                raise ConfigError(
+                    f"The {dtype} pixels are from {frames.min():g} to {frames.max():g}, and not "
+                    "from 0 to 1. Give the value of white as `max_value`, as in "
+                    "`pixels.max_value=255` with a basic recipe, or 1 to take them as they are."
+                )
         if white is None:
             raise ConfigError(
                 f"PrepareImage does not know the range of {dtype} pixels. Put it before any step "

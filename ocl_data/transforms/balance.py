@@ -40,7 +40,8 @@ class Balance(Transform):
     def __call__(self, input_pipe: Iterable[Sample]) -> Pipe:
         raise ConfigError(
             f"Balance needs to know {self.fields[0]!r} of all samples ahead. Use it in the "
-            "DataModule on indexed shards, after nothing but filters, renames and slicing."
+            "DataModule on indexed shards, after nothing but filters, renames and slicing. After "
+            "Windows, it takes a field of the whole episode, and not one of each step."
         )
 
     def effect(self) -> Effect:

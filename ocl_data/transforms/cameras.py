@@ -17,6 +17,7 @@ class PrepareCameras(SimpleTransform):
     """`PrepareImage` on every field of the kind `image` that is read.
 
     A camera's frames in one sample get the same crop and flip. Each camera draws its own.
+    Floats that are not from 0 to 1 need a `max_value`.
 
     Args:
         size: Height and width, or one number for both. Without a `crop` the whole picture is
@@ -36,6 +37,7 @@ class PrepareCameras(SimpleTransform):
         if size is not None and not options.get("crop"):
             size = geometry.pair(size)
         self.image, self._by_kind = PrepareImage(size, **options), cameras is None
+        self.image.checks_floats = True
         super().__init__(dict.fromkeys(names(cameras or ()), self.image), batch_transform=False)
 
     def for_fields(self, fields: Fields) -> SimpleTransform:

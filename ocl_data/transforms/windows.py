@@ -21,7 +21,7 @@ from ocl_data.errors import (
 from ocl_data.plan.items import Items
 from ocl_data.steps.base import FieldFrames, Finish, Transform, get_field
 from ocl_data.steps.effect import Effect
-from ocl_data.steps.fields import Fields
+from ocl_data.steps.fields import FieldInfo, Fields
 from ocl_data.steps.pipe import Pipe
 from ocl_data.steps.stored_fields import StoredFields
 from ocl_data.transforms.slicer import with_videos
@@ -120,6 +120,12 @@ def _length(value: Any) -> int | None:
     return len(value) if has_steps else None
 
 
+def _is_read_unasked(info: FieldInfo) -> bool:
+    """LIBERO's `states` have another size in each scene, so no batch could hold them."""
+    varies = info.holds("array") and info.stored_axes == 1 and info.stored_last_axis is None
+    return not (info.in_column or varies) and bool(info.per_frame or info.holds("text"))
+
+
 class Windows(Transform):
     """A sample for every `step`-th frame of each episode, keyed `{episode}_{frame}`.
 
@@ -134,9 +140,9 @@ class Windows(Transform):
         edges: "pad" repeats the first or last step, and `{field}_padding` is true there, in the
             shape of the offsets. "drop" keeps only whole windows, and adds no such field.
         step: Windows stand at its multiples.
-        others: Further fields to read, if the split has them. None stands for every text and every
-            per-frame field, but for those in columns.
-        whole: Fields to leave uncut.
+        others: Further fields to read. None stands for every text and every per-frame field, but
+            for those in columns, and for vectors whose size differs between episodes.
+        whole: Fields to read, and to leave uncut.
     """
 
     def __init__(
@@ -161,21 +167,19 @@ class Windows(Transform):
         self._cut = {field: _Offsets(field, one) for field, one in given.items()}
         moved = [field for field, one in self._cut.items() if not one.is_current]
         self._padding = {field: f"{field}_padding" for field in moved if edges == "pad"}
-        self._optional = self.others or ()
+        self._optional = (*(self.others or ()), *self.whole)
         self._settled = {*given, *self.whole}  # Whether these are to be cut is known.
 
     def for_fields(self, fields: Fields) -> "Windows":
-        if absent := [field for field in self.fields if fields.lacks(field)]:
+        if absent := [field for field in (*self.fields, *self._optional) if fields.lacks(field)]:
+            named = "There are offsets for" if absent[0] in self.fields else "Windows is to read"
             raise MissingFieldError(
-                f"There are offsets for {absent[0]!r}, which is no field of the split. It has "
+                f"{named} {absent[0]!r}, which is no field of the split. It has "
                 f"{fields.described()}.{suggest(absent[0], fields)}"
             )
         step = copy.copy(self)
         if self.others is None:
-            stored = {name: info for name, info in fields.items() if not info.in_column}
-            step._optional = tuple(n for n, i in stored.items() if i.per_frame or i.holds("text"))
-        else:
-            step._optional = tuple(name for name in self.others if not fields.lacks(name))
+            step._optional = (*(n for n, i in fields.items() if _is_read_unasked(i)), *self.whole)
         read = {n: i for n, i in fields.items() if i.read or n in step._optional}
         current = [n for n, info in read.items() if info.per_frame and n not in self._settled]
         step._cut = self._cut | dict.fromkeys(current, _CURRENT)

@@ -9,7 +9,7 @@ import torch
 
 import ocl_data
 from ocl_data import transforms as T
-from ocl_data.errors import ConfigError, DataError
+from ocl_data.errors import ConfigError, DataError, MissingFieldError, OclDataError
 from ocl_data.shards.codecs.npy import in_blocks
 from ocl_data.video.table import PacketTable
 from tests.support.data import assert_same, cli, convert, keys
@@ -216,3 +216,31 @@ def test_statistics_that_do_not_fit_are_refused(data, tmp_path):
     (file := tmp_path / "stats.txt").write_text("2 sample(s)")
     with pytest.raises(DataError, match="is not JSON"):
         T.NormalizeVectors(file, ["action"])
+
+
+def test_a_camera_of_floats_up_to_255_is_not_taken_as_it_is(tmp_path):
+    episode = {"cam": np.full((4, 8, 8, 3), 51, np.float32)}
+    ocl_data.write_shards(
+        [episode], tmp_path / "train", frame_fields=["cam"], kinds={"cam": "image"}
+    )
+    with pytest.raises(OclDataError, match=r"from 51 to 51.*pixels\.max_value=255"):
+        next(iter(module(tmp_path).train_dataloader()))
+    made = module(tmp_path, "pixels.max_value=255", "pixels.mean=0", "pixels.std=1")
+    assert torch.allclose(next(iter(made.train_dataloader()))["cam"], torch.tensor(0.2))
+
+
+def test_vectors_of_another_size_in_each_scene_are_read_only_by_name(tmp_path):
+    episodes = [{"action": np.ones((2, 7)), "states": np.ones((2, size))} for size in (47, 92)]
+    kinds = dict.fromkeys(episodes[0], "array")
+    ocl_data.write_shards(episodes, tmp_path / "train", frame_fields=list(kinds), kinds=kinds)
+    [batch] = module(tmp_path).train_dataloader()
+    assert batch["action"].shape == (4, 7) and "states" not in batch
+    named = module(tmp_path, "windows.others=[states]", "dataset.batch_size=1")
+    assert {one["states"].shape[1] for one in named.train_dataloader()} == {47, 92}
+
+
+def test_fields_that_are_named_are_read_or_refused(data):
+    given = "windows.others=[top]", "windows.whole=[action]", "dataset.batch_size=1"
+    assert next(iter(module(data, *given).val_dataloader()))["action"].shape == (1, 5, 3)
+    with pytest.raises(MissingFieldError, match=r"'acton', which is no field.*'action'"):
+        module(data, "windows.others=[top,acton]").val_dataloader()
