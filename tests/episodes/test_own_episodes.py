@@ -322,3 +322,21 @@ def test_picture_files_that_are_filled_up_with_zeros_are_a_camera(tmp_path, run,
     assert numbers_of(found["top"]) == [0, 1, 2, 3] and run.kinds["top"] == "image"
     assert_same(found["keys"], vector)
     assert "a camera is T,H,W" in refusal("episodes", raw, kind="keys=image")
+
+
+def test_an_npz_file_for_each_step_gives_fields_of_all_steps(tmp_path, run, refusal):
+    rows, raw = actions(2), tmp_path / "raw"  # As many steps as an action has entries.
+    steps = {
+        f"a/step_{n:03}.npz": npz(action=rows[n], said="go" * (n + 1), reward=n) for n in (0, 1)
+    }
+    write(raw, steps)
+    assert_same(run("episodes", raw, depth=1)["train"]["a"]["action"], rows)
+    write(raw, pictures("a/rgb/{}.png", 2))
+    found = run("episodes", raw)["train"]["a"]
+    assert set(found) == {"__key__", "action", "said", "reward", "rgb"}
+    assert_same(found["action"], rows)
+    assert found["said"].tolist() == ["go", "gogo"] and found["reward"].tolist() == [0, 1]
+    write(raw, {"a/step_001.npz": npz(action=rows[1], said="go")})
+    assert "a/step_001.npz has 'reward'" in refusal("episodes", raw)
+    write(raw, {"a/step_003.npz": steps["a/step_001.npz"]})
+    assert "missing between step_001.npz and step_003.npz" in refusal("episodes", raw)

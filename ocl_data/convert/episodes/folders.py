@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,6 @@ from ocl_data.convert.episodes.sample import Contents, Episode
 from ocl_data.convert.episodes.tree import RawTree, naming
 from ocl_data.convert.episodes.values import (
     IDS,
-    ArrayRows,
     FieldValue,
     OnePicture,
     PictureFrames,
@@ -49,14 +48,18 @@ def _parts(path: str) -> tuple[str, str, str]:
     return folder, stem, extension.lower()
 
 
+def _names_a_step(path: str) -> bool:
+    """Whether the name of a file of arrays is a number, or has one of three digits."""
+    match = _LAST_NUMBER.fullmatch(stem := _parts(path)[1])
+    return match is not None and (match[2] == stem or len(match[2]) >= 3)
+
+
 def _is_frame(path: str) -> bool:
-    """A picture with a number, or an array whose name is a number or has one of three digits."""
+    """A picture with a number, or the array of one step."""
     _, stem, extension = _parts(path)
-    if (match := _LAST_NUMBER.fullmatch(stem)) is None:
-        return False
     if extension == "npy":
-        return match[2] == stem or len(match[2]) >= 3
-    return extension in image.EXTENSIONS
+        return _names_a_step(path)
+    return extension in image.EXTENSIONS and bool(_LAST_NUMBER.fullmatch(stem))
 
 
 def _is_array(path: str) -> bool:
@@ -158,10 +161,10 @@ def _series(paths: Sequence[str]) -> dict[str, list[tuple[int, str]]]:
     return found
 
 
-def _check_numbers(series: Mapping[str, Sequence[tuple[int, str]]], allow_gaps: bool) -> None:
-    firsts = sorted(frames[0] for frames in series.values() if len(frames) > 1)
+def _check_numbers(series: Sequence[Sequence[tuple[int, str]]], allow_gaps: bool) -> None:
+    firsts = sorted(frames[0] for frames in series if len(frames) > 1)
     steps = []
-    for frames in series.values():
+    for frames in series:
         steps += [(b[0] - a[0], a[1], b[1]) for a, b in itertools.pairwise(frames)]
     if steps and not min(steps)[0]:
         raise DataError(f"{min(steps)[1]} and {min(steps)[2]} are the same frame. Remove one.")
@@ -170,6 +173,21 @@ def _check_numbers(series: Mapping[str, Sequence[tuple[int, str]]], allow_gaps: 
         raise DataError(f"frames are missing between {max(steps)[1]} and {max(steps)[2]}. {remedy}")
     if not allow_gaps and firsts and firsts[0][0] != firsts[-1][0]:
         raise DataError(f"it begins with {firsts[0][1]}, but also with {firsts[-1][1]}. {remedy}")
+
+
+def _stacked(paths: Sequence[str], steps: Iterable[Array]) -> FieldValue:
+    """From the array that each of these files has."""
+    arrays = list[Array]()
+    for path, array in zip(paths, steps, strict=True):
+        arrays.append(array)
+        Limits().check("member_bytes", array.nbytes * len(paths))
+        is_alike = array.dtype == arrays[0].dtype or array.dtype.kind == arrays[0].dtype.kind == "U"
+        if not is_alike or array.shape != arrays[0].shape:
+            raise DataError(
+                f"{path} is {array.dtype} {array.shape}, but {paths[0]} is {arrays[0].dtype} "
+                f"{arrays[0].shape}. The steps of a field must be alike."
+            )
+    return from_array(np.stack(arrays))
 
 
 @dataclass(frozen=True)
@@ -193,16 +211,24 @@ class EpisodeFiles:
     def _frames(self, paths: Sequence[str]) -> FieldValue:
         if not all(map(_is_array, paths)):
             return PictureFrames(paths, lambda number: self.tree.read(paths[number]), self.exif)
-        arrays = list[Array]()
+        return _stacked(paths, map(self._decoded, paths))
+
+    def _steps(self, paths: Sequence[str], prefix: str) -> dict[str, Callable[[], FieldValue]]:
+        """The arrays of an `.npz` file for each step."""
+        steps = list[dict[str, Array]]()
         for path in paths:
-            arrays.append(array := self._decoded(path))
-            Limits().check("member_bytes", array.nbytes * len(paths))
-            if (array.dtype, array.shape) != (arrays[0].dtype, arrays[0].shape):
+            steps.append(step := self._decoded(path))
+            largest = max((array.nbytes for array in step.values()), default=0)
+            Limits().check("member_bytes", largest * len(paths))
+            if differing := sorted(step.keys() ^ steps[0].keys()):
                 raise DataError(
-                    f"{path} is {array.dtype} {array.shape}, but {paths[0]} is {arrays[0].dtype} "
-                    f"{arrays[0].shape}. The steps of a field must be alike."
+                    f"only one of {paths[0]} and {path} has {differing[0]!r}. Give every step "
+                    "the same arrays."
                 )
-        return ArrayRows(np.stack(arrays))
+        return {
+            prefix + name: functools.partial(_stacked, paths, [step[name] for step in steps])
+            for name in steps[0]
+        }
 
     def _file(self, path: str) -> FieldValue:
         extension = _parts(path)[2]
@@ -232,16 +258,23 @@ class EpisodeFiles:
         # A lone array with a number in its name, such as actions_017.npy, holds all steps.
         lone = {n: f[0][1] for n, f in series.items() if len(f) == 1 and _is_array(f[0][1])}
         series = {name: frames for name, frames in series.items() if name not in lone}
-        _check_numbers(series, self.allow_gaps)
+        archives = [path for path in own if _parts(path)[2] == "npz"]
+        stacks = {n: f for n, f in _series(list(filter(_names_a_step, archives))).items() if f[1:]}
+        stacked = {path for steps in stacks.values() for _, path in steps}
+        _check_numbers([*series.values(), *stacks.values()], self.allow_gaps)
         found: list[tuple[str, Callable[[], FieldValue]]] = []
         found += [(name, functools.partial(self._file, prefix + p)) for name, p in lone.items()]
         for name, frames in series.items():
             found += [(name, functools.partial(self._frames, [prefix + p for _, p in frames]))]
-        archives = [path for path in own if _parts(path)[2] == "npz"]
-        for path in (path for path in own if not _is_frame(path)):
+        # The arrays of the only .npz file, or series of them, go by their own names.
+        is_only = len(archives) - len(stacked) + len(stacks) == 1
+        for name, steps in stacks.items():
+            files = [prefix + path for _, path in steps]
+            found += self._steps(files, "" if is_only else f"{name}/").items()
+        for path in (path for path in own if not _is_frame(path) and path not in stacked):
             name = path.rpartition(".")[0]
-            if path in archives:  # The arrays of the only one go by their own names.
-                found += self._entries(prefix + path, f"{name}/" if archives[1:] else "").items()
+            if path in archives:
+                found += self._entries(prefix + path, "" if is_only else f"{name}/").items()
             else:
                 found += [(name, functools.partial(self._file, prefix + path))]
         if len(values := dict(found)) < len(found):
