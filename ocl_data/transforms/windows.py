@@ -116,7 +116,7 @@ def _taken(value: Any, frames: list[int]) -> Any:
 
 def _length(value: Any) -> int | None:
     """None for a value that has no axis of steps."""
-    has_steps = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    has_steps = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return len(value) if has_steps else None
 
 
