@@ -48,7 +48,7 @@ def test_a_typo_suggests_the_nearest_name(shapes, words, meant):
     ("override", "message"),
     [
         ("dataset=null", "Name a dataset"),
-        ("dataset.seed=abc", "`seed` must be"),
+        ("dataset.seed=abc", "dataset.seed must be a number"),
         ("dataset.batch_size=1000", "fewer than one batch"),
         ("dataset.eval_spec={image:{dtype:int16,shape:[null,64,64,3]}}", "int16"),
     ],

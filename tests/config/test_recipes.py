@@ -241,7 +241,8 @@ def test_a_recipe_gives_the_plain_chains_tensors(root, monkeypatch, recipe):
                 assert_same(got.pop(field), wanted.pop(field), 1 / 255 / own)
             for batch in (got, wanted):  # The plain chain's functions declare no kinds.
                 batch.pop("__kinds__", None)
-            wanted.pop("__shapes__", None)  # So its planes might be frames, which are padded.
+            # So its planes might be frames, and more of its fields count as padded.
+            assert got.pop("__shapes__", {}).items() <= wanted.pop("__shapes__", {}).items()
             is_named = recipe in PROTOCOLS and name == "val_dataloader"
             assert set(got.pop("protocol", [])) == ({recipe} if is_named else set())
             assert_same(got, wanted)
