@@ -21,7 +21,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for number, (title, found) in enumerate(workloads.items(), 1):
         axes = figure.add_subplot(1, len(workloads), number)
         rates = {name: found[name] for name in _COLOURS if found[name]}
-        labels = [name.replace(" ", "\n") for name in rates]
+        labels = [name.replace(" ", "\n").replace("pre", "pre-\n") for name in rates]
         bars = axes.bar(labels, list(rates.values()), color=[_COLOURS[name] for name in rates])
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in rates.values()], fontsize=9)
         leads = {name: rate / rates["best peer"] for name, rate in rates.items()}
