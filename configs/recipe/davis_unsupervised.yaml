@@ -6,6 +6,7 @@ defaults:
 
 clips:
   n_frames: 4  # In training, for which the task has no rules.
+  short: error  # For a training video that is shorter than a clip. Or skip, or pad.
 
 dataset:
   image_size: 480  # The short side of the frames. Or [height, width], which squeezes them.
@@ -16,6 +17,7 @@ dataset:
       _target_: ocl_data.transforms.SampleClips
       n_frames: ${clips.n_frames}
       fields: [video]
+      short: ${clips.short}
     pixels:
       _target_: ocl_data.transforms.SimpleTransform
       batch_transform: false

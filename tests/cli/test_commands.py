@@ -41,7 +41,8 @@ def test_every_command_has_help_with_an_example():
 )
 def test_a_typo_suggests_the_nearest_name(shapes, words, meant):
     output = cli(*words.replace("SHAPES", str(shapes)).split(), ok=False).output
-    assert re.search(f"Did you mean.*{meant}", output), output
+    # Click 8.2 has its own words for a flag with several near ones.
+    assert re.search(f"(Did you mean|Possible options:).*{meant}", output), output
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,10 @@ def test_the_named_recipes_give_a_batch(mirror, tmp_path, monkeypatch, name):  #
     settings = f"dataset={name}", "dataset.batch_size=1", "dataset.num_workers=0"
     uncaptioned = {"clip_coco"} if name == "coco2014_20k" else set()  # As the test data is.
     for recipe in sorted(set(recipes_for(name)) - uncaptioned):
-        loader = getattr(from_config(*settings, f"recipe={recipe}"), f"{split}_dataloader")()
+        short = ["clips.short=pad"] if recipe == "davis_unsupervised" else []  # It has two frames.
+        loader = getattr(
+            from_config(*settings, f"recipe={recipe}", *short), f"{split}_dataloader"
+        )()
         batch = next(iter(loader))
         pixels = batch["image" if "image" in batch else "video"]
         assert pixels.dtype == torch.float32 and pixels.std() > 0, recipe
