@@ -68,6 +68,8 @@ class SlotModel(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
+        self.side = side
+        self.autoencoder: Autoencoder | FeatureAutoencoder
         if features:
             self.autoencoder = FeatureAutoencoder(*features, n_slots, width)
         else:
@@ -80,14 +82,14 @@ class SlotModel(pl.LightningModule):
 
     def _inputs(self, batch: Batch) -> Tensor:
         if self.hparams["features"]:
-            features = batch["features"].float()
+            features: Tensor = batch["features"].float()
             return features if features.ndim == 4 else features[:, None]
         images = batch.get("image")
         if not isinstance(images, Tensor) or images.ndim != 4:
             raise ConfigError("This model needs single images in `image`. Choose an image dataset.")
         if images.dtype == torch.uint8:  # No recipe: the stored pixels.
             images = images.movedim(-1, 1) / 127.5 - 1
-        return functional.adaptive_avg_pool2d(images, self.autoencoder.side).expand(-1, 3, -1, -1)
+        return functional.adaptive_avg_pool2d(images, self.side).expand(-1, 3, -1, -1)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         inputs = self._inputs(batch)
@@ -101,7 +103,8 @@ class SlotModel(pl.LightningModule):
         reconstruction, masks = self.autoencoder(inputs)
         loss = functional.mse_loss(reconstruction, inputs)
         self.log("val/loss", loss, prog_bar=True, batch_size=len(inputs), sync_dist=True)
-        fields, shown = self.trainer.datamodule.batch_fields("val"), [inputs, reconstruction]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        fields, shown = data.batch_fields("val"), [inputs, reconstruction]
         if self.hparams["features"]:
             pictures = batch[fields["features"].kind.of]
             height, width = pictures.shape[-2:]

@@ -117,7 +117,8 @@ class _Column:
                 problem = str(error)
         if not sizes:
             raise ConfigError(problem or "No sample has it.")
-        return np.diff(np.cumsum([0, *weights])[self.table.starts]) * float(np.mean(sizes))
+        by_shard: Array = np.diff(np.cumsum([0, *weights])[self.table.starts]) * np.mean(sizes)
+        return by_shard
 
     def objection(self, always: bool) -> str | None:
         """Why a loader would be no faster with this column."""
