@@ -249,7 +249,7 @@ def every_kind():
             sample["instance_iscrowd"] = sample["panoptic_iscrowd"] = ids(1, count)
         yield folder, sample
     for n in range(2):
-        yield "ids", {"image.jpg": picture(200, 210, seed=n), "mask": ids(4, 200, 210, 1)}
+        yield "ids", {"image.jpg": picture(240, 320, seed=n), "mask": ids(4, 240, 320, 1)}
         video, tracks = ids(256, 7 + n, 30, 40, 3), planes(2, 7 + n, 30, 40, 1).swapaxes(0, 1)
         clip = {"video": video, "segmentations": tracks.astype(np.uint8)}
         yield "tracks", clip | {"instance_iscrowd": ids(1, 2)}
@@ -288,6 +288,7 @@ OTHERS = {  # The first word that a recipe's name holds gives its dataset and it
     "video": ("videos", "clips"),
     "clevrtex": ("clevrtex", "ids"),
     "ids": ("clevrtex", "ids"),
+    "id_map": ("clevrtex", "ids"),
     "": ("shapes", "clevr_with_masks"),
 }
 

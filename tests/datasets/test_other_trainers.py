@@ -41,8 +41,13 @@ def test_each_sample_is_seen_once_and_a_resume_is_exact(tmp_path, loop):
         assert sorted(map(int, seen)) == list(range(48))
     assert whole[0]["epochs"][0] != whole[0]["epochs"][1]
     assert sorted(map(int, whole[0]["val"] + whole[1]["val"])) == list(range(48))
-    for unbroken, resumed in (runs for rank in ranks for runs in rank.values()):
+    for epoch in range(2):  # One rank keeps 8 samples and the other 24, and they share them out.
+        seen = [
+            key for rank in ranks for keys, _ in rank["uneven"][0]["epochs"][epoch] for key in keys
+        ]
+        assert len(seen) == len(set(seen)) == 32
+    for name, (unbroken, resumed) in (runs for rank in ranks for runs in rank.items()):
         first, second = unbroken["epochs"]
-        assert len(first) == len(second) == 6
+        assert len(first) == len(second) == {"planned": 6, "uneven": 4}[name]
         assert resumed["epochs"] == [first[SAVE_AFTER:], second]
         assert resumed["weights"] == unbroken["weights"]

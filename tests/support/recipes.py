@@ -53,7 +53,7 @@ def _clevr(rng, n):
 
 
 def _clevrtex(rng, n):
-    return {"image": _ints(rng, 256, 193, 200, 3), "mask": _ints(rng, 3 + n, 193, 200, 1)}
+    return {"image": _ints(rng, 256, 240, 320, 3), "mask": _ints(rng, 3 + n, 240, 320, 1)}
 
 
 def _cater(rng, n):
