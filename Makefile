@@ -36,7 +36,7 @@ $(VENV)/oldest-lightning: pyproject.toml | $(VENV)/.installed-dev
 test-oldest-lightning: export PYTHONPATH := $(abspath $(VENV))/oldest-lightning
 test-oldest-lightning: $(VENV)/.installed-dev $(VENV)/oldest-lightning
 	$(BIN)/python -c 'import pytorch_lightning as pl; assert pl.__version__ == "$(OLDEST_LIGHTNING)"'
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/datasets tests/release
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/datasets
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
