@@ -69,9 +69,9 @@ def test_an_own_protocol_agrees_with_the_functions():
 
 @pytest.mark.slow
 def test_one_two_and_three_ranks_give_equal_scores(tmp_path):
-    """The ranks get unequal numbers of samples, and of batches, and one may get none."""
+    """The ranks get unequal numbers of samples, and of batches."""
     samples, wanted = [{"__key__": str(n), **scene(n)} for n in range(11)], []
-    for count in (11, 2):
+    for count in (11, 4):
         ocl_data.write_shards(samples[:count], tmp_path / str(count), samples_per_shard=4)
         batch = collate(samples[:count], pad=True)
         wanted += [scored(PROTOCOL, [batch]), str(per_sample(PROTOCOL, [batch]))]

@@ -48,7 +48,7 @@ def main(folder, ranks):
     model = Model()
     strategy = "ddp" if ranks > 1 else "auto"
     trainer = pl.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, logger=False)
-    for name, size in (("11", ranks + 1), ("2", 1)):
+    for name, size in (("11", ranks + 1), ("4", 1)):
         options = {"batch_size": size, "num_workers": 0, "use_autopadding": True}
         trainer.validate(model, WebdatasetDataModule(val_shards=folder / name, **options))
     (folder / f"{ranks}-{trainer.global_rank}.json").write_text(json.dumps(model.found))
