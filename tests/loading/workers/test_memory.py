@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import numpy as np
@@ -46,6 +47,12 @@ def test_memory_is_recycled_when_only_small_fields_are_kept(workers):
 def test_persistent_workers_stay_flat_and_give_back_what_was_hoarded():
     loader, sizes = module(persistent_workers=True).val_dataloader(), []
     others = set(psutil.Process().children())
+
+    def mapped(process):
+        return {m.addr for m in process.memory_maps(grouped=False) if "ocl_data-batch" in m.path}
+
+    gc.collect()
+    inherited = mapped(psutil.Process())  # A fork copies the batches that other tests hold.
     hoard = list(loader)
     del hoard
     for _ in range(20):
@@ -53,7 +60,7 @@ def test_persistent_workers_stay_flat_and_give_back_what_was_hoarded():
             pass
         workers = set(psutil.Process().children()) - others
         sizes.append(sum(worker.memory_info().rss for worker in workers))
-    slabs = [sum("ocl_data-batch" in m.path for m in w.memory_maps(grouped=False)) for w in workers]
+    slabs = [len(mapped(worker) - inherited) for worker in workers]
     loader.close()
     assert sizes[-1] - sizes[3] < 3e6 and max(slabs) <= 16
 
